@@ -1,0 +1,1 @@
+"""Caption image datasets with small vision-language models."""

@@ -1,0 +1,1 @@
+"""Races the native engine against transformers on the same images."""

@@ -1,0 +1,1 @@
+"""Turns a stream of requests into a stream of captions."""

@@ -1,0 +1,46 @@
+"""The interface of a captioner. Imports no torch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    image: bytes  # a JPEG
+    prompt: str
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    """A caption, or with `error` the reason why this one image has none."""
+
+    id: int
+    caption: str | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None  # the end token included
+    token_ids: tuple[int, ...] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one captioner runs."""
+
+    device: str = "auto"
+    rank: int = 0  # on this machine
+    threads: int = 1  # its share of the cores
+
+
+class Captioner(Protocol):
+    """Built as `Captioner(model, settings, placement)`."""
+
+    @property
+    def provenance(self) -> Mapping[str, str]:
+        """How it runs: kept beside its captions, but no part of their fingerprint."""
+
+    def caption(self, requests: Iterable[Request]) -> Iterator[Result]:
+        """One result for each request, in any order."""

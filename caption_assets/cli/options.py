@@ -1,0 +1,70 @@
+"""The flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+ProjectFolder = Annotated[
+    Path | None,
+    Option(
+        "--project",
+        metavar="DIR",
+        help="The project folder. Default: $CAPTION_ASSETS_PROJECT, else ./captions.",
+    ),
+]
+Source = Annotated[
+    str | None,
+    Argument(metavar="[SOURCE]", help="A folder of images, or its fsspec URL.", show_default=False),
+]
+Labels = Annotated[
+    str | None, Option(metavar="FILE", help='Names for the class folders; "" drops the file.')
+]
+Size = Annotated[
+    int | None, Option(metavar="N", help="The longest side at most; with --crop, the square's.")
+]
+Crop = Annotated[bool | None, Option("--crop/--no-crop", help="Keep only the centre square.")]
+ShardSize = Annotated[int | None, Option(metavar="N", help="Images in each new shard.")]
+AllowRemovals = Annotated[
+    bool,
+    Option(
+        "--allow-removals/--no-allow-removals",
+        help="Go on although more than half of a source's images are gone.",
+        show_default=False,
+    ),
+]
+Models = Annotated[
+    list[str] | None,
+    Option(
+        "--model",
+        metavar="MODEL",
+        help="A preset (smolvlm2-256m, smolvlm2-500m, smolvlm2-2.2b), Hub id or folder. "
+        "Repeat it for several. Replaces the project's list.",
+    ),
+]
+Prompt = Annotated[
+    str | None, Option(metavar="TEXT", help="May use {label}, {source_text} and {metadata.NAME}.")
+]
+MaxNewTokens = Annotated[int | None, Option(metavar="N", help="The longest caption, in tokens.")]
+FirstSentence = Annotated[
+    bool | None,
+    Option("--first-sentence/--no-first-sentence", help="Stop at the first sentence's end."),
+]
+Tiling = Annotated[
+    bool | None,
+    Option("--tiling/--no-tiling", help="Show the model enlarged tiles too: up to 17x the work."),
+]
+Temperature = Annotated[float | None, Option(metavar="X", help="Above 0, sample; 0 is greedy.")]
+TopP = Annotated[float | None, Option(metavar="X", help="Sample from this top probability mass.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Seeds each image's sampling.")]
+Dtype = Annotated[str | None, Option(metavar="TYPE", help="auto, float32, bfloat16 or float16.")]
+Engine = Annotated[
+    Literal["auto", "native", "transformers"] | None,
+    Option(help="auto is native for the models that it runs."),
+]
+BatchSize = Annotated[int | None, Option(metavar="N", help="Images in flight in each worker.")]
+Workers = Annotated[
+    int | None, Option(metavar="N", help="torchrun ranks; 0 is one per GPU, or one on the CPU.")
+]
+Device = Annotated[Literal["auto", "cuda", "mps", "cpu"] | None, Option(help="Where models run.")]
+Json = Annotated[bool, Option("--json/--no-json", help="Print one JSON value.", show_default=False)]

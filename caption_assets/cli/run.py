@@ -1,0 +1,82 @@
+"""`run` and `prepare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from caption_assets.cli import options
+from caption_assets.cli.output import err
+
+if TYPE_CHECKING:
+    from caption_assets.config.edit import Flags
+
+
+def run(
+    source: options.Source = None,
+    project: options.ProjectFolder = None,
+    models: options.Models = None,
+    prompt: options.Prompt = None,
+    labels: options.Labels = None,
+    size: options.Size = None,
+    crop: options.Crop = None,
+    max_new_tokens: options.MaxNewTokens = None,
+    first_sentence: options.FirstSentence = None,
+    tiling: options.Tiling = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    dtype: options.Dtype = None,
+    engine: options.Engine = None,
+    batch_size: options.BatchSize = None,
+    workers: options.Workers = None,
+    device: options.Device = None,
+    shard_size: options.ShardSize = None,
+    allow_removals: options.AllowRemovals = False,
+) -> None:
+    """Scan, resize, caption, merge and build the tables: whatever is missing.
+
+    Flags are saved in the project's captions.toml, so later runs need none.
+    """
+    from caption_assets.config.edit import Flags
+
+    _execute(project, Flags.pick(locals()), allow_removals, captions=True)
+
+
+def prepare(
+    source: options.Source = None,
+    project: options.ProjectFolder = None,
+    labels: options.Labels = None,
+    size: options.Size = None,
+    crop: options.Crop = None,
+    shard_size: options.ShardSize = None,
+    allow_removals: options.AllowRemovals = False,
+) -> None:
+    """Scan, resize and build the tables. Loads no model."""
+    from caption_assets.config.edit import Flags
+
+    _execute(project, Flags.pick(locals()), allow_removals, captions=False)
+
+
+def _execute(folder: Path | None, flags: "Flags", allow_removals: bool, captions: bool) -> None:
+    from caption_assets.cli.progress import TerminalProgress
+    from caption_assets.cli.summary import summarize
+    from caption_assets.project import project_folder
+    from caption_assets.stages.configure import configure
+
+    project, changes = configure(project_folder(folder), flags, pin_models=captions)
+    for line in changes:
+        err(line)
+
+    from caption_assets.defs.execute import RunFailed, execute
+
+    try:
+        with TerminalProgress() as progress:
+            execute(project, progress, captions=captions, allow_removals=allow_removals)
+    except KeyboardInterrupt:
+        err("Stopped. What was finished is kept; run again to go on.")
+        raise typer.Exit(1) from None
+    except RunFailed as error:
+        err(f"Error: {error}\nWhat was finished is kept; run again to go on.", style="red")
+        raise typer.Exit(1) from None
+    raise typer.Exit(summarize(project, progress, captions))

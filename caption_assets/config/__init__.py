@@ -1,0 +1,1 @@
+"""`captions.toml`: its schema, and reading and editing it."""

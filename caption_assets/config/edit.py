@@ -1,0 +1,182 @@
+"""Applies command-line flags to `captions.toml`, keeping its comments."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any, Self
+
+import tomlkit
+from tomlkit.items import AoT, Comment, Table
+
+from caption_assets.config.schema import Captioner, Compute, Config, Resize, Section, Source
+
+# What the user asks of a model, as opposed to how one model is run. A new captioner takes these
+# from the first one, so that models are compared on the same task.
+_TASK_KEYS = ("prompt", "fallback_prompt", "max_new_tokens", "first_sentence")
+_NOTES = {
+    "model": "a preset, a Hub id or a folder",
+    "prompt": "may use {label}, {source_text} and {metadata.NAME}",
+    "path": "may be changed when the images move; the name above must stay",
+}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What a command line sets. A value of None was not given."""
+
+    source: str | None = None
+    models: list[str] = field(default_factory=list)
+    top: Mapping[str, Any] = field(default_factory=dict)
+    source_keys: Mapping[str, Any] = field(default_factory=dict)
+    resize: Mapping[str, Any] = field(default_factory=dict)
+    captioner: Mapping[str, Any] = field(default_factory=dict)
+    compute: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def pick(cls, arguments: Mapping[str, Any]) -> Self:
+        """From a command's arguments, each of which is named as the key that it sets."""
+
+        def given(keys: Iterable[str]) -> dict[str, Any]:
+            return {key: arguments[key] for key in keys if key in arguments}
+
+        return cls(
+            source=arguments.get("source"),
+            models=list(arguments.get("models") or []),
+            top=given(Config.model_fields),
+            source_keys=given(Source.model_fields),
+            resize=given(Resize.model_fields),
+            captioner=given(Captioner.model_fields),
+            compute=given(Compute.model_fields),
+        )
+
+
+def template() -> str:
+    return resources.files(__package__).joinpath("template.toml").read_text(encoding="utf-8")
+
+
+def apply_flags(
+    document: tomlkit.TOMLDocument,
+    flags: Flags,
+    *,
+    locate: Callable[[str], str],
+    identify: Callable[[str], str],
+) -> None:
+    """Edits a valid document in place.
+
+    `locate` and `identify` give one spelling to equal paths and to equal models.
+    """
+    _update(document, flags.top)
+    for section in ("resize", "compute"):
+        if any(value is not None for value in getattr(flags, section).values()):
+            _update(document.setdefault(section, tomlkit.table()), getattr(flags, section))
+
+    sources = list(document.get("sources", []))
+    if flags.source is not None:
+        sources = [_find_or_add_source(_entries(document, "sources"), flags.source, locate)]
+    for source in sources:
+        _update(source, flags.source_keys)
+
+    if flags.models:
+        _replace_captioners(_entries(document, "captioners"), flags.models, identify)
+    for captioner in document.get("captioners", []):
+        _update(captioner, flags.captioner)
+
+
+def differences(old: Config, new: Config) -> list[str]:
+    """One line for each setting that differs."""
+    lines = _changed("", old, new, skip=("sources", "captioners", "resize", "compute"))
+    lines += _changed("resize.", old.resize, new.resize)
+    lines += _changed("compute.", old.compute, new.compute)
+    for section, noun in (("sources", "source"), ("captioners", "captioner")):
+        before = {item.name: item for item in getattr(old, section)}
+        after = {item.name: item for item in getattr(new, section)}
+        lines += [f"removed {noun} {n} (its results stay)" for n in before if n not in after]
+        for name, item in after.items():
+            if name in before:
+                lines += _changed(f"{name}.", before[name], item)
+            elif isinstance(item, Captioner):
+                lines.append(f"added {noun} {name} with the prompt {item.prompt!r}")
+            else:
+                lines.append(f"added {noun} {name} at {item.path}")
+    return lines
+
+
+def _changed(prefix: str, old: Section, new: Section, skip: Collection[str] = ()) -> list[str]:
+    return [
+        f"{prefix}{key}: {getattr(old, key)!r} -> {value!r}"
+        for key, value in new
+        if key not in skip and value != getattr(old, key)
+    ]
+
+
+def _update(table: MutableMapping[str, Any], values: Mapping[str, Any]) -> None:
+    """Sets each given value. An empty `labels` removes that key."""
+    for key, value in values.items():
+        if key == "labels" and value == "":
+            table.pop(key, None)
+        elif value is not None and table.get(key) != value:
+            table[key] = value
+
+
+def _entries(document: tomlkit.TOMLDocument, section: str) -> AoT:
+    """The section as `[[section]]` tables, also where the user wrote an inline array."""
+    if not isinstance(document.get(section), AoT):
+        entries = tomlkit.aot()
+        for inline in document.pop(section, []):
+            entries.append(_table(inline.unwrap()))
+        document[section] = entries
+    return document[section]
+
+
+def _table(values: Mapping[str, Any]) -> Table:
+    table = tomlkit.table()
+    for key, value in values.items():
+        item = tomlkit.item(value)
+        table[key] = item.comment(_NOTES[key]) if key in _NOTES else item
+    return table
+
+
+def _find_or_add_source(sources: AoT, path: str, locate: Callable[[str], str]) -> Table:
+    for source in sources:
+        if locate(source["path"]) == locate(path):
+            return source
+    name = _unique_name(path, (source["name"] for source in sources))
+    sources.append(_table({"name": name, "path": path}))
+    return sources[-1]
+
+
+def _replace_captioners(entries: AoT, models: list[str], identify: Callable[[str], str]) -> None:
+    first = entries[0].unwrap() if entries else {}
+    task = {key: Captioner.model_fields[key].default for key in ("prompt", "max_new_tokens")}
+    task |= {key: first[key] for key in _TASK_KEYS if key in first}
+
+    wanted = {identify(model) for model in models}
+    orphaned_comments: list[Comment] = []
+    for index in reversed(range(len(entries))):
+        if identify(entries[index]["model"]) not in wanted:
+            body = entries[index].value.body
+            orphaned_comments[:0] = [item for _, item in body if isinstance(item, Comment)]
+            del entries[index]
+
+    unmatched = [identify(entry["model"]) for entry in entries]
+    for model in models:
+        if identify(model) in unmatched:
+            unmatched.remove(identify(model))
+        else:
+            name = _unique_name(model, (entry["name"] for entry in entries))
+            entries.append(_table({"name": name, "model": model, **task}))
+    for comment in orphaned_comments:
+        entries[-1].add(comment)
+
+
+def _unique_name(path: str, taken: Iterable[str]) -> str:
+    """A slug of the path's last part, numbered on a clash."""
+    last = re.split(r"[/:]", path.rstrip("/"))[-1]
+    slug = re.sub(r"[^a-z0-9]+", "_", last.lower()).strip("_")[:80] or "images"
+    used = set(taken)
+    name, number = slug, 1
+    while name in used:
+        number += 1
+        name = f"{slug}_{number}"
+    return name

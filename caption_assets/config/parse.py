@@ -1,0 +1,68 @@
+"""Turns the text of `captions.toml` into a `Config`, or into an error that says what to fix."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import tomlkit
+from pydantic import ValidationError
+from tomlkit.exceptions import TOMLKitError
+
+from caption_assets.config.schema import Captioner, Compute, Config, Resize, Section, Source
+from caption_assets.errors import UsageError
+
+_SECTIONS: dict[str, tuple[str, type[Section]]] = {
+    "": ("the top of the file, before any [section]", Config),
+    "sources": ("[[sources]]", Source),
+    "resize": ("[resize]", Resize),
+    "captioners": ("[[captioners]]", Captioner),
+    "compute": ("[compute]", Compute),
+}
+
+
+def parse_document(text: str, origin: str) -> tomlkit.TOMLDocument:
+    try:
+        return tomlkit.parse(text)
+    except TOMLKitError as error:
+        lines = text.split("\n")
+        line = lines[min(getattr(error, "line", 1), len(lines)) - 1]
+        hint = ""
+        if any(quote in line for quote in "\u201c\u201d\u2018\u2019"):
+            hint = ' Use straight quotes ("), not curly ones.'
+        elif "\\" in line:
+            hint = " Put text that holds backslashes in 'single quotes'."
+        raise UsageError(f"{origin} is not valid TOML: {error}.{hint}") from None
+
+
+def validate(document: tomlkit.TOMLDocument, origin: str) -> Config:
+    try:
+        return Config.model_validate(document.unwrap())
+    except ValidationError as error:
+        problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
+        raise UsageError(f"Fix {origin}:{problems}") from None
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    path = problem["loc"]
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
+    if problem["type"] == "extra_forbidden":
+        return f"{where}: unknown key. {_suggest(path[0] if len(path) > 1 else '', path[-1])}"
+    if problem["type"] == "missing":
+        return f"{where}: this key is required"
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "string_pattern_mismatch":
+        message = "use only letters, digits and _" if path[-1] == "name" else "must not be empty"
+    elif problem["type"] == "list_type" and where in _SECTIONS:
+        return f"{where}: start each entry with {_SECTIONS[where][0]}"
+    return f"{where} = {problem['input']!r}: {message}" if where else message
+
+
+def _suggest(section: str, key: str) -> str:
+    known = list(_SECTIONS[section][1].model_fields)
+    spelling = key.lower().replace("-", "_")
+    homes = [title for title, schema in _SECTIONS.values() if spelling in schema.model_fields]
+    if homes and spelling not in known:
+        return f"It belongs under {' or '.join(homes)}."
+    if close := difflib.get_close_matches(spelling, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"The keys here are {', '.join(known)}."

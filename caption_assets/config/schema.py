@@ -1,0 +1,86 @@
+"""The keys of `captions.toml`, with their defaults and limits."""
+
+from collections import Counter
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from caption_assets.prompts import placeholders
+
+DEFAULT_PROMPT = "Describe this image in one sentence."
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$", max_length=100)]
+Text = Annotated[str, Field(pattern=r"\S")]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Engine = Literal["auto", "native", "transformers"]
+Device = Literal["auto", "cuda", "mps", "cpu"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Source(Section):
+    name: Name  # part of every image_id
+    path: Text
+    labels: Text | None = None
+
+
+class Resize(Section):
+    size: int = Field(default=512, ge=16, le=8192)
+    crop: bool = False
+    quality: int = Field(default=95, ge=1, le=100)
+    max_pixels: int = Field(default=300_000_000, ge=1)
+
+
+class Captioner(Section):
+    name: Name
+    model: Text
+    revision: Text = "main"
+    prompt: Text = DEFAULT_PROMPT
+    fallback_prompt: Text = DEFAULT_PROMPT
+    max_new_tokens: int = Field(default=128, ge=1, le=8192)
+    first_sentence: bool = False
+    temperature: float = Field(default=0.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    seed: int = 0
+    tiling: bool = False
+    dtype: Dtype = "auto"
+    engine: Engine = "auto"
+    batch_size: int | None = Field(default=None, ge=1)
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _short_dtype_names(cls, value: object) -> object:
+        return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(str(value), value)
+
+    @field_validator("fallback_prompt")
+    @classmethod
+    def _needs_no_value(cls, value: str) -> str:
+        if names := placeholders(value):
+            raise ValueError(f"it is used when a value is missing, so remove {{{min(names)}}}")
+        return value
+
+
+class Compute(Section):
+    device: Device = "auto"
+    workers: int = Field(default=0, ge=0, le=1024)  # 0: one per GPU, or one on the CPU
+    max_attempts: int = Field(default=3, ge=1)
+    shards_per_run: int = Field(default=200, ge=1)
+
+
+class Config(Section):
+    store: Text = "store"
+    shard_size: int = Field(default=2000, ge=1)
+    sources: list[Source] = []
+    resize: Resize = Resize()
+    captioners: list[Captioner] = []
+    compute: Compute = Compute()
+
+    @model_validator(mode="after")
+    def _names_are_unique(self) -> Self:
+        for section in ("sources", "captioners"):
+            for name, count in Counter(item.name for item in getattr(self, section)).items():
+                if count > 1:
+                    raise ValueError(f"{count} {section} are named {name!r}; rename all but one")
+        return self

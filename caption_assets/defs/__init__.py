@@ -1,0 +1,1 @@
+"""The Dagster definitions: the only code that imports dagster."""

@@ -1,0 +1,1 @@
+"""Batched generation. Knows no files and no model family."""

@@ -1,0 +1,52 @@
+"""Runs reading and preprocessing ahead of the model, in bounded memory."""
+
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def prefetch(
+    function: Callable[[T], R],
+    items: Iterable[T],
+    *,
+    threads: int,
+    depth: int,
+    initializer: Callable[[], None] | None = None,
+) -> Generator[R, None, None]:
+    """`map(function, items)` in order, at most `depth` items ahead of the consumer.
+
+    `items` is pulled on a thread too. An error from either is raised in the consumer.
+    """
+    ready: queue.SimpleQueue[Future[R] | None] = queue.SimpleQueue()
+    room = threading.Semaphore(depth)
+    closed = threading.Event()
+    pool = ThreadPoolExecutor(threads, "prefetch", initializer)
+
+    def feed() -> None:
+        try:
+            room.acquire()
+            for item in items:
+                ready.put(pool.submit(function, item))
+                room.acquire()
+                if closed.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            failed: Future[R] = Future()
+            failed.set_exception(error)
+            ready.put(failed)
+
+    threading.Thread(target=feed, name="feed", daemon=True).start()
+    try:
+        while (future := ready.get()) is not None:
+            room.release()
+            yield future.result()
+    finally:
+        closed.set()
+        room.release()
+        pool.shutdown(wait=False, cancel_futures=True)

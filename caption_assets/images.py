@@ -1,0 +1,148 @@
+"""Any picture's bytes to an upright sRGB JPEG of the configured size."""
+
+import functools
+import io
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pillow_heif
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from caption_assets.errors import UnreadableImage, describe
+
+pillow_heif.register_heif_opener()
+# `max_pixels` below replaces Pillow's own limit, and damaged metadata is not worth a warning.
+Image.MAX_IMAGE_PIXELS = None
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+# Pillow opens more formats, but some of those run other programs (EPS) or are not pictures.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class Resized:
+    jpeg: bytes
+    width: int  # of the original, upright
+    height: int
+
+
+def resize(data: bytes, *, size: int, crop: bool, quality: int, max_pixels: int) -> Resized:
+    """Raises `UnreadableImage` if the bytes hold no whole picture.
+
+    With `crop`, the centre square at `size`. Without, the whole picture with its longest side at
+    most `size`, never enlarged.
+    """
+    if not data:
+        raise UnreadableImage("the file is empty")
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as original:
+            if original.width * original.height > max_pixels:
+                raise UnreadableImage(
+                    f"{original.width}x{original.height} pixels is over the limit; "
+                    f"raise resize.max_pixels ({max_pixels}) to include it"
+                )
+            picture, (width, height) = _shrink(original, size, crop)
+            turn = _TO_UPRIGHT.get(_orientation(original))
+            picture = _to_srgb(picture, original.info.get("icc_profile"))
+        if turn is not None:
+            picture = picture.transpose(turn)
+            if turn not in (_TO_UPRIGHT[2], _TO_UPRIGHT[3], _TO_UPRIGHT[4]):
+                width, height = height, width
+        picture.info.clear()
+        out = io.BytesIO()
+        picture.save(out, "JPEG", quality=quality)
+    except (UnreadableImage, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise UnreadableImage("not an image in a format that can be read") from None
+    except Exception as error:  # decoders raise many types on damaged bytes
+        raise UnreadableImage(f"damaged image ({describe(error)})") from None
+    return Resized(out.getvalue(), width, height)
+
+
+def decode(jpeg: bytes) -> Image.Image:
+    """A stored image as RGB pixels."""
+    with Image.open(io.BytesIO(jpeg), formats=_FORMATS) as picture:
+        return picture.convert("RGB")
+
+
+def _shrink(original: Image.Image, size: int, crop: bool) -> tuple[Image.Image, tuple[int, int]]:
+    """The picture at its final size, and the size that it had."""
+    if original.format not in ("JPEG", "MPO"):
+        original.load()  # a TIFF turns itself upright here, which can swap its sides
+    width, height = original.size
+    scale = size / min(width, height) if crop else min(1.0, size / max(width, height))
+    # A JPEG can be decoded at 1/2, 1/4 or 1/8 of its size for much less work.
+    draft = original.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
+    right, bottom = draft[1][2:] if draft else (width, height)
+    if crop:
+        side = min(right, bottom)
+        box = ((right - side) / 2, (bottom - side) / 2, (right + side) / 2, (bottom + side) / 2)
+        target = (size, size)
+    else:
+        box = (0, 0, right, bottom)
+        target = (max(1, round(width * scale)), max(1, round(height * scale)))
+    picture = _to_eight_bits(original).resize(target, Image.Resampling.BICUBIC, box=box)
+    return picture, (width, height)
+
+
+def _to_eight_bits(picture: Image.Image) -> Image.Image:
+    """As L, RGB or CMYK, with transparency on white."""
+    if picture.mode.startswith(("I", "F")):
+        return _stretch(picture)
+    if picture.has_transparency_data:
+        canvas = Image.new("RGBA", picture.size, "white")
+        canvas.alpha_composite(picture.convert("RGBA"))
+        return canvas.convert("RGB")
+    if picture.mode in ("L", "RGB", "CMYK"):
+        return picture
+    return picture.convert("L" if picture.mode == "1" else "RGB")
+
+
+def _stretch(picture: Image.Image) -> Image.Image:
+    """Deep grey to 8 bits over the range that it uses: sensors rarely fill all 16."""
+    values = np.array(picture, dtype=np.float32)
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    if low == high:
+        low, high = 0.0, 1.0 if picture.mode == "F" else 65535.0
+    values = (np.nan_to_num(values, nan=low, posinf=high, neginf=low) - low) * (255 / (high - low))
+    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+
+
+def _orientation(picture: Image.Image) -> int:
+    try:
+        return int(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged metadata must not cost a good picture
+        return 1
+
+
+def _to_srgb(picture: Image.Image, profile: object) -> Image.Image:
+    transform = _srgb_transform(profile, picture.mode) if isinstance(profile, bytes) else None
+    return transform.apply(picture) if transform else picture.convert("RGB")
+
+
+@functools.lru_cache(maxsize=32)
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is damaged or made for another mode."""
+    try:
+        return ImageCms.buildTransform(
+            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
+            ImageCms.createProfile("sRGB"),
+            mode,
+            "RGB",
+            flags=ImageCms.Flags.NOCACHE,  # its one-pixel cache is not safe across threads
+        )
+    except (OSError, ImageCms.PyCMSError):
+        return None

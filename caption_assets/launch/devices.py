@@ -1,0 +1,77 @@
+"""Finds this machine's GPUs without torch, and lays ranks out on them."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from caption_assets.config.schema import Compute
+from caption_assets.cores import compute_cores
+from caption_assets.launch.locks import hold
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    memory_mib: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: str
+    ranks: int
+    threads: int  # for each rank
+    gpus: tuple[Gpu, ...] = ()
+
+    def environment(self) -> dict[str, str]:
+        variables = {"OMP_NUM_THREADS": str(self.threads), "MKL_NUM_THREADS": str(self.threads)}
+        if self.gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in self.gpus)
+        return variables
+
+
+def visible_gpus() -> list[Gpu]:
+    """NVIDIA GPUs, as limited by CUDA_VISIBLE_DEVICES. Its numbers are nvidia-smi's."""
+    query = ["nvidia-smi", "--query-gpu=uuid,memory.total,name", "--format=csv,noheader,nounits"]
+    try:
+        output = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = [line.split(", ", 2) for line in output.stdout.splitlines() if line.startswith("GPU-")]
+    gpus = [Gpu(uuid, name, int(memory) if memory.isdigit() else 0) for uuid, memory, name in rows]
+    if (wanted := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    visible = []
+    for word in (word.strip() for word in wanted.split(",")):
+        matches = [
+            gpu
+            for index, gpu in enumerate(gpus)
+            if word == str(index) or (word.startswith("GPU-") and gpu.uuid.startswith(word))
+        ]
+        if word.startswith("MIG-"):
+            matches = [Gpu(word, "MIG slice", 0)]
+        if not matches:
+            break  # as CUDA does at the first entry that it cannot use
+        visible.append(matches[0])
+    return visible
+
+
+def lay_out(compute: Compute, images: int) -> Layout:
+    """One rank per GPU, or one on the CPU, unless `workers` says otherwise."""
+    gpus = visible_gpus() if compute.device in ("auto", "cuda") else []
+    ranks = max(1, min(compute.workers or len(gpus) or 1, images))
+    return Layout(compute.device, ranks, max(1, compute_cores() // ranks), tuple(gpus[:ranks]))
+
+
+@contextlib.contextmanager
+def reserve(layout: Layout, note: Callable[[str], None]) -> Iterator[None]:
+    """Waits until no other project uses these GPUs. A Dagster pool counts slots, not devices."""
+    with contextlib.ExitStack() as locks:
+        for gpu in sorted(layout.gpus, key=lambda gpu: gpu.uuid):  # one order, so no deadlock
+            path = Path(tempfile.gettempdir(), f"caption-assets-{gpu.uuid.replace('/', '-')}.lock")
+            locks.enter_context(hold(path, f"another run on {gpu.name} ({gpu.uuid})", note))
+        yield

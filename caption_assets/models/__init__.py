@@ -1,0 +1,1 @@
+"""Model families: weights, preprocessing and prompt layout."""

@@ -1,0 +1,74 @@
+"""Small layers that the families share, built from a checkpoint's tensors by name."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.linear import Linear
+from caption_assets.models.checkpoint import Checkpoint
+
+
+class Weights:
+    """The tensors under one prefix, and the hardware that they go to."""
+
+    def __init__(self, checkpoint: Checkpoint, hardware: Hardware, prefix: str = "") -> None:
+        self.checkpoint = checkpoint
+        self.hardware = hardware
+        self._prefix = prefix
+
+    def __truediv__(self, name: str) -> "Weights":
+        return Weights(self.checkpoint, self.hardware, f"{self._prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self.checkpoint
+
+    def stored(self, name: str) -> Tensor:
+        return self.checkpoint[self._prefix + name]
+
+    def tensor(self, name: str) -> Tensor:
+        return self.hardware.place(self.stored(name))
+
+    def linear(self, *names: str, gelu: bool = False) -> Linear:
+        """Several names are fused into one product. A convolution over patches is one too."""
+
+        def fused(kind: str) -> Tensor:
+            parts = [self.stored(f"{name}.{kind}") for name in names]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        bias = fused("bias") if f"{names[0]}.bias" in self else None
+        return Linear(self.hardware, fused("weight").flatten(1), bias, gelu=gelu)
+
+
+class LayerNorm:
+    def __init__(self, weights: Weights, eps: float) -> None:
+        self._weight, self._bias, self._eps = weights.tensor("weight"), weights.tensor("bias"), eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
+
+
+class RMSNorm:
+    def __init__(self, weights: Weights, eps: float) -> None:
+        self._weight, self._eps = weights.tensor("weight"), eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self._weight.shape, self._weight, self._eps)
+
+
+def rope_frequencies(size: int, theta: float, device: torch.device) -> Tensor:
+    """[size / 2], in float32: bfloat16 cannot tell position 257 from 256."""
+    return (1.0 / theta ** (torch.arange(0, size, 2).float() / size)).to(device)
+
+
+class Rotation:
+    """Rotary position embedding by angles of [tokens, head_size / 2]."""
+
+    def __init__(self, angles: Tensor, dtype: torch.dtype) -> None:
+        cos, sin = angles.cos()[:, None].to(dtype), angles.sin()[:, None].to(dtype)
+        self._cos = torch.cat([cos, cos], -1)
+        self._sin = torch.cat([-sin, sin], -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x: [tokens, heads, head_size]"""
+        return torch.addcmul(x * self._cos, x.roll(x.shape[-1] // 2, -1), self._sin)

@@ -1,0 +1,32 @@
+"""Fills a prompt's placeholders. Any other brace is text."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_PLACEHOLDER = re.compile(r"\{(label|source_text|metadata\.[^{}\n]+)\}")
+
+
+def placeholders(template: str) -> set[str]:
+    """The names that a template asks for, such as `label` or `metadata.city`."""
+    return set(_PLACEHOLDER.findall(template))
+
+
+def render(template: str, fallback: str, image: Mapping[str, Any]) -> str:
+    """The prompt for one row of `images`; `fallback` if a value that it needs is missing."""
+    values = {name: _value(name, image) for name in placeholders(template)}
+    if not all(values.values()):
+        return fallback
+    # One pass, so that a value which spells a placeholder stays as it is.
+    return _PLACEHOLDER.sub(lambda match: values[match[1]], template)
+
+
+def _value(name: str, image: Mapping[str, Any]) -> str:
+    if name.startswith("metadata."):
+        value = json.loads(image.get("metadata") or "{}").get(name.removeprefix("metadata."))
+    else:
+        value = image.get(name)
+    if value is None:
+        return ""
+    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

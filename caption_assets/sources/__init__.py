@@ -1,0 +1,1 @@
+"""Finds images and reads their bytes: one reader per format."""

@@ -1,0 +1,72 @@
+"""Reads a file that gives each class its name."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+
+from caption_assets.errors import UsageError, describe
+from caption_assets.store.files import open_url
+from caption_assets.text_files import decode_text
+
+_FORMS = "Write one class to a line, as in `n01440764 tench`, or use CSV or a JSON object."
+_SYNSET = re.compile(r"n\d{8}")
+
+
+def read_labels(url: str) -> dict[str, str]:
+    """From the label that a source has, such as a folder's name, to the name that people use."""
+    fs, path = open_url(url)
+    try:
+        with fs.open(path, "rb") as stream:
+            text = decode_text(stream.read()).strip()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the labels file {url}: {describe(error)}. Correct the path with --labels."
+        ) from None
+    names: dict[str, str] = {}
+    try:
+        for label, name in _json_pairs(text) if text.startswith(("{", "[")) else _line_pairs(text):
+            label, name = label.strip(), " ".join(name.split())
+            if _SYNSET.fullmatch(label):
+                name = name.split(",")[0].strip()  # WordNet lists synonyms after the usual name
+            if name and names.setdefault(label, name) != name:
+                raise ValueError(f"{label!r} is named both {names[label]!r} and {name!r}")
+        if not names:
+            raise ValueError("it names no class")
+    except (ValueError, csv.Error) as error:
+        raise UsageError(f"Cannot use the labels file {url}: {error}. {_FORMS}") from None
+    return names
+
+
+def _json_pairs(text: str) -> Iterator[tuple[str, str]]:
+    value = json.loads(text)
+    for label, entry in value.items() if isinstance(value, dict) else enumerate(value):
+        match entry:
+            case str():
+                yield str(label), entry
+            case [str(synset), str(name)]:  # imagenet_class_index.json
+                yield synset, name.replace("_", " ")
+            case _:
+                raise ValueError(f"the entry for {label!r} is not a name")
+
+
+def _line_pairs(text: str) -> Iterator[tuple[str, str]]:
+    lines = [
+        line.strip()
+        for line in text.split("\n")
+        if line.strip(" \t\xa0,;") and not line.lstrip().startswith(("#", "sep="))
+    ]
+
+    def mostly(pattern: str) -> bool:
+        return sum(bool(re.match(pattern, line)) for line in lines) * 2 > len(lines)
+
+    # Ids hold a digit. That tells "n01 great white shark" from a name that has spaces.
+    if mostly(r"[^\s,;]*\d[^\s,;]*[ \xa0]+[^\s,;]"):
+        rows = [line.split(None, 1) for line in lines]
+    elif delimiter := next((d for d in "\t;," if mostly(f".*{d}")), None):
+        stream = io.StringIO("\n".join(lines))
+        rows = list(csv.reader(stream, delimiter=delimiter, skipinitialspace=True))
+    else:  # one name a line, for classes numbered from 0
+        rows = [[str(number), line] for number, line in enumerate(lines)]
+    return ((row[0], row[1]) for row in rows if len(row) > 1)

@@ -1,0 +1,100 @@
+"""Creates or edits a project from command-line flags. A wrong call changes nothing."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomlkit
+
+from caption_assets.config.edit import Flags, apply_flags, differences, template
+from caption_assets.config.parse import parse_document, validate
+from caption_assets.errors import UsageError, describe
+from caption_assets.launch.devices import visible_gpus
+from caption_assets.models.locate import ModelName
+from caption_assets.project import CONFIG_NAME, Project, locate, read_config_text
+from caption_assets.sources.detect import open_source
+from caption_assets.stages.recipe import Recipe
+from caption_assets.stages.scan import check, compare
+from caption_assets.store.files import replacing
+
+_LARGE_MODEL_MIB = 7_500  # the 2.2B's 4.5 GB of weights, and room to batch
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A project as the flags would leave it."""
+
+    project: Project
+    text: str
+    before: Project | None  # None for a new project
+
+
+def default_model() -> str:
+    gpus = visible_gpus()
+    roomy = gpus and min(gpu.memory_mib for gpu in gpus) >= _LARGE_MODEL_MIB
+    return "smolvlm2-2.2b" if roomy else "smolvlm2-500m"
+
+
+def draft(folder: Path, flags: Flags) -> Draft:
+    """Paths in the flags start at the current folder."""
+    before = None
+    if (text := read_config_text(folder)) is not None or flags.source is None:
+        before = Project.open(folder)
+    document = parse_document(template() if text is None else text, CONFIG_NAME)
+
+    here = Path.cwd()
+    models = flags.models or ([] if before and before.config.captioners else [default_model()])
+    labels = flags.source_keys.get("labels")
+    if flags.source == "" or any(not model.strip() for model in models):
+        raise UsageError("SOURCE and --model must not be empty.")
+    flags = dataclasses.replace(
+        flags,
+        source=flags.source and locate(flags.source, here),
+        source_keys={**flags.source_keys, "labels": labels and locate(labels, here)},
+        models=[
+            parsed.name if (parsed := ModelName.parse(model, here)).kind == "folder" else model
+            for model in models
+        ],
+    )
+    apply_flags(
+        document,
+        flags,
+        locate=lambda path: locate(path, folder),
+        identify=lambda model: ModelName.parse(model, folder).name,
+    )
+    return Draft(Project(folder, validate(document, "the flags")), tomlkit.dumps(document), before)
+
+
+def configure(folder: Path, flags: Flags, *, pin_models: bool) -> tuple[Project, list[str]]:
+    """The project, and what changed in it."""
+    new = draft(folder, flags)
+    project, before = new.project, new.before
+    recipe = Recipe(project)
+    for source in project.config.sources:
+        if before is None or source not in before.config.sources:
+            first = next(open_source(project, source).scan(Counter()), None)
+            if first is None or source.labels:
+                check(recipe, compare(recipe, source), allow_removals=True)
+    models = {recipe.model(captioner) for captioner in project.config.captioners if pin_models}
+    pins = {m.pin_key(): m.version() for m in models if not recipe.store.pinned(m.pin_key())}
+
+    try:
+        if before is None or before.config != project.config:
+            encoded = new.text.encode()
+            with replacing(project.config_file.resolve()) as file:
+                file.write_bytes(encoded)
+        for key, version in pins.items():
+            recipe.store.pin(key, version)
+    except UnicodeEncodeError:
+        raise UsageError("A path or prompt is not valid UTF-8. Rename or retype it.") from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write the project in {folder}: {describe(error)}. "
+            "Choose another folder with --project."
+        ) from None
+    if before is None:
+        return project, [f"Created {project.config_file}"]
+    return project, [
+        f"{CONFIG_NAME}: {line}" for line in differences(before.config, project.config)
+    ]

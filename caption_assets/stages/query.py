@@ -1,0 +1,49 @@
+"""Read-only queries of the tables."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+
+from caption_assets.errors import UsageError
+from caption_assets.project import Project
+
+
+@dataclass(frozen=True)
+class Answer:
+    columns: list[str]
+    types: list[str]
+    rows: Iterator[tuple[Any, ...]]
+
+
+@contextlib.contextmanager
+def query(project: Project, sql: str) -> Iterator[Answer]:
+    if not project.database.exists():
+        raise UsageError(
+            f"There are no tables at {project.database}. Build them with `caption-assets run`, "
+            "or name another project with --project."
+        )
+    try:
+        database = duckdb.connect(str(project.database), read_only=True)
+    except duckdb.Error as error:
+        raise UsageError(
+            f"Cannot open {project.database}: {error}\nClose any program that has it open for "
+            "writing, or rebuild it with `caption-assets run`."
+        ) from None
+    with database:
+        try:
+            database.execute("set enable_progress_bar = false")  # it would print to stdout
+            if not database.extract_statements(sql):
+                raise UsageError('The query is empty. Try "from captions limit 5".')
+            result = database.execute(sql)
+            columns = result.description or []
+            rows = itertools.chain.from_iterable(iter(lambda: result.fetchmany(10_000), []))
+            yield Answer([c[0] for c in columns], [str(c[1]) for c in columns], rows)
+        except duckdb.Error as error:
+            raise UsageError(
+                f"{error}\nThe tables are read-only. "
+                'To list them and their columns: caption-assets sql "show all tables"'
+            ) from None

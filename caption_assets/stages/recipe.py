@@ -1,0 +1,76 @@
+"""What a project's configuration means in its store: shards, labels, models and fingerprints."""
+
+import functools
+
+from caption_assets.config.schema import Captioner
+from caption_assets.models.locate import ModelName
+from caption_assets.project import Project
+from caption_assets.sources.labels import read_labels
+from caption_assets.store.captions import ShardCaptions
+from caption_assets.store.fingerprints import Spec, caption_spec, fingerprint, resize_spec
+from caption_assets.store.store import Shard, Store, resized_file
+
+
+class Recipe:
+    """Reads each labels file once, so that one run sees one configuration."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.config = project.config
+        self.store = Store(project.store_url)
+        self.files = self.store.files
+        self.resize = fingerprint(resize_spec(self.config.resize))
+        self.sources = {source.name: source for source in self.config.sources}
+        self.labels = {
+            name: read_labels(project.locate(source.labels)) if source.labels else {}
+            for name, source in self.sources.items()
+        }
+        self.label_digests = {name: fingerprint(names) for name, names in self.labels.items()}
+        self._versions: dict[str, str | None] = {}
+        self._spec = functools.cache(self._make_spec)
+
+    def shards(self) -> list[Shard]:
+        """Those of the configured sources that still have an image."""
+        return [shard for shard in self.store.shards() if self.is_live(shard)]
+
+    def is_live(self, shard: Shard) -> bool:
+        return shard.source in self.sources and shard.live > 0
+
+    def resized_file(self, shard: Shard) -> str:
+        return resized_file(self.resize, shard.key)
+
+    def model(self, captioner: Captioner) -> ModelName:
+        return ModelName.parse(captioner.model, self.project.folder, captioner.revision)
+
+    def pin(self, captioner: Captioner) -> str:
+        """The model's exact version, which is looked up once in a store's life."""
+        model = self.model(captioner)
+        key = model.pin_key()
+        version = self.store.pinned(key) or self.store.pin(key, model.version())
+        self._versions[captioner.name] = version
+        return version
+
+    def version(self, captioner: Captioner) -> str | None:
+        """Without the network: None for a Hub model that has never run here."""
+        if captioner.name not in self._versions:
+            model = self.model(captioner)
+            if model.kind != "hub":
+                return self.pin(captioner)
+            self._versions[captioner.name] = self.store.pinned(model.pin_key())
+        return self._versions[captioner.name]
+
+    def spec(self, captioner: Captioner, source: str) -> Spec | None:
+        """By source, as labels are: adding a source changes nothing for the others."""
+        version = self.version(captioner)
+        return self._spec(captioner, version, source) if version else None
+
+    def fingerprint(self, captioner: Captioner, shard: Shard) -> str | None:
+        spec = self.spec(captioner, shard.source)
+        return fingerprint(spec) if spec else None
+
+    def captions(self, captioner: Captioner, shard: Shard) -> ShardCaptions | None:
+        folder = self.fingerprint(captioner, shard)
+        return ShardCaptions(self.files, folder, shard.key) if folder else None
+
+    def _make_spec(self, captioner: Captioner, version: str, source: str) -> Spec:
+        return caption_spec(captioner, version, self.config.resize, self.labels[source])

@@ -1,0 +1,113 @@
+"""Reads a shard's images on all cores and stores them upright, in sRGB and at one size."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+
+from caption_assets import images
+from caption_assets.config.schema import Resize
+from caption_assets.cores import usable_cores
+from caption_assets.engine.prefetch import prefetch
+from caption_assets.errors import UnreadableImage
+from caption_assets.sources.base import Source
+from caption_assets.sources.detect import open_source
+from caption_assets.stages.inventory import resized_tally
+from caption_assets.stages.progress import Outcome, Progress, failure
+from caption_assets.stages.recipe import Recipe
+from caption_assets.store import schemas
+from caption_assets.store.fingerprints import content_hash, resize_spec
+from caption_assets.store.store import Shard, shard_file
+
+
+def resize_shard(recipe: Recipe, shard: Shard, attempts: int, progress: Progress) -> Outcome:
+    """Does nothing if the shard is on disk. An I/O error is retried, never stored."""
+    counted = 0
+
+    def advance(count: int) -> None:
+        nonlocal counted
+        counted += count
+        progress.advance(count)
+
+    attempt = 1
+    while True:
+        try:
+            if recipe.files.footer(recipe.resized_file(shard)) is None:
+                _write(recipe, shard, advance)
+            return _describe(recipe, shard)
+        except (OSError, MemoryError) as error:
+            advance(-counted)
+            if attempt >= attempts:
+                return failure("resize", shard.key, error)
+        time.sleep(min(30, 0.25 * 2**attempt))
+        attempt += 1
+
+
+def resize_member(source: Source, settings: Resize, locator: bytes) -> dict[str, Any]:
+    """The columns of one resized row, but for its id."""
+    row: dict[str, Any] = {}
+    try:
+        data = source.read(locator)
+        row["content_hash"] = content_hash(data)
+        resized = images.resize(data, **settings.model_dump())
+    except UnreadableImage as error:
+        return row | {"status": "rejected", "error": str(error)}
+    image = {"bytes": resized.jpeg, "path": None}
+    return row | {"status": "ok", "image": image, "width": resized.width, "height": resized.height}
+
+
+def _write(recipe: Recipe, shard: Shard, advance: Callable[[int], None]) -> None:
+    started = time.monotonic()
+    source = open_source(recipe.project, recipe.sources[shard.source])
+    resize = functools.partial(resize_member, source, recipe.config.resize)
+
+    def row_of(member: dict[str, Any]) -> dict[str, Any]:
+        if member["image_id"] in shard.retired:
+            row = {"status": "rejected", "error": "removed or changed before it was read"}
+        else:
+            row = resize(member["locator"])
+        return row | {"image_id": member["image_id"]}
+
+    members = recipe.files.read_table(shard_file(shard.key), ["image_id", "locator"]).to_pylist()
+    recipe.store.save_spec("resized", resize_spec(recipe.config.resize))
+    footer: dict[str, float] = {"ok": 0, "rejected": 0}
+    threads = usable_cores()  # Pillow and hashlib release the GIL
+    with (
+        closing(prefetch(row_of, members, threads=threads, depth=8 * threads)) as rows,
+        recipe.files.table_writer(recipe.resized_file(shard), schemas.RESIZED, footer) as writer,
+    ):
+        while group := list(itertools.islice(rows, schemas.RESIZED_GROUP_ROWS)):
+            writer.write_table(pa.Table.from_pylist(group, schemas.RESIZED))
+            for row in group:
+                footer[row["status"]] += 1
+            advance(sum(row["image_id"] not in shard.retired for row in group))
+        if (count := footer["ok"] + footer["rejected"]) != shard.size:
+            raise OSError(f"shard {shard.key} has {shard.size} images, but {count} were read")
+        footer["images_per_second"] = round(shard.size / (time.monotonic() - started), 1)
+
+
+def _describe(recipe: Recipe, shard: Shard) -> Outcome:
+    name = recipe.resized_file(shard)
+    tally = resized_tally(recipe, shard)
+    footer = recipe.files.footer(name)
+    if tally is None or footer is None:
+        raise OSError(f"{recipe.files.url}/{name} cannot be read")
+    table = recipe.files.read_table(name, ["status", "width", "height", "error"])
+    keys = recipe.files.read_table(shard_file(shard.key), ["key"])["key"]
+    rejected_first = table.add_column(0, "key", keys).sort_by([("status", "descending")])
+    return Outcome(
+        "resize",
+        shard.key,
+        version=tally.version,
+        rows=tally.ok + tally.bad,
+        figures={
+            "ok": tally.ok,
+            "rejected": tally.bad,
+            "images_per_second": footer["images_per_second"],
+        },
+        preview=rejected_first.slice(0, 5).to_pylist(),
+    )

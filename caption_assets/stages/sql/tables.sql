@@ -1,0 +1,13 @@
+create table images (
+    image_id varchar, source varchar, key varchar, shard varchar, status varchar, error varchar,
+    label varchar, source_text varchar, width integer, height integer, content_hash varchar,
+    metadata json
+);
+
+create table captions (
+    image_id varchar, key varchar, captioner varchar, status varchar, caption varchar,
+    error varchar, prompt varchar, finish_reason varchar, prompt_tokens integer,
+    output_tokens integer, fingerprint varchar, flags varchar[], score double, seconds double
+);
+
+create table captioners (captioner varchar, rank integer, model varchar, version varchar);

@@ -1,0 +1,92 @@
+"""What is done, what the next run would do, and why."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from caption_assets.config.schema import Captioner
+from caption_assets.errors import UsageError
+from caption_assets.stages.inventory import ShardState, shard_state
+from caption_assets.stages.recipe import Recipe
+from caption_assets.stages.scan import check, compare
+from caption_assets.store.store import merged_file
+
+# Above this, listing the sources would make `status` slow, so it is done only when asked for.
+QUICK_SCAN_IMAGES = 50_000
+
+
+@dataclass
+class Status:
+    images: dict[str, int]
+    shards: int
+    captioners: dict[str, dict[str, int | str | None]]
+    sources: dict[str, dict[str, int]] = field(default_factory=dict)  # empty if not scanned
+    next_run: list[str] = field(default_factory=list)
+
+
+def status(recipe: Recipe, scan: bool | None = None) -> Status:
+    states = [shard_state(recipe, shard) for shard in recipe.shards()]
+    found = sum(state.shard.live for state in states)
+    ok = sum(state.resized.ok for state in states if state.resized)
+    rejected = sum(state.resized.bad for state in states if state.resized)
+    images = {"found": found, "ok": ok, "rejected": rejected, "pending": found - ok - rejected}
+    result = Status(images, len(states), {})
+
+    if found <= QUICK_SCAN_IMAGES if scan is None else scan:
+        _look_at_sources(recipe, result)
+    if images["pending"]:
+        result.next_run.append(f"resize {images['pending']:,} images")
+    for captioner in recipe.config.captioners:
+        tallies = [state.captions[captioner.name] for state in states]
+        failed, pending = sum(t.bad for t in tallies), sum(t.pending for t in tallies)
+        result.captioners[captioner.name] = {
+            "model": captioner.model,
+            "version": recipe.version(captioner),
+            "ok": sum(tally.ok for tally in tallies),
+            "failed": failed,
+            "pending": pending,
+        }
+        if pending:
+            why = _why(recipe, captioner, states)
+            result.next_run.append(f"caption {pending:,} images with {captioner.name}: {why}")
+        if failed:
+            result.next_run.append(f"retry {failed:,} images that failed with {captioner.name}")
+    stale = sum(not state.done for state in states)
+    if stale and not result.next_run:
+        result.next_run.append(f"merge {stale:,} shards again, with no model work")
+    if not result.next_run and not recipe.project.database.exists():
+        result.next_run.append("build the tables")
+    return result
+
+
+def _look_at_sources(recipe: Recipe, result: Status) -> None:
+    for name, source in recipe.sources.items():
+        try:
+            changes = compare(recipe, source)
+            result.sources[name] = changes.counts()
+            check(recipe, changes, allow_removals=False)
+        except UsageError as error:
+            result.next_run.append(f"stop: {error}")
+            continue
+        if changes.incoming:
+            result.next_run.append(
+                f"take {changes.new:,} new and {changes.changed:,} changed images from {name}"
+            )
+        if changes.removed:
+            result.next_run.append(f"drop {changes.removed:,} images that are gone from {name}")
+
+
+def _why(recipe: Recipe, captioner: Captioner, states: list[ShardState]) -> str:
+    """Compares today's settings with those of the captions that were merged last."""
+    shard = next(state.shard for state in states if state.captions[captioner.name].pending)
+    old = None
+    with contextlib.suppress(OSError):
+        footer = recipe.files.footer(merged_file(shard.key)) or {}
+        if earlier := footer.get("fingerprints", {}).get(captioner.name):
+            old = recipe.store.spec("captions", earlier)
+    new = recipe.spec(captioner, shard.source)
+    if old and new is None:
+        return "the model changed"
+    if old and new and old != new:
+        keys = sorted(key for key in old | new if old.get(key) != new.get(key))
+        return f"{' and '.join(keys)} changed"
+    return "they have no caption yet"

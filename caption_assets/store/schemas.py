@@ -1,0 +1,65 @@
+"""The columns of the store's Parquet files."""
+
+import json
+
+import pyarrow as pa
+
+SHARD = pa.schema(
+    [
+        ("image_id", pa.string()),
+        ("key", pa.string()),
+        ("locator", pa.binary()),  # where the source reads it; bytes, as file names are
+        ("signature", pa.string()),  # differs when the file has changed
+        ("label", pa.string()),  # as the source has it, before --labels
+        ("source_text", pa.string()),
+        ("metadata", pa.string()),  # a JSON object
+    ]
+)
+
+# One row for each row of the shard, in the same order.
+RESIZED = pa.schema(
+    [
+        ("image_id", pa.string()),
+        ("status", pa.string()),
+        ("error", pa.string()),
+        ("image", pa.struct([("bytes", pa.binary()), ("path", pa.string())])),
+        ("width", pa.int32()),
+        ("height", pa.int32()),
+        ("content_hash", pa.string()),
+    ],
+    # With this, `datasets` decodes the column to pictures.
+    metadata={"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})},
+)
+RESIZED_GROUP_ROWS = 64  # a worker reads no more than this to get at one image
+
+CAPTIONS = pa.schema(
+    [
+        ("image_id", pa.string()),
+        ("content_hash", pa.string()),
+        ("status", pa.string()),
+        ("caption", pa.string()),
+        ("error", pa.string()),
+        ("prompt", pa.string()),
+        ("finish_reason", pa.string()),
+        ("prompt_tokens", pa.int32()),
+        ("output_tokens", pa.int32()),
+        ("seconds", pa.float64()),  # its share of the time that the captioner ran
+    ]
+)
+
+IMAGES = pa.schema(
+    [
+        ("image_id", pa.string()),
+        ("source", pa.string()),
+        ("key", pa.string()),
+        ("shard", pa.string()),
+        ("status", pa.string()),
+        ("error", pa.string()),
+        ("label", pa.string()),
+        ("source_text", pa.string()),
+        ("width", pa.int32()),
+        ("height", pa.int32()),
+        ("content_hash", pa.string()),
+        ("metadata", pa.string()),
+    ]
+)

@@ -1,0 +1,103 @@
+"""The store's layout, and its record of scans and pinned models."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from caption_assets.errors import UsageError, describe
+from caption_assets.store.files import Files
+from caption_assets.store.fingerprints import Spec, fingerprint
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A fixed list of images. Those removed or changed since are retired, not taken out."""
+
+    key: str
+    source: str
+    size: int
+    retired: frozenset[str] = frozenset()
+
+    @property
+    def live(self) -> int:
+        return self.size - len(self.retired)
+
+
+def shard_key(index: int) -> str:
+    return f"{index:06d}"
+
+
+def shard_file(key: str) -> str:
+    return f"shards/{key}.parquet"
+
+
+def resized_file(resize: str, key: str) -> str:
+    return f"resized/{resize}/{key}.parquet"
+
+
+def captions_file(captions: str, key: str) -> str:
+    return f"captions/{captions}/{key}.parquet"
+
+
+def merged_file(key: str) -> str:
+    return f"merged/{key}.parquet"
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        self.files = Files(url)
+        try:
+            header = self.files.read_json("store.json")
+        except OSError as error:
+            raise UsageError(
+                f"Cannot read the store at {url}: {describe(error)}. "
+                "Check `store` in captions.toml, and your access to it."
+            ) from None
+        if header is not None and header.get("format") != FORMAT:
+            raise UsageError(
+                f"The store at {url} has format {header.get('format')}, and this version reads "
+                f"format {FORMAT}. Upgrade caption-assets."
+            )
+
+    def create(self) -> None:
+        self.files.ensure_json("store.json", {"format": FORMAT})
+
+    def shards(self) -> list[Shard]:
+        """In order. A shard exists once a scan names it; a file alone is a crashed scan's."""
+        added = []
+        retired: dict[str, set[str]] = defaultdict(set)
+        for name in self.files.names("scans"):
+            scan = self.files.read_json(name)
+            added += scan["shards"]
+            for key, ids in scan["retired"].items():
+                retired[key].update(ids)
+        return [
+            Shard(entry["key"], entry["source"], entry["size"], frozenset(retired[entry["key"]]))
+            for entry in added
+        ]
+
+    def commit_scan(
+        self, shards: list[Shard], retired: Mapping[str, list[str]], notes: Mapping[str, Any]
+    ) -> None:
+        entries = [{"key": s.key, "source": s.source, "size": s.size} for s in shards]
+        name = f"scans/{len(self.files.names('scans')) + 1:06d}.json"
+        self.files.create_json(name, {"shards": entries, "retired": retired, **notes})
+
+    def pinned(self, pin_key: str) -> str | None:
+        pin = self.files.read_json(f"models/{fingerprint(pin_key)}.json")
+        return pin and pin["version"]
+
+    def pin(self, pin_key: str, version: str) -> str:
+        """The version that holds from now on: this one, unless another was pinned first."""
+        self.create()
+        pin = {"model": pin_key, "version": version}
+        return self.files.ensure_json(f"models/{fingerprint(pin_key)}.json", pin)["version"]
+
+    def save_spec(self, stage: str, spec: Spec) -> None:
+        self.files.ensure_json(f"{stage}/{fingerprint(spec)}/spec.json", spec)
+
+    def spec(self, stage: str, its_fingerprint: str) -> Spec | None:
+        return self.files.read_json(f"{stage}/{its_fingerprint}/spec.json")

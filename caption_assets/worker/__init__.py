@@ -1,0 +1,1 @@
+"""The process that torchrun starts, and the files that it shares with its parent."""

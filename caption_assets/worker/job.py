@@ -1,0 +1,47 @@
+"""The frozen description of one launch, which every rank reads."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from caption_assets.config.schema import Captioner
+
+
+class ShardWork(BaseModel):
+    key: str
+    source: str
+    fingerprint: str
+    rows: list[tuple[int, int]]  # half-open ranges of the shard's rows to caption
+
+    @property
+    def count(self) -> int:
+        return sum(stop - start for start, stop in self.rows)
+
+
+class Job(BaseModel):
+    store: str
+    resize: str  # fingerprint
+    model: str  # a local folder, or python:module:attribute
+    settings: Captioner
+    labels: dict[str, dict[str, str]]  # by source
+    shards: list[ShardWork]
+    device: str
+    ranks: int
+    threads: int  # for each rank
+
+    def save(self, folder: Path) -> None:
+        (folder / "job.json").write_text(self.model_dump_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / "job.json").read_bytes())
+
+
+def to_ranges(rows: list[int]) -> list[tuple[int, int]]:
+    """[1, 2, 3, 7] -> [(1, 4), (7, 8)]"""
+    ranges: list[tuple[int, int]] = []
+    for row in rows:
+        start = ranges.pop()[0] if ranges and ranges[-1][1] == row else row
+        ranges.append((start, row + 1))
+    return ranges

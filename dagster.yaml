@@ -1,0 +1,22 @@
+# For plain `dagster dev` in this folder. `caption-assets ui` reads the project's own copy,
+# .dagster/dagster.yaml.
+
+# The default project's history, so that runs of the CLI show here and outlive the server.
+storage:
+  sqlite:
+    base_dir: captions/.dagster
+
+telemetry:
+  enabled: false
+
+# One pipeline step at a time: each one uses every GPU of the machine.
+concurrency:
+  pools:
+    granularity: op
+    default_limit: 1
+
+# Without this, a cancelled run keeps its slot in the pool.
+run_monitoring:
+  enabled: true
+  poll_interval_seconds: 15
+  free_slots_after_run_end_seconds: 5
