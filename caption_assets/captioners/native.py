@@ -14,6 +14,7 @@ from caption_assets.config import schema
 from caption_assets.engine.budget import choose_budget
 from caption_assets.engine.generate import Engine, Sequence
 from caption_assets.engine.hardware import choose_hardware, keep_freed_memory
+from caption_assets.engine.lanes import use_threads
 from caption_assets.engine.prefetch import prefetch
 from caption_assets.engine.sampling import Sampler
 from caption_assets.errors import describe
@@ -23,7 +24,7 @@ from caption_assets.models.checkpoint import Checkpoint
 
 class NativeCaptioner:
     def __init__(self, model: str, settings: schema.Captioner, placement: Placement) -> None:
-        torch.set_num_threads(placement.threads)
+        use_threads(placement.threads)
         self.hardware = choose_hardware(placement.device, settings.dtype, placement.rank)
         self.model = family(Path(model))(Checkpoint(Path(model)), self.hardware, settings)
         keep_freed_memory()
@@ -54,7 +55,7 @@ class NativeCaptioner:
                 requests,
                 threads=self._loaders,
                 depth=self.engine.budget.window,
-                initializer=_compute_on_this_thread_only,
+                initializer=lambda: use_threads(1),  # the other cores are the model's
             ):
                 if isinstance(item, Sequence):
                     yield item
@@ -88,9 +89,3 @@ class NativeCaptioner:
             )
         limit = min(self._settings.max_new_tokens, room)
         return Sequence(request.id, prompt, limit, random.Random(request.seed))
-
-
-def _compute_on_this_thread_only() -> None:
-    """A loader's own OpenMP team would compete with the model's for the cores."""
-    torch.get_num_threads()  # a thread's first call applies the process's setting
-    torch.set_num_threads(1)

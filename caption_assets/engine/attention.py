@@ -15,25 +15,24 @@ def vision_attention(hardware: Hardware, qkv: Tensor) -> Tensor:
 
     [tiles, patches, 3, heads, head_size] -> [tiles, patches, heads * head_size]
     """
-    q, k, v = qkv.permute(2, 0, 3, 1, 4)
     if hardware.vision_attention == "blocked":
-        out = _blocked(q, k, v)
-    else:
-        out = F.scaled_dot_product_attention(q, k, v)
-    return out.transpose(1, 2).flatten(2)
+        return _blocked(qkv)
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-def _blocked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _blocked(qkv: Tensor) -> Tensor:
     """One head per thread at a time, so that its scores stay in the cache."""
-    shape = q.shape
-    q, k, v = (x.flatten(0, 1).contiguous() for x in (q * shape[-1] ** -0.5, k, v))
+    tiles, patches, _, heads, head_size = qkv.shape
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).contiguous().flatten(1, 2)
+    q *= head_size**-0.5
     out = torch.empty_like(q)
-    step = max(2, torch.get_num_threads())
+    step = torch.get_num_threads()
     for start in range(0, len(q), step):
-        heads = slice(start, start + step)
-        scores = torch.bmm(q[heads], k[heads].transpose(1, 2))
-        torch.bmm(torch.softmax(scores, -1, out=scores), v[heads], out=out[heads])
-    return out.view(shape)
+        block = slice(start, start + step)
+        scores = torch.bmm(q[block], k[block].transpose(1, 2))
+        torch.bmm(torch.softmax(scores, -1, out=scores), v[block], out=out[block])
+    return out.view(tiles, heads, patches, head_size).transpose(1, 2).flatten(2)
 
 
 class Attention(Protocol):

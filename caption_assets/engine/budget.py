@@ -16,19 +16,21 @@ def choose_budget(hardware: Hardware, slots: int | None = None) -> Budget:
             prefill_tokens=8192,
             prefill_tiles=64,
             vision_tiles=16,
+            lanes=1,
             window=64,
             refill=max(1, slots // 8),
             cache_bytes=int(free * 0.6),
         )
-    # One tile keeps a few cores busy, and its activations stay in their cache. A short window
-    # keeps one rank from holding images that another could start on.
-    tiles = 4 if hardware.device.type == "mps" else max(1, torch.get_num_threads() // 8)
+    cpu = hardware.device.type == "cpu"
+    threads = torch.get_num_threads()
+    lanes = max(n for n in range(1, 9) if threads % n == 0) if cpu else 1
     return Budget(
         slots=slots or 32,
         prefill_tokens=1024,
         prefill_tiles=16,
-        vision_tiles=tiles,
-        window=max(4, tiles),
-        refill=1,
+        vision_tiles=1 if cpu else 4,  # one tile's activations stay in the cache
+        lanes=lanes,
+        window=max(4, lanes),  # short, so that a rank holds no images that another could start on
+        refill=lanes,
         cache_bytes=(768 << 20) if slots is None else 1 << 62,
     )

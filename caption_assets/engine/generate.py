@@ -11,6 +11,7 @@ from torch import Tensor
 from caption_assets.engine.attention import DecodeAttention, PrefillAttention
 from caption_assets.engine.hardware import Hardware
 from caption_assets.engine.kv_cache import KVCache
+from caption_assets.engine.lanes import Lanes
 from caption_assets.engine.model import Model, Prompt
 from caption_assets.engine.sampling import Sampler
 from caption_assets.engine.scheduler import Budget, Slots, pack
@@ -54,6 +55,7 @@ class Engine:
         self._hardware = hardware
         self._sampler = sampler
         self._should_stop = should_stop
+        self._lanes = Lanes(budget.lanes, torch.get_num_threads())
         self._slots: Slots[Sequence] = Slots(budget.slots)
         self._cache = KVCache(hardware, model.cache_shape, 0, 0)
 
@@ -98,7 +100,10 @@ class Engine:
         lengths = [sequence.length for sequence in batch]
         self.stats.prefill_tokens += sum(lengths)
         with self.stats.phase("vision"):
-            images = self._model.encode_images(prompts, self.budget.vision_tiles)
+            passes = torch.cat([prompt.pixels for prompt in prompts]).split(
+                self.budget.vision_tiles
+            )
+            images = torch.cat(self._lanes.map(self._model.encode_tiles, passes))
         with self.stats.phase("prefill"):
             first = len(self._slots.running)
             attention = PrefillAttention(self._cache, first, lengths)

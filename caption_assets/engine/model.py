@@ -20,8 +20,8 @@ class Model(Protocol):
     end_ids: frozenset[int]
     max_tokens: int  # prompt and reply together
 
-    def encode_images(self, prompts: list[Prompt], tiles_per_pass: int) -> Tensor:
-        """The embeddings of all the prompts' image tokens, in order: [image tokens, width]."""
+    def encode_tiles(self, tiles: Tensor) -> Tensor:
+        """The embeddings of the tiles' image tokens, in order: [image tokens, width]."""
 
     def prefill(self, prompts: list[Prompt], images: Tensor, attention: Attention) -> Tensor:
         """The logits after each prompt: [prompts, vocabulary]."""

@@ -23,6 +23,7 @@ class Budget:
     prefill_tokens: int  # in one prefill
     prefill_tiles: int  # image tiles in one prefill
     vision_tiles: int  # in one pass of the vision tower
+    lanes: int  # passes of the vision tower that run side by side
     window: int  # prompts that are packed at one time
     refill: int  # free slots that are worth a prefill
     cache_bytes: int

@@ -102,16 +102,12 @@ class SmolVLM:
         whole = resample(pixels, side, side, self._filter)
         return torch.cat([grid.flatten(0, 1), whole[None]]), grid.shape[0], grid.shape[1]
 
-    def encode_images(self, prompts: list[Prompt], tiles_per_pass: int) -> Tensor:
-        tiles = torch.cat([prompt.pixels for prompt in prompts])
+    def encode_tiles(self, tiles: Tensor) -> Tensor:
         side, shuffle = self._tower.grid // self._shuffle, self._shuffle
-        features = []
-        for batch in tiles.split(tiles_per_pass):
-            x = self._tower(self._normalize(batch))
-            # Each square of shuffle x shuffle patches becomes one token.
-            x = x.view(len(batch), side, shuffle, side, -1).transpose(2, 3)
-            features.append(x.reshape(len(batch) * side * side, -1))
-        return self._connector(torch.cat(features))
+        x = self._tower(self._normalize(tiles))
+        # Each square of shuffle x shuffle patches becomes one token.
+        x = x.view(len(tiles), side, shuffle, side, -1).transpose(2, 3)
+        return self._connector(x.reshape(len(tiles) * side * side, -1))
 
     def prefill(self, prompts: list[Prompt], images: Tensor, attention: Attention) -> Tensor:
         integers = self._hardware.integers

@@ -78,7 +78,7 @@ def merged_rows(recipe: Recipe, state: ShardState) -> pa.Table:
         cursor.register("images", image_rows(recipe, state))
         cursor.register("captioners", pa.Table.from_pylist(captioners, _CAPTIONERS))
         cursor.register("results", pa.concat_tables([_RESULTS.empty_table(), *results]))
-        return cursor.execute(read_sql("merge")).to_arrow_table()
+        return cursor.sql(read_sql("merge")).to_arrow_table()
 
 
 def image_rows(recipe: Recipe, state: ShardState) -> pa.Table:
