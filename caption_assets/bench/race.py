@@ -58,7 +58,8 @@ def _race(
     model = recipe.model(captioner)
     if model.kind == "plugin":
         raise UsageError(f"bench compares engines, and {captioner.model} has its own.")
-    path = model.fetch(recipe.store.pinned(model.pin_key()) or model.version())
+    progress.begin(f"Fetching {captioner.model}")
+    path = model.fetch(recipe.store.pinned(model.pin_key()) or model.version(), progress.detail)
     layout = lay_out(recipe.config.compute.model_copy(update={"workers": 1}), 1)
     images = [
         (file, prompts.render(captioner.prompt, captioner.fallback_prompt, values))

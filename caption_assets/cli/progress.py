@@ -52,6 +52,12 @@ class TerminalProgress(Progress):
         if not self._live:
             err(f"{task}...")
 
+    def detail(self, text: str) -> None:
+        self._bar.update(self._bar.task_ids[0], completed=self._done, figures=text)
+        if not self._live and time.monotonic() - self._printed >= _LINE_EVERY_SECONDS:
+            self._printed = time.monotonic()
+            err(f"{self._task}: {text}")
+
     def advance(self, images: int) -> None:
         self.worked = True
         self._done += images
@@ -60,10 +66,7 @@ class TerminalProgress(Progress):
         if self._done > 0:
             left = (self._total - self._done) * (self._advanced - self._began) / self._done
             figures += f", ETA {_duration(left)}"
-        self._bar.update(self._bar.task_ids[0], completed=self._done, figures=figures)
-        if not self._live and self._advanced - self._printed >= _LINE_EVERY_SECONDS:
-            self._printed = self._advanced
-            err(f"{self._task}: {figures}")
+        self.detail(figures)
 
     def outcome(self, outcome: Outcome) -> None:
         if outcome.error:

@@ -131,6 +131,7 @@ def _entries(document: tomlkit.TOMLDocument, section: str) -> AoT:
 
 def _table(values: Mapping[str, Any]) -> Table:
     table = tomlkit.table()
+    table.trivia.indent = "\n"
     for key, value in values.items():
         item = tomlkit.item(value)
         table[key] = item.comment(_NOTES[key]) if key in _NOTES else item

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from caption_assets.prompts import placeholders
 
-DEFAULT_PROMPT = "Describe this image in one sentence."
+DEFAULT_PROMPT = "Caption this image in one short sentence."
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$", max_length=100)]
 Text = Annotated[str, Field(pattern=r"\S")]

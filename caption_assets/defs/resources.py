@@ -43,6 +43,9 @@ class LoggedProgress(Progress):
         self._log.info(f"{task}: {total:,} images" if total else task)
         self._listener.begin(task, total)
 
+    def detail(self, text: str) -> None:
+        self._listener.detail(text)
+
     def advance(self, images: int) -> None:
         self._done += images
         if (now := time.monotonic()) - self._logged >= _LOG_EVERY_SECONDS:

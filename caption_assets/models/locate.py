@@ -2,10 +2,12 @@
 
 import difflib
 import hashlib
+import io
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from caption_assets.errors import UsageError, describe
 from caption_assets.models.catalog import PRESETS, model_type
@@ -52,13 +54,22 @@ class ModelName:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
         return f"sha256@{digest.hexdigest()}"
 
-    def fetch(self, version: str) -> str:
+    def fetch(self, version: str, report: Callable[[str], None] = lambda _: None) -> str:
         """What a captioner is loaded from: a local folder, downloaded if need be, or a plug-in."""
         if self.kind == "plugin":
             return PLUGIN_PREFIX + self.name
         if self.kind == "folder":
             return self.name
         from huggingface_hub import snapshot_download
+        from tqdm import tqdm
+
+        class Bar(tqdm):
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
+
+            def display(self, *_: Any, **__: Any) -> None:
+                if self.unit == "B" and self.total:
+                    report(f"{self.n / 1e6:,.0f}/{self.total / 1e6:,.0f} MB")
 
         try:
             return str(
@@ -67,6 +78,7 @@ class ModelName:
                     revision=version.rpartition("@")[2],
                     allow_patterns=[f"*{suffix}" for suffix in _SUFFIXES],
                     ignore_patterns=["*/*"],  # exports for other runtimes
+                    tqdm_class=Bar,
                 )
             )
         except Exception as error:  # the Hub client raises its own, httpx's and the system's

@@ -61,12 +61,15 @@ def _line_pairs(text: str) -> Iterator[tuple[str, str]]:
     def mostly(pattern: str) -> bool:
         return sum(bool(re.match(pattern, line)) for line in lines) * 2 > len(lines)
 
-    # Ids hold a digit. That tells "n01 great white shark" from a name that has spaces.
+    # An id with a digit comes first, as its names may hold commas: "n01 tench, Tinca tinca".
+    spaced = [line.split(None, 1) for line in lines]
     if mostly(r"[^\s,;]*\d[^\s,;]*[ \xa0]+[^\s,;]"):
-        rows = [line.split(None, 1) for line in lines]
+        rows = [[row[0].rstrip(":"), *row[1:]] for row in spaced]
     elif delimiter := next((d for d in "\t;," if mostly(f".*{d}")), None):
         stream = io.StringIO("\n".join(lines))
         rows = list(csv.reader(stream, delimiter=delimiter, skipinitialspace=True))
+    elif all(len(row) == 2 for row in spaced) and len(dict(spaced)) == len(spaced):
+        rows = spaced
     else:  # one name a line, for classes numbered from 0
         rows = [[str(number), line] for number, line in enumerate(lines)]
     return ((row[0], row[1]) for row in rows if len(row) > 1)

@@ -150,7 +150,9 @@ class Captioning:
         recipe, captioner = self._recipe, self._captioner
         if self._model is None:
             self._progress.begin(f"Fetching {captioner.model}")
-            self._model = recipe.model(captioner).fetch(recipe.pin(captioner))
+            self._model = recipe.model(captioner).fetch(
+                recipe.pin(captioner), self._progress.detail
+            )
         return Job(
             store=recipe.files.url,
             resize=recipe.resize,

@@ -40,6 +40,9 @@ class Progress:
     def begin(self, task: str, total: int | None = None) -> None:
         """Ends the last task. `total` counts images, where that is known."""
 
+    def detail(self, text: str) -> None:
+        """How far a task that counts no images has come."""
+
     def advance(self, images: int) -> None:
         pass
 

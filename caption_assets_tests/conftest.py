@@ -1,0 +1,58 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from caption_assets.project import PROJECT_VARIABLE
+from caption_assets_tests.support import fakes
+from caption_assets_tests.support.commands import Cli
+from caption_assets_tests.support.data import ROOT
+from caption_assets_tests.support.pictures import write_photos
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _environment(monkeypatch):
+    monkeypatch.delenv(PROJECT_VARIABLE, raising=False)
+    monkeypatch.delenv("DAGSTER_HOME", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # workers import the fakes
+
+
+@pytest.fixture
+def cli(tmp_path, capfd):
+    return Cli(tmp_path / "project", capfd)
+
+
+@pytest.fixture
+def control(tmp_path, monkeypatch):
+    (folder := tmp_path / "control").mkdir()
+    monkeypatch.setenv(fakes.VARIABLE, str(folder))
+    return fakes.Control(folder)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Three classes of four, so that `--shard-size 4` gives each class a shard."""
+    keys = [f"{label}/{n}.jpg" for label in ("ant", "bee", "cat") for n in range(4)]
+    return write_photos(tmp_path / "photos", *keys)
+
+
+@pytest.fixture
+def echo_flags(photos, control):
+    return [photos, "--model", fakes.MODEL, "--prompt", "a {label}", "--shard-size", 4]
+
+
+@pytest.fixture(scope="session")
+def small_smolvlm(tmp_path_factory):
+    from caption_assets_tests.support import checkpoints
+
+    return checkpoints.save_smolvlm(tmp_path_factory.mktemp("smolvlm"), **checkpoints.SMALL_SMOLVLM)

@@ -1,0 +1,85 @@
+import itertools
+import random
+import time
+from collections import Counter
+
+import pytest
+import torch
+
+from caption_assets.engine.attention import vision_attention
+from caption_assets.engine.hardware import Hardware, choose_hardware
+from caption_assets.engine.lanes import Lanes
+from caption_assets.engine.linear import Linear
+from caption_assets.engine.prefetch import prefetch
+from caption_assets.engine.sampling import Sampler
+from caption_assets.errors import UsageError
+
+PLAIN = Hardware(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("gelu", [False, True])
+def test_the_chosen_linear_kernel_matches_the_plain_one(dtype, gelu):
+    torch.manual_seed(0)
+    hardware = choose_hardware("cpu", dtype)
+    x, weight, bias = torch.randn(2, 7, 72), torch.randn(50, 72) / 8, torch.randn(50)
+    fast = Linear(hardware, weight, bias, gelu=gelu)(hardware.place(x))
+    tolerance = 1e-5 if dtype == "float32" else 0.05
+    assert (fast - Linear(PLAIN, weight, bias, gelu=gelu)(x)).abs().max() < tolerance
+
+
+def test_blocked_attention_matches_sdpa():
+    torch.manual_seed(0)
+    qkv = torch.randn(3, 25, 3, 5, 72)
+    blocked = Hardware(PLAIN.device, PLAIN.dtype, vision_attention="blocked")
+    torch.testing.assert_close(vision_attention(blocked, qkv), vision_attention(PLAIN, qkv))
+
+
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_the_dtype_follows_the_cpu(monkeypatch, has_bf16, dtype):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    assert choose_hardware("cpu").dtype == dtype
+
+
+def test_a_missing_device_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UsageError, match="--device auto"):
+        choose_hardware("cuda")
+
+
+@pytest.mark.parametrize(
+    ("sampler", "expected"),
+    [
+        (Sampler(1.0), [0.1, 0.6, 0.3, 0]),
+        (Sampler(1.0, top_p=0.8), [0, 2 / 3, 1 / 3, 0]),
+        (Sampler(0.5), [1 / 46, 36 / 46, 9 / 46, 0]),
+        (Sampler(1e-30), [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(sampler, expected):
+    logits = torch.tensor([[0.1, 0.6, 0.3, 0.0]]).log().expand(4000, -1)
+    counts = Counter(sampler(logits, [random.Random(seed) for seed in range(4000)]))
+    assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
+    assert all(expected[token] for token in counts)
+
+
+def test_lanes_keep_order_and_leave_the_callers_threads_alone():
+    before = torch.get_num_threads()
+    results = Lanes(2, 2).map(lambda n: (n, torch.get_num_threads()), range(5))
+    assert results == [(0, 1), (1, 1), (2, 1), (3, 1), (4, before)]
+
+
+def test_prefetch_keeps_order_and_stays_bounded():
+    pulled = []
+    source = (pulled.append(n) or n for n in itertools.count())
+    stream = prefetch(lambda n: n * 2, source, threads=3, depth=4)
+    assert list(itertools.islice(stream, 10)) == list(range(0, 20, 2))
+    time.sleep(0.1)
+    assert len(pulled) <= 14
+    stream.close()
+
+
+@pytest.mark.parametrize("items", [[1, 0], (1 // n for n in (1, 0))], ids=["function", "source"])
+def test_prefetch_raises_in_the_consumer(items):
+    with pytest.raises(ZeroDivisionError):
+        list(prefetch(lambda n: 1 // n, items, threads=2, depth=2))

@@ -1,0 +1,66 @@
+import os
+import threading
+
+import pytest
+
+from caption_assets.config.schema import Compute
+from caption_assets.launch import devices
+from caption_assets.stages.configure import default_model
+
+
+@pytest.fixture(autouse=True)
+def _three_gpus(tmp_path, monkeypatch):
+    script = tmp_path / "nvidia-smi"
+    lines = "GPU-aa, 24564, RTX 4090\\nGPU-bb, 81559, H100, PCIe\\nGPU-cc, 4096, GTX 1650\\n"
+    script.write_text(f"#!/bin/sh\nprintf '{lines}'\n")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(devices, "compute_cores", lambda: 12)
+    monkeypatch.setattr(devices.tempfile, "tempdir", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("compute", "images", "ranks", "threads", "gpus"),
+    [
+        (Compute(), 100, 3, 4, "GPU-aa,GPU-bb,GPU-cc"),
+        (Compute(workers=2), 100, 2, 6, "GPU-aa,GPU-bb"),
+        (Compute(), 1, 1, 12, "GPU-aa"),
+        (Compute(device="cpu"), 100, 1, 12, None),
+        (Compute(device="cpu", workers=5), 100, 5, 2, None),
+    ],
+)
+def test_ranks_follow_the_gpus_and_share_the_cores(compute, images, ranks, threads, gpus):
+    layout = devices.lay_out(compute, images)
+    assert (layout.ranks, layout.threads) == (ranks, threads)
+    assert layout.environment().get("CUDA_VISIBLE_DEVICES") == gpus
+
+
+@pytest.mark.parametrize(
+    ("visible", "uuids", "model"),
+    [
+        ("1,0", ["GPU-bb", "GPU-aa"], "smolvlm2-2.2b"),
+        ("GPU-c", ["GPU-cc"], "smolvlm2-500m"),
+        ("", [], "smolvlm2-500m"),
+        ("-1,0", [], "smolvlm2-500m"),
+    ],
+)
+def test_only_visible_gpus_count(monkeypatch, visible, uuids, model):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [gpu.uuid for gpu in devices.visible_gpus()] == uuids
+    assert default_model() == model
+
+
+def test_a_second_run_waits_for_the_gpu():
+    layout, waiting, order = devices.lay_out(Compute(), 9), threading.Event(), []
+
+    def second():
+        with devices.reserve(layout, lambda _: waiting.set()):
+            order.append("second")
+
+    with devices.reserve(layout, pytest.fail):
+        (thread := threading.Thread(target=second)).start()
+        assert waiting.wait(30)
+        order.append("first")
+    thread.join()
+    assert order == ["first", "second"]

@@ -1,0 +1,65 @@
+"""Real processes, stopped in the middle of their work."""
+
+import os
+import signal
+
+import dagster as dg
+import psutil
+import pytest
+
+from caption_assets.defs.instance import open_instance
+from caption_assets.project import Project
+from caption_assets_tests.support.commands import gone, wait_for
+
+pytestmark = pytest.mark.slow
+OK = "select count(*) as n from captions where status = 'ok'"
+
+
+@pytest.fixture
+def running(cli, echo_flags, control):
+    """A run whose two ranks are in the middle of one shard, with some of it committed."""
+    control.set(delay=1.5)
+    process = cli.start("run", *echo_flags, "--shard-size", 100, "--workers", 2)
+    try:
+        wait_for(lambda: len(control.read("loads")) == 2 and cli.stamps("chunks/*/*.parquet"))
+        control.set()
+        yield process, psutil.Process(process.pid).children(recursive=True)
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def test_ranks_die_with_a_killed_parent_and_the_next_run_goes_on(cli, control, running):
+    process, family = running
+    process.kill()
+    process.wait()
+    wait_for(lambda: all(gone(member.pid) for member in family), 30)
+    assert 0 < len(control.read("calls")) < 12
+    cli("run")
+    assert cli.sql(OK) == [{"n": 12}]
+    assert len(control.read("calls")) <= 14  # each rank may have been ending one as it died
+    with open_instance(Project.open(cli.project)) as instance:
+        statuses = {run.status for run in instance.get_runs()}
+        assert statuses == {dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE}
+        assert not instance.event_log_storage.get_concurrency_run_ids()
+
+
+def test_ranks_die_with_a_killed_torchrun_and_the_run_retries(cli, control, running):
+    process, family = running
+    os.kill(psutil.Process(control.read("loads")[0]["pid"]).ppid(), signal.SIGKILL)
+    assert process.wait(120) == 0
+    assert all(gone(member.pid) for member in family)
+    assert cli.sql(OK) == [{"n": 12}]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+def test_an_interrupt_keeps_what_is_finished(cli, control, running, number):
+    process, family = running
+    before = len(control.read("calls"))
+    process.send_signal(number)
+    output, _ = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert "Stopped" in output
+    assert "Traceback" not in output
+    assert all(gone(member.pid) for member in family)
+    assert before <= cli.sql(OK)[0]["n"] < 12

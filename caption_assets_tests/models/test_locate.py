@@ -1,0 +1,40 @@
+import os
+import shutil
+
+import huggingface_hub
+import pytest
+
+from caption_assets.errors import UsageError
+from caption_assets.models.locate import ModelName
+from caption_assets_tests.support.data import real_model
+
+
+def test_a_folders_version_is_its_content(small_smolvlm, tmp_path):
+    original = ModelName.parse(small_smolvlm, tmp_path)
+    folder = shutil.copytree(small_smolvlm, tmp_path / "copy")
+    copy = ModelName.parse("copy", tmp_path)
+    os.utime(folder / "model.safetensors", (0, 0))
+    assert copy.version() == original.version()
+    key = copy.pin_key()
+    with (folder / "model.safetensors").open("r+b") as weights:
+        weights.seek(-4, os.SEEK_END)
+        weights.write(b"tune")
+    assert copy.pin_key() != key
+    assert copy.version() != original.version()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("smolvlm-256m", "Did you mean smolvlm2-256m"), ("./gone", "does not exist"), (".", "config")],
+)
+def test_a_wrong_model_is_explained(tmp_path, model, message):
+    with pytest.raises(UsageError, match=message):
+        ModelName.parse(model, tmp_path).version()
+
+
+@pytest.mark.slow
+def test_a_cached_model_needs_no_network(tmp_path, monkeypatch):
+    folder = real_model()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    model = ModelName.parse("smolvlm2-256m", tmp_path)
+    assert model.fetch(model.version()) == folder

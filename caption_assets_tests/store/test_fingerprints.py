@@ -1,0 +1,41 @@
+import pytest
+
+from caption_assets.config.schema import Captioner, Resize
+from caption_assets.store.fingerprints import caption_spec, fingerprint, image_id
+
+
+def of(version="m@1", resize=None, labels=None, **settings):
+    captioner = Captioner(**{"name": "a", "model": "m", "prompt": "a {label}", **settings})
+    return fingerprint(caption_spec(captioner, version, resize or Resize(), labels or {}))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"version": "m@2"},
+        {"resize": Resize(crop=True)},
+        {"labels": {"n1": "tench"}},
+        {"prompt": "the {label}"},
+        {"fallback_prompt": "other"},
+        {"max_new_tokens": 5},
+        {"temperature": 0.5},
+        {"first_sentence": True},
+        {"tiling": True},
+        {"dtype": "float32"},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_what_changes_the_result_changes_the_fingerprint(change):
+    assert of(**change) != of()
+
+
+def test_provenance_and_unused_settings_do_not():
+    assert of(name="b", model="/moved", engine="transformers", batch_size=3) == of()
+    assert of(seed=7, top_p=0.5) == of()
+    assert of(seed=7, temperature=1) != of(temperature=1)
+    assert of(prompt="plain", labels={"a": "b"}, fallback_prompt="x") == of(prompt="plain")
+
+
+def test_stored_results_stay_reachable():
+    assert of(fallback_prompt="b") == "701d0b57ebf247a9"
+    assert image_id("photos", b"cat/1.jpg") == "27e6d34156b733611b3b3f2d0f292f72"

@@ -1,0 +1,97 @@
+"""A deterministic captioner that real torchrun workers load, steered by files in a folder."""
+
+import hashlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from caption_assets.captioners.base import Result
+
+MODEL = "python:caption_assets_tests.support.fakes:Echo"
+OTHER_MODEL = "python:caption_assets_tests.support.fakes:Shout"
+VARIABLE = "CAPTION_ASSETS_TEST_CONTROL"
+
+
+class Control:
+    """Tells the workers how to misbehave, and reads what they did."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def set(self, **rules):
+        (self.folder / "rules.json").write_text(json.dumps(rules))
+
+    def rules(self):
+        path = self.folder / "rules.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    def log(self, kind, **fields):
+        with (self.folder / f"{kind}.jsonl").open("a") as stream:
+            stream.write(json.dumps({"pid": os.getpid(), **fields}) + "\n")
+
+    def read(self, kind):
+        path = self.folder / f"{kind}.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def take(self, kind):
+        entries = self.read(kind)
+        (self.folder / f"{kind}.jsonl").unlink(missing_ok=True)
+        return entries
+
+
+class Echo:
+    """Replies with the prompt and a hash of the picture. A rule names words in the prompt."""
+
+    def __init__(self, model, settings, placement):
+        self.provenance = {"engine": "echo"}
+        self.control = Control(os.environ[VARIABLE])
+        self.rules = self.control.rules()
+        self.control.log(
+            "loads",
+            rank=placement.rank,
+            threads=placement.threads,
+            run=os.environ.get("TORCHELASTIC_RUN_ID"),
+            gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        )
+        if self.rules.get("break_on_load"):
+            raise RuntimeError("the weights are cursed")
+
+    def reply(self, request):
+        return f"{request.prompt} {hashlib.sha256(request.image).hexdigest()[:8]}"
+
+    def applies(self, rule, request):
+        return rule in self.rules and self.rules[rule] in request.prompt
+
+    def caption(self, requests):
+        # Holding a few at a time, as a real engine does, puts several shards in flight.
+        held = []
+        for request in requests:
+            held.append(request)
+            if len(held) >= self.rules.get("hold", 1):
+                yield self.answer(held.pop(0))
+        yield from map(self.answer, held)
+
+    def answer(self, request):
+        time.sleep(self.rules.get("delay", 0))
+        if self.applies("crash", request):
+            raise RuntimeError("the model fell over")
+        if self.applies("kill", request):
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.control.log("calls", prompt=request.prompt)
+        if self.applies("refuse", request):
+            return Result(request.id, error="the model said no")
+        if self.applies("empty", request):
+            return Result(request.id, "", "stop", 10, 1)
+        reason = "length" if self.applies("truncate", request) else "stop"
+        return Result(request.id, self.reply(request), reason, 10, 5)
+
+
+class Shout(Echo):
+    def reply(self, request):
+        return super().reply(request).upper()
+
+    def applies(self, rule, request):
+        return False
