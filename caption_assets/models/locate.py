@@ -100,17 +100,16 @@ class ModelName:
             close = difflib.get_close_matches(self.name.lower(), PRESETS, n=1)
             hint = f" Did you mean {close[0]}?" if close else ""
             raise UsageError(f"Unknown model {self.name!r}.{hint} {choices}")
-        from huggingface_hub import HfApi, try_to_load_from_cache
+        from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import HFValidationError
 
         try:
-            return str(HfApi().model_info(self.name, revision=self.revision, timeout=20).sha)
+            # Files lie in a folder named for the commit. Offline, the last answer is given again.
+            config = hf_hub_download(self.name, "config.json", revision=self.revision)
+            return Path(config).parent.name
         except HFValidationError:
             raise UsageError(f"{self.name!r} is no folder and no Hub id. {choices}") from None
         except Exception as error:
-            cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-            if isinstance(cached, str):  # offline: the cache's folder is named for the commit
-                return Path(cached).parent.name
             raise UsageError(
                 f"Cannot get {self.name} ({self.revision}) from the Hugging Face Hub: "
                 f"{describe(error)}\n{choices} For a private or gated model, run `hf auth login`."
