@@ -21,6 +21,7 @@ HOST = "127.0.0.1"  # the UI has no login
 def serve(project: Project, port: int, note: Callable[[str], None]) -> int:
     """Runs until interrupted, and returns Dagster's exit code."""
     _require_free(port)
+    seen = _contents(project)  # before the server reads it, so that no edit is missed
     with open_instance(project) as instance:
         clear_dead_runs(instance)
         # Dagster ignores SIGTERM too if it inherits an ignored SIGINT, as background jobs do.
@@ -46,7 +47,6 @@ def serve(project: Project, port: int, note: Callable[[str], None]) -> int:
                 pass
             if server.returncode is None:
                 note(f"Dagster is at {url} (Ctrl-C stops it)")
-            seen = _contents(project)
             while not _ended(server):
                 clear_dead_runs(instance)
                 now = _contents(project)
