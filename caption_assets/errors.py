@@ -5,6 +5,10 @@ class UsageError(Exception):
     """A wrong call, config or source. The message names the cause and the fix; exit code 2."""
 
 
+class Unavailable(Exception):
+    """A server is down. Its captioner stops, and the work stays pending; exit code 1."""
+
+
 class UnreadableImage(Exception):
     """Bytes that hold no usable picture. The message becomes the rejected row's reason."""
 
@@ -12,6 +16,6 @@ class UnreadableImage(Exception):
 def describe(error: BaseException) -> str:
     """One line that says what went wrong."""
     text = " ".join(str(error).split())
-    if isinstance(error, UsageError | UnreadableImage):
+    if isinstance(error, UsageError | Unavailable | UnreadableImage):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -52,7 +53,17 @@ def echo_flags(photos, control):
 
 
 @pytest.fixture(scope="session")
-def small_smolvlm(tmp_path_factory):
+def small(tmp_path_factory):
+    """A random checkpoint's folder, by the name of its geometry."""
     from caption_assets_tests.support import checkpoints
 
-    return checkpoints.save_smolvlm(tmp_path_factory.mktemp("smolvlm"), **checkpoints.SMALL_SMOLVLM)
+    return functools.cache(
+        lambda name: checkpoints.save(
+            tmp_path_factory.mktemp(name), getattr(checkpoints, name.upper())
+        )
+    )
+
+
+@pytest.fixture(scope="session")
+def small_smolvlm(small):
+    return small("smolvlm")

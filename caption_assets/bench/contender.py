@@ -1,86 +1,114 @@
 """Times one contender, in a process of its own so that its peak memory is its own."""
 
+import os
 import resource
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from caption_assets.bench.trial import Measurement, Trial
-from caption_assets.captioners.base import Placement, Request
+from caption_assets.captioners.base import Placement, Request, Result
 from caption_assets.captioners.load import load_captioner
 from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels import Kernels
 from caption_assets.engine.linear import Linear
-from caption_assets.engine.stats import Stats
-from caption_assets.errors import UsageError
+from caption_assets.errors import Unavailable, UsageError
 
 
-def measure(trial: Trial) -> Measurement:
+def measure(trial: Trial, rank: int, wait_for_start: Callable[[], None]) -> Measurement:
     requests = [
         Request(index, Path(file).read_bytes(), prompt, index)
         for index, (file, prompt) in enumerate(trial.images)
     ]
+    layout, warnings = trial.layout, list[str]()
+    placement = Placement(layout.device, rank, layout.threads, layout.sharing, warnings.append)
     started = time.perf_counter()
-    captioner: Any = load_captioner(
-        trial.model, trial.settings, Placement(trial.device, 0, trial.threads)
-    )
-    loaded = time.perf_counter()
-    hardware: Hardware = captioner.hardware
-    list(captioner.caption(requests[: 1 if hardware.device.type == "cpu" else 16]))
-    warmed = time.perf_counter()
+    captioner: Any = load_captioner(trial.model, trial.settings, placement)
+    load_seconds = time.perf_counter() - started
 
-    stats: Stats = captioner.stats
-    stats.reset(hardware.synchronize)
-    results = sorted(captioner.caption(requests), key=lambda result: result.id)
-    seconds = time.perf_counter() - warmed
-    if error := next((result.error for result in results if result.error), None):
-        raise UsageError(f"An image failed: {error}")
+    def timed(chosen: list[Request]) -> tuple[list[Result], float]:
+        started = time.perf_counter()
+        results = sorted(captioner.caption(chosen), key=lambda result: result.id)
+        if error := next((result.error for result in results if result.error), None):
+            raise UsageError(f"An image failed: {error}")
+        return results, time.perf_counter() - started
 
+    hardware: Hardware | None = getattr(captioner, "hardware", None)
+    accelerated = hardware is not None and hardware.device.type != "cpu"
+    _, warm_up_seconds = timed(requests[: 1024 if accelerated else 1])
+    wait_for_start()
+    if hardware:
+        captioner.stats.reset()
+    results, seconds = timed(requests)
     count = len(results)
-    usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    cuda = hardware.device.type == "cuda"
-    phases = stats.seconds | {"other": seconds - sum(stats.seconds.values())}
-    return Measurement(
+    measurement = Measurement(
         name=trial.name,
         images=count,
         images_per_second=count / seconds,
-        load_seconds=loaded - started,
-        warm_up_seconds=warmed - loaded,
-        phase_seconds={phase: spent / count for phase, spent in phases.items()},
-        prompt_tokens=sum(result.prompt_tokens for result in results) / count,
-        output_tokens=sum(result.output_tokens for result in results) / count,
-        padding_share=stats.padding_tokens / max(1, stats.prefill_tokens),
-        idle_share=stats.idle_rows / max(1, stats.decode_rows),
-        peak_memory_bytes=usage * (1 if sys.platform == "darwin" else 1024),
-        peak_device_bytes=torch.cuda.max_memory_allocated() if cuda else None,
-        flops_per_image=stats.flops / count or None,
-        matmul_flops=matmul_rate(hardware),
+        load_seconds=load_seconds,
+        warm_up_seconds=warm_up_seconds,
+        prompt_tokens=sum(result.prompt_tokens or 0 for result in results) / count,
+        output_tokens=sum(result.output_tokens or 0 for result in results) / count,
         provenance=captioner.provenance,
-        captions=[result.caption for result in results],
+        warnings=warnings,
+        captions=[result.caption or "" for result in results],
     )
+    if hardware is None:
+        return measurement
+    if accelerated:  # an exact split by phase makes the host wait, so it gets a pass of its own
+        captioner.stats.reset(hardware.synchronize)
+        _, seconds = timed(requests)
+    stats, usage = captioner.stats, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    phases = stats.seconds | {"other": seconds - sum(stats.seconds.values())}
+    measurement.phase_seconds = {phase: spent / count for phase, spent in phases.items()}
+    measurement.padding_share = stats.padding_tokens / max(1, stats.prefill_tokens)
+    measurement.idle_share = stats.idle_rows / max(1, stats.decode_rows)
+    measurement.peak_memory_bytes = usage * (1 if sys.platform == "darwin" else 1024)
+    if hardware.device.type == "cuda":
+        measurement.peak_device_bytes = torch.cuda.max_memory_allocated()
+    measurement.flops_per_image = stats.flops / count or None
+    captioner = None  # makes room for the products
+    measurement.matmul_flops = matmul_rate(Hardware(hardware.device, hardware.dtype))
+    return measurement
 
 
-def matmul_rate(hardware: Hardware) -> float:
-    """FLOP/s of the fastest of several large square products."""
-    side = 2048 if hardware.device.type == "cpu" else 8192
-    linear = Linear(hardware, torch.randn(side, side))
-    x = hardware.place(torch.randn(side, side))
+def matmul_rate(plain: Hardware) -> float:
+    """FLOP/s of the fastest of several large square products, unquantised."""
+    (kernels := Kernels(plain)).choose()
+    side = 2048 if plain.device.type == "cpu" else 8192
+    linear = Linear(kernels.hardware, torch.randn(side, side))
+    x = plain.place(torch.randn(side, side))
     times = []
     for _ in range(20):
         start = time.perf_counter()
         linear(x)
-        hardware.synchronize()
+        plain.synchronize()
         times.append(time.perf_counter() - start)
     return 2 * side**3 / min(times)
 
 
-if __name__ == "__main__":
-    trial_file, result_file = map(Path, sys.argv[1:])
+def main() -> int:
+    trial_file, rank = Path(sys.argv[1]), int(sys.argv[2])
+    result_file = trial_file.with_name(f"result-{rank}")
+    parent = os.dup(1)
+    os.dup2(2, 1)  # what libraries print must not pass for our signal
+
+    def wait_for_start() -> None:
+        os.write(parent, b"warm\n")
+        sys.stdin.read()
+
     try:
-        measurement = measure(Trial.model_validate_json(trial_file.read_bytes()))
-    except UsageError as refusal:
+        result = measure(Trial.model_validate_json(trial_file.read_bytes()), rank, wait_for_start)
+    except (UsageError, Unavailable) as refusal:
         result_file.write_text(str(refusal), encoding="utf-8")
-        sys.exit(2)
-    result_file.write_text(measurement.model_dump_json(), encoding="utf-8")
+        return 2
+    result_file.write_text(result.model_dump_json(), encoding="utf-8")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

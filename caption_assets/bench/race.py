@@ -1,145 +1,198 @@
 """Runs the contenders one after another on one sample, and compares them."""
 
-import os
-import random
+import json
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from caption_assets import prompts
-from caption_assets.bench.trial import Measurement, Trial
+from caption_assets.bench.sample import Sample, draw_sample
+from caption_assets.bench.trial import Measurement, Trial, run_trial
+from caption_assets.captioners.chat_client import ChatClient
 from caption_assets.config.schema import Captioner
 from caption_assets.errors import UsageError
-from caption_assets.launch.devices import lay_out, reserve
-from caption_assets.sources.detect import open_source
+from caption_assets.launch.devices import Layout, lay_out, reserve
+from caption_assets.models.catalog import MOONDREAM, PRESETS, effective, model_type
 from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.resize import resize_member
 
-CONTENDERS = {
-    "A": ("generate, processor defaults", {"engine": "transformers", "tiling": True}),
-    "B": ("generate, tiling off", {"engine": "transformers", "tiling": False}),
-    "C": ("native engine", {"engine": "native", "tiling": False}),
-}
 BASELINE_BATCH = 16
+UNNAMED = "?"  # a served model whose name is to be asked of the server
+SWEEPS = {"batch-size": "BC", "loader-workers": "C", "gpus": "C"}  # and the contenders of each
+
+
+@dataclass(frozen=True)
+class Plan:
+    images: int | None = None  # None: by device
+    slow_images: int = 3  # how many of them A gets
+    random_weights: bool = False
+    served: Captioner | None = None  # E's endpoint and model
+    sweeps: Mapping[str, list[int]] = field(default_factory=dict)
+
+
+class Point(BaseModel):
+    contender: str
+    setting: str
+    value: int
+    images_per_second: float
+    data_share: float  # of the time, spent waiting for images
 
 
 class Race(BaseModel):
     model: str
+    random_weights: bool
     contenders: dict[str, Measurement]
+    sweep: list[Point]
     ratios: dict[str, float]  # such as "C/B"
     matmul_flops: float
     matmul_share: dict[str, float]
 
 
-def race(recipe: Recipe, images: int, slow_images: int, progress: Progress) -> list[Race]:
-    """One race for each captioner. A gets only `slow_images` of the sample. Stores nothing."""
+def race(recipe: Recipe, plan: Plan, progress: Progress) -> list[Race]:
+    """One race for each local captioner. Stores nothing."""
+    local = [c for c in recipe.config.captioners if recipe.model(c).kind in ("hub", "folder")]
+    if not local:
+        raise UsageError("bench compares engines on a local model. Name one with --model.")
+    on_gpu = bool(_layout(recipe, 1).gpus)
     with tempfile.TemporaryDirectory(prefix="caption-assets-bench-") as name:
         progress.begin("Preparing the sample")
-        sample = _sample(recipe, images, Path(name))
-        return [
-            _race(recipe, captioner, sample, slow_images, Path(name), progress)
-            for captioner in recipe.config.captioners
-        ]
+        sample = draw_sample(recipe, plan.images or (2048 if on_gpu else 64), Path(name))
+        return [_race(recipe, captioner, plan, sample, progress) for captioner in local]
 
 
 def _race(
-    recipe: Recipe,
-    captioner: Captioner,
-    sample: list[tuple[str, dict[str, str | None]]],
-    slow_images: int,
-    folder: Path,
-    progress: Progress,
+    recipe: Recipe, captioner: Captioner, plan: Plan, sample: Sample, progress: Progress
 ) -> Race:
-    model = recipe.model(captioner)
-    if model.kind == "plugin":
-        raise UsageError(f"bench compares engines, and {captioner.model} has its own.")
-    progress.begin(f"Fetching {captioner.model}")
-    path = model.fetch(recipe.store.pinned(model.pin_key()) or model.version(), progress.detail)
-    layout = lay_out(recipe.config.compute.model_copy(update={"workers": 1}), 1)
     images = [
         (file, prompts.render(captioner.prompt, captioner.fallback_prompt, values))
         for file, values in sample
     ]
-    results = {}
-    with reserve(layout, progress.note):
-        for letter, (name, settings) in CONTENDERS.items():
-            batch = captioner.batch_size if letter == "C" else BASELINE_BATCH
+    with tempfile.TemporaryDirectory(prefix="caption-assets-bench-") as name:
+        folder = Path(name)
+        if plan.random_weights:
+            progress.begin(f"Writing random weights for {captioner.model}")
+            path = _random_model(recipe.model(captioner).name, folder, [p for _, p in images])
+        else:
+            progress.begin(f"Fetching {captioner.model}")
+            model = recipe.model(captioner)
+            pin = recipe.store.pinned(model.pin_key()) or model.resolve(progress.note)
+            path = model.fetch(pin.version, progress.detail)
+        entries = {letter: (title, s) for letter, title, s in _entries(captioner, path, plan)}
+
+        def run(letter: str, ranks: int = 1, **changes: Any) -> Measurement:
+            name, settings = entries[letter]
             trial = Trial(
                 name=name,
-                model=path,
-                settings=captioner.model_copy(update={**settings, "batch_size": batch}),
-                images=images[:slow_images] if letter == "A" else images,
-                device=layout.device,
-                threads=layout.threads,
+                model=settings.model if settings.endpoint else path,
+                settings=settings.model_copy(update={"check": False, **changes}),
+                images=images[: plan.slow_images] if letter == "A" else images,
+                layout=_layout(recipe, ranks),
             )
-            if trial.images:
-                progress.begin(f"{captioner.name} {letter}: {name}, {len(trial.images)} images")
-                results[letter] = _run(trial, folder, layout.environment())
+            with reserve(trial.layout, progress.note):
+                result = run_trial(trial, folder)
+            for warning in result.warnings:
+                progress.note(f"{letter}: {warning}")
+            return result
 
-    ours = results["C"]
-    limit = max(result.matmul_flops for result in results.values())
-    # B does the same useful arithmetic as C. A's is not counted: its input is another.
-    flops = ours.flops_per_image or 0.0
-    return Race(
-        model=captioner.model,
-        contenders=results,
-        ratios={
-            f"C/{letter}": ours.images_per_second / results[letter].images_per_second
-            for letter in results
-            if letter != "C"
-        },
-        matmul_flops=limit,
-        matmul_share={letter: flops * results[letter].images_per_second / limit for letter in "BC"},
-    )
+        results, sweep = {}, []
+        for letter, (title, _) in entries.items():
+            progress.begin(f"{captioner.name} {letter}: {title}")
+            results[letter] = run(letter)
+        for setting, values in plan.sweeps.items():
+            for letter, value in ((letter, v) for letter in SWEEPS[setting] for v in values):
+                progress.begin(f"{captioner.name} {letter}: {setting} {value}")
+                key = "ranks" if setting == "gpus" else setting.replace("-", "_")
+                sweep.append(_point(letter, setting, value, run(letter, **{key: value})))
+    return _compare(captioner.model, plan, results, sweep)
 
 
-def _sample(recipe: Recipe, count: int, folder: Path) -> list[tuple[str, dict[str, str | None]]]:
-    """A seeded sample across the sources, resized as a run would."""
-    members = [
-        (source, recipe.labels[name], member)
-        for name, settings in recipe.sources.items()
-        for source in [open_source(recipe.project, settings)]
-        for member in source.scan(Counter())
-    ]
-    random.Random(0).shuffle(members)
-    sample: list[tuple[str, dict[str, str | None]]] = []
-    for source, names, member in members:
-        row = resize_member(source, recipe.config.resize, member.locator)
-        if row["status"] == "ok":
-            file = folder / f"{len(sample)}.jpg"
-            file.write_bytes(row["image"]["bytes"])
-            label = member.label and names.get(member.label, member.label)
-            values = {"source_text": member.source_text, "metadata": member.metadata}
-            sample.append((str(file), {"label": label, **values}))
-        if len(sample) == count:
-            break
-    if not sample:
-        raise UsageError("There is no readable image to time. Give a folder of photos.")
-    return sample
+def _entries(captioner: Captioner, path: str, plan: Plan) -> Iterator[tuple[str, str, Captioner]]:
+    """Each contender's letter, name and settings."""
+    kind = model_type(Path(path))
+    ours = captioner.model_copy(update={"engine": "native", "tiling": False, "quantize": "none"})
+    stock = ours.model_copy(update={"engine": "transformers", "batch_size": BASELINE_BATCH})
+    tiled = stock.model_copy(update={"tiling": True})
+    if plan.slow_images and kind == MOONDREAM:
+        yield "A", "generate, one at a time", stock.model_copy(update={"batch_size": 1})
+    elif plan.slow_images and effective(tiled, kind).tiling:
+        yield "A", "generate, processor defaults", tiled
+    yield "B", "batched generate, same input", stock
+    yield "C", "native engine", ours
+    if captioner.quantize != "none":
+        yield "D", "native engine, int8", ours.model_copy(update={"quantize": captioner.quantize})
+    if plan.served:
+        keys = plan.served.model_dump(include={"endpoint", "api_key_env", "concurrency", "timeout"})
+        model = plan.served.model
+        if model == UNNAMED:
+            listed = ChatClient(plan.served).models()
+            model = listed[0] if len(listed) == 1 else PRESETS.get(ours.model.lower(), ours.model)
+        yield "E", "endpoint", ours.model_copy(update={**keys, "model": model})
 
 
-def _run(trial: Trial, folder: Path, environment: dict[str, str]) -> Measurement:
-    trial_file, result_file = folder / "trial.json", folder / "result.json"
-    trial_file.write_text(trial.model_dump_json(), encoding="utf-8")
-    result_file.unlink(missing_ok=True)
+def _layout(recipe: Recipe, ranks: int) -> Layout:
+    layout = lay_out(recipe.config.compute.model_copy(update={"workers": ranks}), ranks)
+    if 0 < len(layout.gpus) < ranks:
+        raise UsageError(f"The sweep asks for {ranks} GPUs, and {len(layout.gpus)} are visible.")
+    return layout
+
+
+def _random_model(name: str, folder: Path, texts: list[str]) -> str:
+    """In a process of its own, as it needs torch."""
+    preset = next((key for key, hub_id in PRESETS.items() if hub_id.lower() == name.lower()), None)
+    if preset is None:
+        raise UsageError(f"--random-weights needs a preset: {', '.join(PRESETS)}.")
     process = subprocess.run(
-        [sys.executable, "-P", "-m", "caption_assets.bench.contender", trial_file, result_file],
-        env={**os.environ, **environment},
+        [sys.executable, "-P", "-m", "caption_assets.bench.random_model", preset, folder / "model"],
+        input=json.dumps(texts).encode(),
         capture_output=True,
-        text=True,
-        errors="replace",
     )
-    if process.returncode == 2 and result_file.exists():
-        raise UsageError(result_file.read_text(encoding="utf-8"))
     if process.returncode:
-        last = process.stderr.strip().rpartition("\n")[2]
+        last = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ChildProcessError(
-            f"'{trial.name}' ended with code {process.returncode}: {last}. "
-            "If memory ran out, lower --slow-images or --images."
+            f"Cannot write random weights in {folder}: {last}. They need up to 8 GB; TMPDIR moves them."
         )
-    return Measurement.model_validate_json(result_file.read_bytes())
+    return str(folder / "model")
+
+
+def _point(letter: str, setting: str, value: int, result: Measurement) -> Point:
+    phases = result.phase_seconds
+    assert phases is not None  # only local contenders are swept
+    return Point(
+        contender=letter,
+        setting=setting,
+        value=value,
+        images_per_second=result.images_per_second,
+        data_share=phases["data"] / sum(phases.values()),
+    )
+
+
+def _compare(model: str, plan: Plan, results: dict[str, Measurement], sweep: list[Point]) -> Race:
+    rates = {letter: result.images_per_second for letter, result in results.items()}
+    pairs = [pair for pair in ("CA", "CB", "CE", "DB", "DC") if set(pair) <= rates.keys()]
+    ratios = {f"{over}/{under}": rates[over] / rates[under] for over, under in map(tuple, pairs)}
+    if batches := [point for point in sweep if point.setting == "batch-size"]:
+        best = {
+            letter: max(
+                rates[letter], *(p.images_per_second for p in batches if p.contender == letter)
+            )
+            for letter in "BC"
+        }
+        ratios["best C/best B"] = best["C"] / best["B"]
+    limit = max(result.matmul_flops or 0.0 for result in results.values())
+    # B does the same useful arithmetic as C. A's input and D's number format are others.
+    flops = results["C"].flops_per_image or 0.0
+    return Race(
+        model=model,
+        random_weights=plan.random_weights,
+        contenders=results,
+        sweep=sweep,
+        ratios=ratios,
+        matmul_flops=limit,
+        matmul_share={letter: flops * rates[letter] / limit for letter in "BC"},
+    )

@@ -1,6 +1,6 @@
 """The interface of a captioner. Imports no torch."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -33,6 +33,8 @@ class Placement:
     device: str = "auto"
     rank: int = 0  # on this machine
     threads: int = 1  # its share of the cores
+    sharing: int = 1  # ranks that use the same device's memory
+    warn: Callable[[str], None] = print  # tells the user
 
 
 class Captioner(Protocol):
@@ -44,3 +46,7 @@ class Captioner(Protocol):
 
     def caption(self, requests: Iterable[Request]) -> Iterator[Result]:
         """One result for each request, in any order."""
+
+
+def prompt_too_long(tokens: int, most: int) -> str:
+    return f"the prompt and image have {tokens} tokens and the model takes {most}; shorten them"

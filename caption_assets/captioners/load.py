@@ -4,19 +4,23 @@ import pkgutil
 from pathlib import Path
 
 from caption_assets.captioners.base import Captioner, Placement
+from caption_assets.captioners.sanity import require_sanity
 from caption_assets.config import schema
 from caption_assets.errors import UsageError, describe
-from caption_assets.models.catalog import FAMILIES, model_type
+from caption_assets.models.catalog import FAMILIES, effective, model_type
 from caption_assets.models.locate import PLUGIN_PREFIX
 
 ENGINES = {
     "native": "caption_assets.captioners.native:NativeCaptioner",
     "transformers": "caption_assets.captioners.reference:TransformersCaptioner",
+    "endpoint": "caption_assets.captioners.endpoint:EndpointCaptioner",
 }
 
 
 def load_captioner(model: str, settings: schema.Captioner, placement: Placement) -> Captioner:
-    """`model` is a local folder or `python:module:attribute`."""
+    """`model` is a local folder, `python:module:attribute`, or the name that an endpoint knows."""
+    if settings.endpoint:
+        return pkgutil.resolve_name(ENGINES["endpoint"])(model, settings, placement)
     if model.startswith(PLUGIN_PREFIX):
         try:
             factory = pkgutil.resolve_name(model.removeprefix(PLUGIN_PREFIX))
@@ -25,9 +29,11 @@ def load_captioner(model: str, settings: schema.Captioner, placement: Placement)
                 f"Cannot import the captioner {model} ({describe(error)}). "
                 "Write it as python:module:attribute, and install its module."
             ) from None
-    elif settings.engine == "auto":
-        native = model_type(Path(model)) in FAMILIES
-        factory = pkgutil.resolve_name(ENGINES["native" if native else "transformers"])
-    else:
-        factory = pkgutil.resolve_name(ENGINES[settings.engine])
-    return factory(model, settings, placement)
+        return factory(model, settings, placement)
+    kind, engine = model_type(Path(model)), settings.engine
+    if engine == "auto":
+        engine = "native" if kind in FAMILIES else "transformers"
+    captioner = pkgutil.resolve_name(ENGINES[engine])(model, effective(settings, kind), placement)
+    if settings.check:
+        require_sanity(captioner, settings.name)
+    return captioner

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from caption_assets.cli import bench, run, sql, status, ui
+from caption_assets.cli import bench, doctor, run, sql, status, ui
 from caption_assets.cli.output import err
 from caption_assets.errors import UsageError, describe
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (run.run, run.prepare, status.status, sql.sql, ui.ui, bench.bench):
+for command in (run.run, run.prepare, status.status, sql.sql, ui.ui, bench.bench, doctor.doctor):
     app.command()(command)
 
 

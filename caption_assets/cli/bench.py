@@ -1,53 +1,96 @@
 """`bench`."""
 
 import json
+import re
+import tempfile
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from caption_assets.cli import options
 from caption_assets.cli.output import out, table
+from caption_assets.errors import UsageError
 
 if TYPE_CHECKING:
     from caption_assets.bench.race import Race
-    from caption_assets.bench.trial import Measurement
+
+_RANDOM_TOKENS = 25  # random weights never stop by themselves, and this is a typical caption
 
 
 def bench(
     source: options.Source = None,
     project: options.ProjectFolder = None,
     models: options.Models = None,
-    images: Annotated[int, typer.Option(metavar="N", min=1, help="The sample's size.")] = 64,
+    images: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Default: 64, or 2048 on a GPU.")
+    ] = None,
     slow_images: Annotated[
         int, typer.Option(metavar="N", min=0, help="How many of them A gets; 0 leaves A out.")
     ] = 3,
+    random_weights: Annotated[
+        bool, typer.Option(help="A preset at full size with no download. SOURCE is optional.")
+    ] = False,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=N,N", help="Also try these of batch-size, loader-workers or gpus."
+        ),
+    ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="Adds this server as a contender.")
+    ] = None,
+    endpoint_model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Its name for the model.")
+    ] = None,
+    api_key_env: options.ApiKeyEnv = None,
+    concurrency: options.Concurrency = None,
     prompt: options.Prompt = None,
     labels: options.Labels = None,
     size: options.Size = None,
     crop: options.Crop = None,
     max_new_tokens: options.MaxNewTokens = None,
     first_sentence: options.FirstSentence = None,
+    pixel_budget: options.PixelBudget = None,
+    mode: options.Mode = None,
+    max_crops: options.MaxCrops = None,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     batch_size: options.BatchSize = None,
+    loader_workers: options.LoaderWorkers = None,
+    decode_on_device: options.DecodeOnDevice = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Time the native engine against transformers, on the same images.
 
-    A is `generate` with the processor's defaults, B the same with tiling off, and C the native
-    engine. What no flag sets comes from the project, if there is one. Nothing is saved.
+    A is what scripts usually do, B batched `generate` on the native engine's input, C the native
+    engine, D that with --quantize, and E the --endpoint. What no flag sets comes from the project,
+    if there is one. Nothing is saved.
     """
-    from caption_assets.bench.race import race
+    given = dict(locals())
+    from caption_assets.bench.race import UNNAMED, Plan, race
+    from caption_assets.bench.sample import write_noise
     from caption_assets.cli.progress import TerminalProgress
     from caption_assets.config.edit import Flags
-    from caption_assets.project import project_folder
+    from caption_assets.config.parse import lone_captioner
+    from caption_assets.project import project_folder, read_config_text
     from caption_assets.stages.configure import draft
     from caption_assets.stages.recipe import Recipe
 
-    settings = draft(project_folder(project), Flags.pick(locals())).project
-    with TerminalProgress() as progress:
-        races = race(Recipe(settings.only(source)), images, slow_images, progress)
+    server = {key: given.pop(key) for key in ("endpoint", "api_key_env", "concurrency")}
+    served = lone_captioner(endpoint_model or UNNAMED, server) if endpoint else None
+    plan = Plan(images, slow_images, random_weights, served, dict(map(_parse_sweep, sweep or [])))
+    folder = project_folder(project)
+    with tempfile.TemporaryDirectory() as noise, TerminalProgress() as progress:
+        if random_weights:
+            given["max_new_tokens"] = max_new_tokens or _RANDOM_TOKENS
+            if source is None and read_config_text(folder) is None:
+                write_noise(Path(noise))
+                given["source"] = noise
+        settings = draft(folder, Flags.pick(given)).project.only(given["source"])
+        races = race(Recipe(settings), plan, progress)
     if as_json:
         print(json.dumps([result.model_dump() for result in races], indent=2))
     else:
@@ -55,34 +98,64 @@ def bench(
             _print(result)
 
 
+def _parse_sweep(text: str) -> tuple[str, list[int]]:
+    from caption_assets.bench.race import SWEEPS
+
+    name, _, values = text.replace(" ", "").replace("_", "-").partition("=")
+    if name not in SWEEPS or not re.fullmatch(r"[1-9][0-9]*(,[1-9][0-9]*)*", values):
+        raise UsageError(
+            f"Cannot sweep {text!r}. Name one of {', '.join(SWEEPS)} and its values, "
+            "as in --sweep batch-size=16,64."
+        )
+    return name, [int(value) for value in values.split(",")]
+
+
 def _print(race: "Race") -> None:
-    def row(title: str, cell: Callable[["Measurement"], str]) -> list[str]:
-        return [title, *map(cell, race.contenders.values())]
+    def row(title: str, field: str, show: Callable[[Any], str]) -> list[str]:
+        values = (getattr(contender, field) for contender in race.contenders.values())
+        return [title, *("" if value is None else show(value) for value in values)]
 
     def phase(name: str) -> list[str]:
-        return row(f"  {name}, ms/image", lambda m: f"{m.phase_seconds[name] * 1000:,.1f}")
+        return row(f"  {name}, ms/image", "phase_seconds", lambda s: f"{s[name] * 1000:,.1f}")
 
-    ours = race.contenders["C"]
-    shares = [
-        f"{race.matmul_share[c]:.0%}" if c in race.matmul_share else "" for c in race.contenders
-    ]
+    ours, shares = race.contenders["C"], race.matmul_share
     rows = [
-        row("images", lambda m: str(m.images)),
-        row("images/s", lambda m: f"{m.images_per_second:,.3f}"),
-        *map(phase, ours.phase_seconds),
-        row("tokens in, out", lambda m: f"{m.prompt_tokens:,.0f}, {m.output_tokens:.1f}"),
-        row("prefill spent on padding", lambda m: f"{m.padding_share:.1%}"),
-        row("decode slots wasted", lambda m: f"{m.idle_share:.1%}"),
-        ["share of the matmul rate", *shares],
-        row("peak memory, GB", lambda m: f"{m.peak_memory_bytes / 1e9:.2f}"),
-        row("load, s (not counted)", lambda m: f"{m.load_seconds:.1f}"),
-        row("warm-up, s (not counted)", lambda m: f"{m.warm_up_seconds:.1f}"),
+        row("images", "images", str),
+        row("images/s", "images_per_second", "{:,.3f}".format),
+        *map(phase, ours.phase_seconds or ()),
+        row("tokens in", "prompt_tokens", "{:,.0f}".format),
+        row("tokens out", "output_tokens", "{:.1f}".format),
+        row("prefill spent on padding", "padding_share", "{:.1%}".format),
+        row("decode slots wasted", "idle_share", "{:.1%}".format),
+        [
+            "share of the matmul rate",
+            *(f"{shares[c]:.0%}" if c in shares else "" for c in race.contenders),
+        ],
+        row("peak memory, GB", "peak_memory_bytes", lambda n: f"{n / 1e9:.2f}"),
+        row("peak GPU memory, GB", "peak_device_bytes", lambda n: f"{n / 1e9:.2f}"),
+        row("load, s (not counted)", "load_seconds", "{:.1f}".format),
+        row("warm-up, s (not counted)", "warm_up_seconds", "{:.1f}".format),
     ]
-    if ours.peak_device_bytes:
-        rows.append(row("peak GPU memory, GB", lambda m: f"{(m.peak_device_bytes or 0) / 1e9:.2f}"))
+    weights = " with random weights" if race.random_weights else ""
     out(
-        f"\n{race.model} on {ours.provenance['device']} in {ours.provenance['dtype']}; "
+        f"\n{race.model}{weights} on {ours.provenance['device']} in {ours.provenance['dtype']}; "
         f"matmul rate {race.matmul_flops / 1e9:,.0f} GFLOP/s\n"
     )
-    table(["", *(f"{letter}: {m.name}" for letter, m in race.contenders.items())], rows)
+    titles = [f"{letter}: {m.name}" for letter, m in race.contenders.items()]
+    table(["", *titles], (cells for cells in rows if any(cells[1:])))
+    if race.sweep:
+        out()
+        table(
+            ["contender", "setting", "value", "images/s", "waiting for data"],
+            (
+                [
+                    p.contender,
+                    p.setting,
+                    p.value,
+                    round(p.images_per_second, 3),
+                    f"{p.data_share:.1%}",
+                ]
+                for p in race.sweep
+            ),
+        )
     out("\n" + ", ".join(f"{name} = {ratio:.2f}x" for name, ratio in race.ratios.items()))

@@ -38,8 +38,8 @@ Models = Annotated[
     Option(
         "--model",
         metavar="MODEL",
-        help="A preset (smolvlm2-256m, smolvlm2-500m, smolvlm2-2.2b), Hub id or folder. "
-        "Repeat it for several. Replaces the project's list.",
+        help="A preset (smolvlm2-256m, smolvlm2-500m, smolvlm2-2.2b, qwen2.5-vl-3b, "
+        "moondream2), Hub id or folder, or an endpoint's name for it. Repeat it for several. Replaces the project's list.",
     ),
 ]
 Prompt = Annotated[
@@ -52,17 +52,51 @@ FirstSentence = Annotated[
 ]
 Tiling = Annotated[
     bool | None,
-    Option("--tiling/--no-tiling", help="Show the model enlarged tiles too: up to 17x the work."),
+    Option("--tiling/--no-tiling", help="SmolVLM2: enlarged tiles too; up to 17x the work."),
+]
+PixelBudget = Annotated[
+    int | None, Option(metavar="N", help="Qwen2.5-VL: the most pixels; 784 make a token.")
+]
+Mode = Annotated[
+    Literal["auto", "short", "normal", "long", "prompt"] | None,
+    Option(help="Moondream2: a caption length, which ignores the prompt, or the prompt."),
+]
+MaxCrops = Annotated[
+    int | None, Option(metavar="N", help="Moondream2: the most crops of a large image.")
 ]
 Temperature = Annotated[float | None, Option(metavar="X", help="Above 0, sample; 0 is greedy.")]
 TopP = Annotated[float | None, Option(metavar="X", help="Sample from this top probability mass.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds each image's sampling.")]
+RepetitionPenalty = Annotated[
+    float | None, Option(metavar="X", help="1 is none. Default: the checkpoint's.")
+]
+Quantize = Annotated[Literal["none", "int8"] | None, Option(help="int8 is faster on CPUs.")]
 Dtype = Annotated[str | None, Option(metavar="TYPE", help="auto, float32, bfloat16 or float16.")]
 Engine = Annotated[
     Literal["auto", "native", "transformers"] | None,
     Option(help="auto is native for the models that it runs."),
 ]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Images in flight in each worker.")]
+LoaderWorkers = Annotated[
+    int | None, Option(metavar="N", help="Threads in each worker that prepare images.")
+]
+DecodeOnDevice = Annotated[
+    bool | None,
+    Option("--decode-on-device/--no-decode-on-device", help="Decode and resize JPEGs on the GPU."),
+]
+Check = Annotated[
+    bool | None,
+    Option("--check/--no-check", help="A local model must first describe a test picture."),
+]
+Endpoint = Annotated[
+    str | None,
+    Option(metavar="URL", help='An OpenAI-compatible server, ending in /v1; "" drops it.'),
+]
+ApiKeyEnv = Annotated[
+    str | None, Option(metavar="NAME", help="The variable with its key. Default: OPENAI_API_KEY.")
+]
+Concurrency = Annotated[int | None, Option(metavar="N", help="Requests to it in flight.")]
+Timeout = Annotated[float | None, Option(metavar="SECONDS", help="For each request.")]
 Workers = Annotated[
     int | None, Option(metavar="N", help="torchrun ranks; 0 is one per GPU, or one on the CPU.")
 ]

@@ -23,12 +23,24 @@ def run(
     max_new_tokens: options.MaxNewTokens = None,
     first_sentence: options.FirstSentence = None,
     tiling: options.Tiling = None,
+    pixel_budget: options.PixelBudget = None,
+    mode: options.Mode = None,
+    max_crops: options.MaxCrops = None,
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     seed: options.Seed = None,
+    repetition_penalty: options.RepetitionPenalty = None,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     engine: options.Engine = None,
     batch_size: options.BatchSize = None,
+    loader_workers: options.LoaderWorkers = None,
+    decode_on_device: options.DecodeOnDevice = None,
+    check: options.Check = None,
+    endpoint: options.Endpoint = None,
+    api_key_env: options.ApiKeyEnv = None,
+    concurrency: options.Concurrency = None,
+    timeout: options.Timeout = None,
     workers: options.Workers = None,
     device: options.Device = None,
     shard_size: options.ShardSize = None,
@@ -64,9 +76,7 @@ def _execute(folder: Path | None, flags: "Flags", allow_removals: bool, captions
     from caption_assets.project import project_folder
     from caption_assets.stages.configure import configure
 
-    project, changes = configure(project_folder(folder), flags, pin_models=captions)
-    for line in changes:
-        err(line)
+    project = configure(project_folder(folder), flags, err, pin_models=captions)
 
     from caption_assets.defs.execute import RunFailed, execute
 

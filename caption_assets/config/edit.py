@@ -111,9 +111,9 @@ def _changed(prefix: str, old: Section, new: Section, skip: Collection[str] = ()
 
 
 def _update(table: MutableMapping[str, Any], values: Mapping[str, Any]) -> None:
-    """Sets each given value. An empty `labels` removes that key."""
+    """Sets each given value. An empty `labels` or `endpoint` removes that key."""
     for key, value in values.items():
-        if key == "labels" and value == "":
+        if key in ("labels", "endpoint") and value == "":
             table.pop(key, None)
         elif value is not None and table.get(key) != value:
             table[key] = value

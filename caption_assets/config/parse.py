@@ -42,6 +42,14 @@ def validate(document: tomlkit.TOMLDocument, origin: str) -> Config:
         raise UsageError(f"Fix {origin}:{problems}") from None
 
 
+def lone_captioner(model: str, flags: Mapping[str, Any]) -> Captioner:
+    """One that is in no project, from flags. A value of None was not given."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    document = tomlkit.document()
+    document["captioners"] = [{"name": "lone", "model": model, **given}]
+    return validate(document, "the flags").captioners[0]
+
+
 def _explain(problem: Mapping[str, Any]) -> str:
     path = problem["loc"]
     where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
@@ -54,6 +62,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         message = "use only letters, digits and _" if path[-1] == "name" else "must not be empty"
     elif problem["type"] == "list_type" and where in _SECTIONS:
         return f"{where}: start each entry with {_SECTIONS[where][0]}"
+    elif path and path[-1] in ("endpoint", "api_key_env"):  # the value may hold a key
+        return f"{where}: {message}"
     return f"{where} = {problem['input']!r}: {message}" if where else message
 
 

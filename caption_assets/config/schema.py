@@ -1,7 +1,9 @@
 """The keys of `captions.toml`, with their defaults and limits."""
 
+import re
 from collections import Counter
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -13,6 +15,7 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$", max_length=100)]
 Text = Annotated[str, Field(pattern=r"\S")]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Engine = Literal["auto", "native", "transformers"]
+Mode = Literal["auto", "short", "normal", "long", "prompt"]
 Device = Literal["auto", "cuda", "mps", "cpu"]
 
 
@@ -44,10 +47,43 @@ class Captioner(Section):
     temperature: float = Field(default=0.0, ge=0)
     top_p: float = Field(default=1.0, gt=0, le=1)
     seed: int = 0
+    repetition_penalty: float | None = Field(default=None, gt=0)  # None: the checkpoint's
     tiling: bool = False
+    pixel_budget: int | None = Field(default=None, ge=784)  # None: the checkpoint's
+    mode: Mode = "auto"
+    max_crops: int = Field(default=12, ge=1, le=64)
+    quantize: Literal["none", "int8"] = "none"
     dtype: Dtype = "auto"
     engine: Engine = "auto"
     batch_size: int | None = Field(default=None, ge=1)
+    loader_workers: int | None = Field(default=None, ge=1, le=256)
+    decode_on_device: bool = False
+    check: bool = True
+    endpoint: str | None = None
+    api_key_env: str = "OPENAI_API_KEY"
+    concurrency: int = Field(default=16, ge=1, le=4096)
+    timeout: float = Field(default=120, gt=0)  # seconds
+    max_retries: int = Field(default=6, ge=0)
+
+    @field_validator("endpoint")
+    @classmethod
+    def _is_a_base_url(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        url = urlsplit(value.strip())
+        if "@" in value or url.query:
+            raise ValueError("it is saved, so it must hold no key. Put that in $OPENAI_API_KEY")
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("give the server's base URL, such as http://localhost:8000/v1")
+        path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        return f"{url.scheme}://{url.netloc}{path}"
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_a_variables_name(cls, value: str) -> str:
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", value):
+            raise ValueError("give the name of an environment variable, in capitals, not the key")
+        return value
 
     @field_validator("dtype", mode="before")
     @classmethod

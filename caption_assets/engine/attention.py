@@ -1,21 +1,24 @@
-"""Attention for the three phases: vision, prefill and decode."""
+"""Attention kernels: within square tiles, and within segments that are laid end to end."""
 
-from typing import Protocol
+import functools
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from caption_assets.engine.hardware import Hardware
-from caption_assets.engine.kv_cache import KVCache
+
+# [queries, heads, head_size], and k and v of [keys, kv_heads, head_size] -> the shape of q
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def vision_attention(hardware: Hardware, qkv: Tensor) -> Tensor:
-    """Full attention within each tile.
-
-    [tiles, patches, 3, heads, head_size] -> [tiles, patches, heads * head_size]
-    """
-    if hardware.vision_attention == "blocked":
+def tile_attention(hardware: Hardware, qkv: Tensor) -> Tensor:
+    """[tiles, patches, 3, heads, head_size] -> [tiles, patches, heads * head_size]"""
+    if hardware.tile_attention == "blocked":
         return _blocked(qkv)
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
@@ -35,55 +38,92 @@ def _blocked(qkv: Tensor) -> Tensor:
     return out.view(tiles, heads, patches, head_size).transpose(1, 2).flatten(2)
 
 
-class Attention(Protocol):
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Stores k and v, and attends. [tokens, heads, head_size] -> [tokens, width]"""
+def packed_attention(
+    hardware: Hardware, queries: Sequence[int], keys: Sequence[int], *, causal: bool
+) -> Attend:
+    """Plans attention for segments of these lengths, once for all layers.
+
+    With `causal`, a segment's last query is its last key.
+    """
+    bucketed = functools.cache(lambda: _bucketed(hardware, queries, keys, causal))
+    if hardware.packed_attention == "sdpa":
+        return bucketed()
+    kernel = _flash_attn if hardware.packed_attention == "flash-attn" else _varlen
+    bounds = [hardware.send(torch.tensor(_starts(n), dtype=torch.int32)) for n in (queries, keys)]
+    layout = (*bounds, max(queries), max(keys))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
+        return kernel(q, k, v, layout, causal) if fits else bucketed()(q, k, v)
+
+    return attend
 
 
-class PrefillAttention:
-    """Causal attention over prompts laid end to end, which fill consecutive slots."""
-
-    def __init__(self, cache: KVCache, first_slot: int, lengths: list[int]) -> None:
-        self._cache = cache
-        self._lengths = lengths
-        device = cache.keys[0].device
-        self._positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
-        slots = torch.arange(first_slot, first_slot + len(lengths))
-        self._slots = slots.repeat_interleave(torch.tensor(lengths)).to(device)
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self._cache.keys[layer][self._slots, :, self._positions] = k
-        self._cache.values[layer][self._slots, :, self._positions] = v
-        split = [x.transpose(0, 1)[None].split(self._lengths, 2) for x in (q, k, v)]
-        outs = [
-            F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)[0]
-            for query, key, value in zip(*split, strict=True)
-        ]
-        return torch.cat([out.transpose(0, 1) for out in outs]).flatten(1)
+def _starts(lengths: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(lengths)]
 
 
-class DecodeAttention:
-    """One new token for each of the first slots, stored at `positions`, all below `span`."""
+def _flash_attn(q: Tensor, k: Tensor, v: Tensor, layout: tuple, causal: bool) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
 
-    def __init__(self, cache: KVCache, positions: Tensor, span: int) -> None:
-        self._cache = cache
-        self._positions = positions
-        self._span = span
-        self._slots = torch.arange(len(positions), device=positions.device)
-        future = torch.arange(span, device=positions.device) > positions[:, None, None, None]
-        self._mask = torch.zeros_like(future, dtype=cache.keys[0].dtype)  # [slots, 1, 1, span]
-        self._mask.masked_fill_(future, -torch.inf)
+    return flash_attn_varlen_func(q, k, v, *layout, causal=causal)
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = self._cache.keys[layer], self._cache.values[layer]
-        keys[self._slots, :, self._positions] = k
-        values[self._slots, :, self._positions] = v
-        count, kv_heads, head_size = k.shape
-        # The heads that share a KV head become its rows of queries, so nothing is repeated.
-        out = F.scaled_dot_product_attention(
-            q.reshape(count, kv_heads, -1, head_size),
-            keys[:count, :, : self._span],
-            values[:count, :, : self._span],
-            attn_mask=self._mask,
-        )
-        return out.reshape(count, -1)
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, layout: tuple, causal: bool) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    known = _parameters(varlen_attn)  # they differ between torch's releases
+    options: dict = {}
+    if causal:
+        options = {"window_size": (-1, 0)} if "window_size" in known else {"is_causal": True}
+    if "enable_gqa" in known:
+        options["enable_gqa"] = True  # also keeps it from cuDNN, which plans for each shape
+    else:
+        k, v = (_repeat_heads(x, q.shape[1]) for x in (k, v))
+    out = varlen_attn(q, k, v, *layout, **options)
+    assert isinstance(out, Tensor)
+    return out
+
+
+@functools.cache
+def _parameters(function: Callable) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def _bucketed(
+    hardware: Hardware, queries: Sequence[int], keys: Sequence[int], causal: bool
+) -> Attend:
+    """One SDPA call for each distinct length, with no padding."""
+    starts = defaultdict(list)
+    for *lengths, query, key in zip(queries, keys, _starts(queries), _starts(keys), strict=False):
+        starts[tuple(lengths)].append((query, key))
+    buckets = []
+    for (length, key_length), pairs in starts.items():
+        first = torch.tensor(pairs)
+        mask = None
+        if causal and length != key_length:
+            mask = torch.ones(length, key_length, dtype=torch.bool).tril(key_length - length)
+            mask = hardware.send(mask)
+        rows = hardware.send(first[:, :1] + torch.arange(length))
+        buckets.append((rows, hardware.send(first[:, 1:] + torch.arange(key_length)), mask))
+
+    def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """[segments, length, heads, head_size]"""
+        q, k, v = (_repeat_heads(x.transpose(1, 2), q.shape[2]) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal and mask is None)
+        return out.transpose(1, 2)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if len(buckets) == 1:
+            q, k, v = (x.unflatten(0, (len(queries), -1)) for x in (q, k, v))
+            return sdpa(q, k, v, buckets[0][2]).flatten(0, 1)
+        out = q.new_empty(q.shape)
+        for rows, key_rows, mask in buckets:
+            out[rows] = sdpa(q[rows], k[key_rows], v[key_rows], mask)
+        return out
+
+    return attend

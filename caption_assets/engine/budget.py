@@ -1,36 +1,46 @@
-"""Sizes the three phases for a device."""
+"""Sizes the three phases for the memory that is free once the weights are loaded."""
 
 import torch
 
 from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.model import Footprint
 from caption_assets.engine.scheduler import Budget
 
+# Shares of the free memory. The rest is for fragmentation, graphs and libraries' workspaces.
+_CACHE, _ACTIVATIONS, _LOGITS = 0.65, 0.15, 0.05
+_LOGIT_BYTES = 32  # for each word and slot: sampling holds several copies, and sorts one
+_CPU_CACHE_BYTES = 768 << 20
 
-def choose_budget(hardware: Hardware, slots: int | None = None) -> Budget:
-    """Call with the weights loaded: the cache gets a share of the memory that is left."""
-    if hardware.device.type == "cuda":
-        slots = slots or 256
-        free, _ = torch.cuda.mem_get_info(hardware.device)
-        return Budget(
-            slots=slots,
-            prefill_tokens=8192,
-            prefill_tiles=64,
-            vision_tiles=16,
-            lanes=1,
-            window=64,
-            refill=max(1, slots // 8),
-            cache_bytes=int(free * 0.6),
-        )
-    cpu = hardware.device.type == "cpu"
+
+def choose_budget(
+    hardware: Hardware, footprint: Footprint, free: int, slots: int | None = None
+) -> Budget:
+    """The sizes beyond which the device gains nothing, cut down to what fits in `free` bytes.
+
+    `slots` replaces the preferred number of sequences in flight.
+    """
+    preferred, tokens, patches = {
+        "cuda": (512, 16_384, 32_768),
+        "mps": (32, 2048, 4096),
+        "cpu": (32, 1024, 1),  # a pass of one tile keeps its activations in the cache
+    }[hardware.device.type]
+    numbers = int(free * _ACTIVATIONS) // hardware.dtype.itemsize
+    cache_bytes = int(free * _CACHE)
+    cpu, cuda = hardware.device.type == "cpu", hardware.device.type == "cuda"
+    if cpu and slots is None:  # the memory is the whole machine's, so take a modest part
+        cache_bytes = min(cache_bytes, max(_CPU_CACHE_BYTES, footprint.per_token << 16))
+    fit = int(free * _LOGITS) // (footprint.vocabulary * _LOGIT_BYTES)
+    slots = max(1, min(slots or preferred, fit))
     threads = torch.get_num_threads()
     lanes = max(n for n in range(1, 9) if threads % n == 0) if cpu else 1
     return Budget(
-        slots=slots or 32,
-        prefill_tokens=1024,
-        prefill_tiles=16,
-        vision_tiles=1 if cpu else 4,  # one tile's activations stay in the cache
+        slots=slots,
+        prefill_tokens=max(1, min(tokens, numbers // footprint.per_token)),
+        prefill_tiles=256 if cuda else 16,
+        vision_patches=max(1, min(patches, numbers // footprint.per_patch)),
         lanes=lanes,
-        window=max(4, lanes),  # short, so that a rank holds no images that another could start on
-        refill=lanes,
-        cache_bytes=(768 << 20) if slots is None else 1 << 62,
+        # Short on a CPU, so that a rank holds no images that another could start on.
+        window=128 if cuda else max(4, lanes),
+        refill=max(1, slots // 8) if cuda else lanes,
+        cache_bytes=cache_bytes,
     )

@@ -1,43 +1,20 @@
 """Continuous batching: a finished sequence's slot goes to the next image at once."""
 
 import itertools
-import random
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
-from caption_assets.engine.attention import DecodeAttention, PrefillAttention
+from caption_assets.engine import memory
+from caption_assets.engine.batch import Batch, Sequence
 from caption_assets.engine.hardware import Hardware
-from caption_assets.engine.kv_cache import KVCache
-from caption_assets.engine.lanes import Lanes
-from caption_assets.engine.model import Model, Prompt
+from caption_assets.engine.model import Model
+from caption_assets.engine.prefill import Prefiller
 from caption_assets.engine.sampling import Sampler
-from caption_assets.engine.scheduler import Budget, Slots, pack
+from caption_assets.engine.scheduler import Budget, pack
 from caption_assets.engine.stats import Stats
 
-
-@dataclass
-class Sequence:
-    id: int
-    prompt: Prompt
-    max_new_tokens: int
-    random: random.Random
-    output: list[int] = field(default_factory=list)
-    stopped: bool = False  # by itself, as opposed to by the limit
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt.token_ids) + len(self.output)
-
-    @property
-    def max_length(self) -> int:
-        return len(self.prompt.token_ids) + self.max_new_tokens
-
-    @property
-    def tiles(self) -> int:
-        return len(self.prompt.pixels)
+_REVIEW_EVERY = 2048  # sequences; how long one large image may keep the batch small
 
 
 class Engine:
@@ -47,7 +24,8 @@ class Engine:
         hardware: Hardware,
         budget: Budget,
         sampler: Sampler,
-        should_stop: Callable[[list[int]], bool] | None = None,
+        should_stop: Callable[[list[int]], bool] = lambda _: False,
+        warn: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.stats = Stats()
         self.budget = budget
@@ -55,85 +33,131 @@ class Engine:
         self._hardware = hardware
         self._sampler = sampler
         self._should_stop = should_stop
-        self._lanes = Lanes(budget.lanes, torch.get_num_threads())
-        self._slots: Slots[Sequence] = Slots(budget.slots)
-        self._cache = KVCache(hardware, model.cache_shape, 0, 0)
+        self._warn = warn
+        self._prefiller = Prefiller(model, hardware, budget.lanes)
+        self._batch: Batch | None = None
+        self._outgrown = False  # the batch is to be made anew once it has drained
+        self._larger: list[Budget] = []  # those that ran out of memory, the first one first
+        self._patience = _REVIEW_EVERY
+        self._recent: list[int] = []  # the longest that the latest sequences could get
 
     @torch.inference_mode()
     def generate(self, sequences: Iterable[Sequence]) -> Iterator[Sequence]:
-        """Yields each sequence when it ends."""
+        """Yields each sequence when it ends. Running out of memory loses none."""
         source = iter(sequences)
+        unfinished: dict[int, Sequence] = {}
         waiting: list[Sequence] = []
-        self._slots.running.clear()
+        if self._batch:
+            self._batch.slots.running.clear()
         while True:
-            slots = self._slots
-            if not waiting and slots.free >= min(self.budget.refill, slots.count):
+            if not waiting and (wanted := self._wanted()):
                 with self.stats.phase("data"):
-                    waiting = list(itertools.islice(source, min(slots.free, self.budget.window)))
-            if not waiting and not slots.running:
+                    waiting = list(itertools.islice(source, wanted))
+                unfinished |= {id(sequence): sequence for sequence in waiting}
+            if not unfinished:
                 return
-            if waiting and slots.free and self._make_room(waiting):
-                free = self._slots.free
-                admitted, waiting = waiting[:free], waiting[free:]
-                for batch in pack(admitted, self.budget.prefill_tokens, self.budget.prefill_tiles):
-                    yield from self._prefill(batch)
-            else:
-                yield from self._decode()
+            try:
+                finished = self._step(waiting)
+            except Exception as error:
+                if not memory.is_out_of_memory(error):
+                    raise
+                finished = None  # recover outside this block, where the error holds no tensors
+            if finished is None:
+                waiting = list(unfinished.values())
+                finished = self._recover(waiting)
+            for sequence in finished:
+                yield unfinished.pop(id(sequence))
 
-    def _make_room(self, waiting: list[Sequence]) -> bool:
-        """Whether the slots are long enough. Longer ones are made once all have drained."""
-        needed = max(sequence.max_length for sequence in waiting)
-        if needed <= self._cache.capacity:
-            return True
-        if self._slots.running:
-            return False
+    def _wanted(self) -> int:
+        """How many sequences to take from the source now."""
+        count = free = self.budget.slots
+        if self._batch:
+            count, free = self._batch.slots.count, self._batch.slots.free
+        worthwhile = free >= min(self.budget.refill, max(1, count // 2))
+        return min(free, self.budget.window) if worthwhile else 0
+
+    def _step(self, waiting: list[Sequence]) -> list[Sequence]:
+        """Admits some of `waiting` if there is room, else decodes. Returns those that end."""
+        admitted = self._admit(waiting)
+        batch, stats, budget = self._batch, self.stats, self.budget
+        assert batch is not None
+        finished = []
+        for group in pack(admitted, budget.prefill_tokens, budget.prefill_tiles):
+            prompts = [sequence.prompt for sequence in group]
+            stats.prefill_tokens += sum(s.length - len(self._model.prefix) for s in group)
+            with stats.phase("vision"):
+                images = self._prefiller.see(prompts, budget.vision_patches)
+            with stats.phase("prefill"):
+                first = len(batch.slots.running)
+                finished += batch.add(
+                    group, self._prefiller.read(prompts, images, batch.cache, first)
+                )
+        if not admitted:
+            rows = len(batch.slots.running)
+            stats.decode_rows += batch.step.width(rows)
+            stats.idle_rows += batch.step.width(rows) - rows
+            with stats.phase("decode"):
+                finished = batch.decode()
+        for sequence in finished:
+            computed = len(sequence.prompt.token_ids) - len(self._model.prefix)
+            stats.flops += self._model.vision_flops(sequence.prompt)
+            stats.flops += self._model.decoder.flops(computed, len(sequence.output))
+            self._review(sequence)
+        return finished
+
+    def _admit(self, waiting: list[Sequence]) -> list[Sequence]:
+        """Takes those that get a slot. Longer slots are made once all have drained."""
+        if not waiting:
+            return []
+        needed = max(sequence.max_length for sequence in waiting[: self.budget.slots])
+        if self._batch is None or self._outgrown or needed > self._batch.cache.capacity:
+            if self._batch and self._batch.slots.running:
+                return []
+            self._drop_batch()  # never hold two caches
+            self._batch = self._new_batch(needed)
+        admitted = waiting[: min(self._batch.slots.free, self.budget.slots)]
+        del waiting[: len(admitted)]
+        return admitted
+
+    def _new_batch(self, needed: int) -> Batch:
         capacity = (needed + needed // 8 + 63) // 64 * 64  # spare room makes draining rare
-        shape = self._model.cache_shape
-        fit = self.budget.cache_bytes // (capacity * shape.bytes_per_token(self._hardware.dtype))
-        self._slots = Slots(max(1, min(self.budget.slots, fit)))
-        del self._cache  # never hold two
-        self._cache = KVCache(self._hardware, shape, self._slots.count, capacity)
-        return True
+        slot_bytes = capacity * self._model.decoder.cache_shape.bytes_per_token(
+            self._hardware.dtype
+        )
+        slots = max(1, min(self.budget.slots, self.budget.cache_bytes // slot_bytes))
+        cache = self._prefiller.new_cache(slots, capacity)
+        return Batch(self._model, cache, self._sampler, self._should_stop)
 
-    def _prefill(self, batch: list[Sequence]) -> list[Sequence]:
-        prompts = [sequence.prompt for sequence in batch]
-        lengths = [sequence.length for sequence in batch]
-        self.stats.prefill_tokens += sum(lengths)
-        with self.stats.phase("vision"):
-            passes = torch.cat([prompt.pixels for prompt in prompts]).split(
-                self.budget.vision_tiles
-            )
-            images = torch.cat(self._lanes.map(self._model.encode_tiles, passes))
-        with self.stats.phase("prefill"):
-            first = len(self._slots.running)
-            attention = PrefillAttention(self._cache, first, lengths)
-            logits = self._model.prefill(prompts, images, attention)
-            self._slots.running += batch
-            return self._advance(first, logits)
+    def _drop_batch(self) -> None:
+        self._batch, self._outgrown = None, False
+        memory.release(self._hardware.device)
 
-    def _decode(self) -> list[Sequence]:
-        running = self._slots.running
-        self.stats.decode_rows += len(running)
-        with self.stats.phase("decode"):
-            tokens = self._hardware.integers([sequence.output[-1] for sequence in running])
-            lengths = [sequence.length for sequence in running]
-            positions = self._hardware.integers(lengths) - 1
-            attention = DecodeAttention(self._cache, positions, max(lengths))
-            return self._advance(0, self._model.decode(tokens, positions, attention))
+    def _recover(self, waiting: list[Sequence]) -> list[Sequence]:
+        """Starts all over with half the budgets. An image that does not fit alone has failed."""
+        slots = self._batch.slots.count if self._batch else self.budget.slots
+        self._drop_batch()
+        self._recent.clear()
+        for sequence in waiting:
+            sequence.restart()
+        if (smaller := self.budget.halved(slots)) != self.budget:
+            self._larger.append(self.budget)
+            self.budget = smaller
+            self._warn(f"Out of memory; going on with {smaller.slots} images at a time.")
+            return []
+        waiting[0].error = "out of memory with this image alone; use a smaller size or model"
+        if self._larger:  # the fault was this image's
+            self.budget, self._larger = self._larger[0], []
+        return [waiting.pop(0)]
 
-    def _advance(self, first: int, logits: Tensor) -> list[Sequence]:
-        """Gives a token to each sequence from slot `first` on, and returns those that end."""
-        batch = self._slots.running[first:]
-        tokens = self._sampler(logits, [sequence.random for sequence in batch])
-        finished = {}
-        for slot, (sequence, token) in enumerate(zip(batch, tokens, strict=True), first):
-            sequence.output.append(token)
-            sequence.stopped = token in self._model.end_ids or (
-                self._should_stop is not None and self._should_stop(sequence.output)
-            )
-            if sequence.stopped or len(sequence.output) >= sequence.max_new_tokens:
-                finished[slot] = sequence
-                self.stats.flops += self._model.flops(sequence.prompt, len(sequence.output))
-        for source, target in self._slots.release(finished):
-            self._cache.move(source, target, self._slots.running[target].length)
-        return list(finished.values())
+    def _review(self, finished: Sequence) -> None:
+        """After a calm stretch, gives back room that was lost to a shortage or a long prompt."""
+        self._recent.append(finished.max_length)
+        if len(self._recent) < self._patience or self._batch is None:
+            return
+        cache = self._batch.cache
+        if self._larger:
+            self.budget, self._outgrown = self._larger.pop(), True
+            self._patience *= 2  # each try may cost a batch of work
+        elif cache.slots < self.budget.slots and max(self._recent) * 2 < cache.capacity:
+            self._outgrown = True
+        self._recent.clear()

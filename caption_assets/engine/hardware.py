@@ -1,4 +1,4 @@
-"""Chooses the device, number format and kernels that this machine runs best."""
+"""The device and number format that a model runs in, and the kernels that it uses there."""
 
 import ctypes
 import platform
@@ -10,20 +10,35 @@ import torch
 
 from caption_assets.errors import UsageError
 
+KERNELS = ("linear", "quantize", "tile_attention", "packed_attention", "copies", "decode", "images")
+
 
 @dataclass(frozen=True)
 class Hardware:
+    """The defaults are the plain paths, which work everywhere. `kernels.py` picks faster ones."""
+
     device: torch.device
     dtype: torch.dtype
     linear: Literal["plain", "onednn"] = "plain"
-    vision_attention: Literal["sdpa", "blocked"] = "sdpa"
+    quantize: Literal["none", "int8"] = "none"
+    tile_attention: Literal["sdpa", "blocked"] = "sdpa"
+    packed_attention: Literal["sdpa", "varlen", "flash-attn"] = "sdpa"
+    copies: Literal["plain", "pinned"] = "plain"
+    decode: Literal["eager", "static", "graphs"] = "eager"  # static is graphs, not captured
+    images: Literal["host", "device"] = "host"  # where JPEGs are decoded and resized
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of a weight that owns its memory, on the device and in the dtype."""
         return tensor.to(self.device, self.dtype, copy=True)
 
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
+        """To the device. A copy from pinned memory does not wait for the device's queue."""
+        if self.copies == "pinned":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
     def integers(self, values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return self.send(torch.tensor(values, dtype=torch.long))
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -33,32 +48,25 @@ class Hardware:
         return {
             "device": str(self.device),
             "dtype": str(self.dtype).removeprefix("torch."),
-            "linear": self.linear,
-            "vision_attention": self.vision_attention,
+            **{name: getattr(self, name) for name in KERNELS},
         }
 
 
 def choose_hardware(device: str = "auto", dtype: str = "auto", index: int = 0) -> Hardware:
-    """`index` is the GPU to use among the visible ones."""
+    """With the plain kernels. `index` is the GPU to use among the visible ones."""
     chosen = _choose_device(device, index)
-    fast_bf16 = _has_fast_bf16(chosen)
     if dtype == "auto":
         # Never float16: it is very slow on CPUs, and overflows in some models.
-        dtype = "bfloat16" if fast_bf16 else "float32"
-    onednn = (
-        chosen.type == "cpu"
-        and platform.machine() in ("x86_64", "AMD64")
-        and torch.backends.mkldnn.is_available()
-        and (dtype == "float32" or (dtype == "bfloat16" and fast_bf16))
-    )
-    # SDPA's bf16 CPU kernel is fast only with AMX.
-    blocked = onednn and dtype == "bfloat16" and not torch.cpu._is_amx_tile_supported()
-    return Hardware(
-        chosen,
-        getattr(torch, dtype),
-        linear="onednn" if onednn else "plain",
-        vision_attention="blocked" if blocked else "sdpa",
-    )
+        dtype = "bfloat16" if has_fast_bf16(chosen) else "float32"
+    return Hardware(chosen, getattr(torch, dtype))
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def keep_freed_memory() -> None:
@@ -87,12 +95,5 @@ def _choose_device(device: str, index: int) -> torch.device:
         return torch.device(device)
     chosen = torch.device("cuda", index % torch.cuda.device_count())
     torch.cuda.set_device(chosen)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours vary
     return chosen
-
-
-def _has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    if device.type == "mps":
-        return torch.backends.mps.is_macos_or_newer(14, 0)
-    return torch.cpu._is_avx512_bf16_supported()

@@ -1,35 +1,83 @@
 """The matrix product behind every layer."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from caption_assets.engine.hardware import Hardware
 
+_GELU_LINEAR = torch.tensor(2 * (2 / torch.pi) ** 0.5)
+_GELU_CUBIC = 0.044715 * float(_GELU_LINEAR)
+
 
 class Linear:
-    """`x @ weight.T + bias`, then tanh-GELU if asked.
-
-    On x86 CPUs the weight is laid out once for oneDNN, which also applies GELU while the output
-    is still in cache.
-    """
+    """`x @ weight.T + bias`, then tanh-GELU if asked. An `exact` one is never quantised."""
 
     def __init__(
-        self, hardware: Hardware, weight: Tensor, bias: Tensor | None = None, *, gelu: bool = False
+        self,
+        hardware: Hardware,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gelu: bool = False,
+        exact: bool = False,
     ) -> None:
         self.parameters = weight.numel()
-        self._gelu = gelu
-        self._packed = hardware.linear == "onednn"
-        self._bias = None if bias is None else hardware.place(bias)
-        self._weight = hardware.place(weight)
-        if self._packed:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 1024)
+        self.outputs = len(weight)
+        kernel = "int8" if hardware.quantize == "int8" and not exact else hardware.linear
+        build = {"plain": _plain, "onednn": _onednn, "int8": _int8}[kernel]
+        self._run = build(hardware, weight, None if bias is None else hardware.place(bias), gelu)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._packed:
-            after, algorithm = ("gelu", "tanh") if self._gelu else ("none", "")
-            return torch.ops.mkldnn._linear_pointwise(
-                x, self._weight, self._bias, after, [], algorithm
-            )
-        x = F.linear(x, self._weight, self._bias)
-        return F.gelu(x, approximate="tanh") if self._gelu else x
+        return self._run(x)
+
+
+Kernel = Callable[[Tensor], Tensor]
+
+
+def _plain(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+    weight = hardware.place(weight)
+
+    def run(x: Tensor) -> Tensor:
+        x = F.linear(x, weight, bias)
+        return _gelu(x) if gelu else x
+
+    return run
+
+
+def _onednn(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+    """The weight is laid out once, and GELU is applied while the output is still in cache."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(hardware.place(weight), 1024)
+    after, algorithm = ("gelu", "tanh") if gelu else ("none", "")
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, after, [], algorithm)
+
+
+def _int8(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+    """A scale for each output and for each token, so a token never depends on its batch."""
+    # Without VNNI, pairs of products are added in 16 bits, which 7-bit weights cannot overflow.
+    top = 127 if torch.cpu._is_vnni_supported() else 63
+    weight = weight.float()
+    scales = weight.abs().amax(1).clamp_(min=1e-12) / top
+    rounded = (weight / scales[:, None]).round_().to(torch.int8)
+    packed = torch.ops.onednn.qlinear_prepack(rounded, [1024, rounded.shape[1]])
+    zeros = torch.zeros(len(scales), dtype=torch.long)
+
+    def run(x: Tensor) -> Tensor:
+        gains = 126 / x.abs().amax(-1, keepdim=True).clamp_(min=1e-12)  # bf16 may round 127 up
+        unsigned = (x * gains).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
+        y = torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 128, packed, scales, zeros, None, 1.0, 0, x.dtype, "none", [], ""
+        )
+        y = y.div_(gains) if bias is None else torch.addcdiv(bias, y, gains, out=y)
+        return _gelu(y) if gelu else y
+
+    return run
+
+
+def _gelu(x: Tensor) -> Tensor:
+    if x.is_cpu and x.dtype == torch.float32:
+        # (1 + tanh(z)) / 2 is sigmoid(2z), which torch computes three times as fast.
+        return torch.addcmul(_GELU_LINEAR, x, x, value=_GELU_CUBIC).mul_(x).sigmoid_().mul_(x)
+    return F.gelu(x, approximate="tanh")

@@ -1,7 +1,7 @@
 """Decides which sequences run together. Holds no tensors."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 
@@ -22,11 +22,23 @@ class Budget:
     slots: int  # sequences being decoded
     prefill_tokens: int  # in one prefill
     prefill_tiles: int  # image tiles in one prefill
-    vision_tiles: int  # in one pass of the vision tower
+    vision_patches: int  # in one pass of the vision tower
     lanes: int  # passes of the vision tower that run side by side
     window: int  # prompts that are packed at one time
     refill: int  # free slots that are worth a prefill
     cache_bytes: int
+
+    def halved(self, slots_in_use: int) -> "Budget":
+        """Repeated, it ends at one image at a time, in passes of one tile."""
+        slots = max(1, min(self.slots, slots_in_use) // 2)
+        last = min(self.slots, slots_in_use) == 1
+        return replace(
+            self,
+            slots=slots,
+            prefill_tokens=1 if last else max(1, self.prefill_tokens // 2),
+            vision_patches=1 if last else max(1, self.vision_patches // 2),
+            refill=max(1, min(self.refill, slots // 2)),
+        )
 
 
 @dataclass
@@ -49,6 +61,23 @@ def pack(items: Iterable[T], max_tokens: int, max_tiles: int) -> list[list[T]]:
         chosen.tokens += item.length
         chosen.tiles += item.tiles
     return [chosen.items for chosen in bins]
+
+
+def bucket(sizes: Sequence[tuple[int, int]], max_patches: int) -> list[list[int]]:
+    """The tiles of each vision pass, by index, with equal sizes side by side.
+
+    A size is in patches. A tile over the budget goes alone.
+    """
+    passes: list[list[int]] = []
+    room = 0
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__):
+        patches = sizes[index][0] * sizes[index][1]
+        if patches > room:
+            passes.append([])
+            room = max_patches
+        passes[-1].append(index)
+        room -= patches
+    return passes
 
 
 class Slots(Generic[T]):

@@ -14,7 +14,7 @@ class Stats:
     prefill_tokens: int = 0  # computed, padding included
     padding_tokens: int = 0
     decode_rows: int = 0  # computed, idle ones included
-    idle_rows: int = 0  # computed for a sequence that had ended
+    idle_rows: int = 0  # computed for no running sequence
     flops: float = 0.0  # useful ones; 0 where the captioner cannot count them
     synchronize: Callable[[], None] | None = None
 

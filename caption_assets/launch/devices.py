@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ class Gpu:
     uuid: str
     name: str
     memory_mib: int
+    has_bf16: bool = True
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Layout:
     ranks: int
     threads: int  # for each rank
     gpus: tuple[Gpu, ...] = ()
+
+    @property
+    def sharing(self) -> int:
+        """How many ranks use one device's memory, at most."""
+        return -(-self.ranks // max(1, len(self.gpus)))
 
     def environment(self) -> dict[str, str]:
         variables = {"OMP_NUM_THREADS": str(self.threads), "MKL_NUM_THREADS": str(self.threads)}
@@ -36,13 +43,20 @@ class Layout:
 
 def visible_gpus() -> list[Gpu]:
     """NVIDIA GPUs, as limited by CUDA_VISIBLE_DEVICES. Its numbers are nvidia-smi's."""
-    query = ["nvidia-smi", "--query-gpu=uuid,memory.total,name", "--format=csv,noheader,nounits"]
+    query = [
+        "nvidia-smi",
+        "--query-gpu=uuid,memory.total,compute_cap,name",
+        "--format=csv,noheader,nounits",
+    ]
     try:
         output = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):
         return []
-    rows = [line.split(", ", 2) for line in output.stdout.splitlines() if line.startswith("GPU-")]
-    gpus = [Gpu(uuid, name, int(memory) if memory.isdigit() else 0) for uuid, memory, name in rows]
+    rows = [line.split(", ", 3) for line in output.stdout.splitlines() if line.startswith("GPU-")]
+    gpus = [
+        Gpu(uuid, name, int(memory) if memory.isdigit() else 0, not re.match(r"[0-7]\.", level))
+        for uuid, memory, level, name in rows
+    ]
     if (wanted := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return gpus
     visible = []

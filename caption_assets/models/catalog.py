@@ -3,10 +3,13 @@
 import json
 import pkgutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from caption_assets.config.schema import DEFAULT_PROMPT, Captioner
 from caption_assets.errors import UsageError
+from caption_assets.models import moondream_release
 
 if TYPE_CHECKING:
     from caption_assets.models.family import Family
@@ -16,11 +19,30 @@ PRESETS = {
     "smolvlm2-500m": "HuggingFaceTB/SmolVLM2-500M-Video-Instruct",
     "smolvlm2-2.2b": "HuggingFaceTB/SmolVLM2-2.2B-Instruct",
     "qwen2.5-vl-3b": "Qwen/Qwen2.5-VL-3B-Instruct",
+    "moondream2": moondream_release.REPOSITORY,
 }
+NOTICES = {
+    PRESETS["qwen2.5-vl-3b"].lower(): "Qwen2.5-VL-3B is under the Qwen Research licence, which "
+    "allows only non-commercial use."
+}
+MOONDREAM = "moondream1"  # as Moondream2's config.json has it
+ENDPOINT = "endpoint"  # stands for the model_type of a served model
+
+
+@dataclass(frozen=True)
+class Entry:
+    factory: str
+    options: tuple[str, ...]  # those of `_PARTICULAR` that it has
+
+
 # By the `model_type` in config.json.
 FAMILIES = {
-    "smolvlm": "caption_assets.models.smolvlm:SmolVLM",
+    "smolvlm": Entry("caption_assets.models.smolvlm:SmolVLM", ("tiling",)),
+    "qwen2_5_vl": Entry("caption_assets.models.qwen:Qwen", ("pixel_budget",)),
+    MOONDREAM: Entry("caption_assets.models.moondream:Moondream", ("mode", "max_crops")),
 }
+_PARTICULAR = ("tiling", "pixel_budget", "mode", "max_crops")
+_LOCAL = ("dtype", "quantize", "repetition_penalty")
 
 
 def model_type(folder: Path) -> str:
@@ -37,7 +59,44 @@ def family(folder: Path) -> Callable[..., "Family"]:
     kind = model_type(folder)
     if kind not in FAMILIES:
         raise UsageError(
-            f"The native engine runs {', '.join(FAMILIES)} models, and {folder} is {kind}. "
+            f"The native engine runs SmolVLM2, Qwen2.5-VL and Moondream2, and {folder} is {kind}. "
             "Run it with --engine transformers."
         )
-    return pkgutil.resolve_name(FAMILIES[kind])
+    return pkgutil.resolve_name(FAMILIES[kind].factory)
+
+
+def effective(settings: Captioner, kind: str | None) -> Captioner:
+    """With the options that a model of this type ignores at their defaults.
+
+    Flags apply to all captioners, and must not redo the work of those that they mean nothing to.
+    """
+    if kind is None:  # a plug-in may use any
+        return settings
+    has = FAMILIES[kind].options if kind in FAMILIES else ("tiling", "pixel_budget")
+    ignored = [key for key in _PARTICULAR if key not in has]
+    if kind == ENDPOINT:
+        ignored = [*_PARTICULAR, *_LOCAL]
+    elif kind not in FAMILIES or settings.engine == "transformers":
+        ignored.append("quantize")
+    update = {key: Captioner.model_fields[key].default for key in ignored}
+    if kind == MOONDREAM:
+        mode = settings.mode
+        if mode == "auto":
+            mode = "short" if settings.prompt == DEFAULT_PROMPT else "prompt"
+        update["mode"] = mode
+        if mode != "prompt":
+            update["prompt"] = f"({mode} caption mode)"
+    return settings.model_copy(update=update)
+
+
+def ignored_options(settings: Captioner, kind: str | None) -> list[str]:
+    """A sentence for each option that is set and has no effect."""
+    used = effective(settings, kind)
+    sentences = []
+    for key, value in settings:
+        if value != getattr(used, key) and value != Captioner.model_fields[key].default:
+            why = "this model or engine does not have it"
+            if key == "prompt":
+                why = f"mode {used.mode} has its own; --mode prompt uses yours"
+            sentences.append(f"{settings.name} ignores the {key} setting: {why}.")
+    return sentences

@@ -1,6 +1,8 @@
 """Lays out one image and one question with the checkpoint's own chat template."""
 
+import functools
 import re
+from pathlib import Path
 
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
@@ -10,17 +12,22 @@ from caption_assets.models.checkpoint import Checkpoint
 _QUESTION = "\0question\0"
 
 
+def read_tokenizer(checkpoint: Checkpoint, file: Path) -> Tokenizer:
+    """One that reads everything as plain text: only a template places special tokens."""
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise checkpoint.damaged(f"cannot read {file.name} ({error})") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
 class Chat:
     def __init__(self, checkpoint: Checkpoint, image_token: str) -> None:
         self._image_token = image_token
-        try:
-            self._tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise checkpoint.damaged(f"cannot read tokenizer.json ({error})") from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        # The tokenizer reads everything as plain text; only the template places special tokens.
-        self._tokenizer.encode_special_tokens = True
+        self._tokenizer = read_tokenizer(checkpoint, checkpoint.folder / "tokenizer.json")
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {token.content: id for id, token in added.items() if token.special}
         longest_first = sorted(self._special, key=len, reverse=True)
@@ -31,13 +38,23 @@ class Chat:
         self._layout = environment.from_string(_template(checkpoint)).render(
             messages=[{"role": "user", "content": content}], add_generation_prompt=True
         )
+        if image_token not in self._special:
+            raise checkpoint.unsupported(f"a tokenizer without {image_token}")
         if self._layout.count(image_token) != 1 or _QUESTION not in self._layout:
             raise checkpoint.unsupported("a chat template without one image and one text")
+        self.image_id: int = self._special[image_token]
+        self.encode = functools.lru_cache(1024)(self._encode)
+        # Text merges with its neighbours, so what is common ends at a special token.
+        before = self._split(self._layout.partition(image_token)[0].partition(_QUESTION)[0])
+        self.prefix = self._tokens("".join(before[:-1]), "")
 
-    def encode(self, image: str, question: str) -> list[int]:
+    def _encode(self, image: str, question: str) -> list[int]:
         """`image` spells the image's special tokens. In `question`, such spellings are text."""
+        return self._tokens(self._layout.replace(self._image_token, image), question)
+
+    def _tokens(self, layout: str, question: str) -> list[int]:
         ids = []
-        for part in self._split(self._layout.replace(self._image_token, image)):
+        for part in self._split(layout):
             if part in self._special:
                 ids.append(self._special[part])
             elif part:

@@ -14,6 +14,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[str, Path] = {}
+        if self.json("config.json").get("quantization_config"):
+            raise self.unsupported("quantised weights")
         index = self.json("model.safetensors.index.json", required=False).get("weight_map", {})
         for name in sorted(set(index.values())) or ["model.safetensors"]:
             try:
@@ -39,6 +41,13 @@ class Checkpoint:
             if isinstance(error, FileNotFoundError) and not required:
                 return {}
             raise self.damaged(f"cannot read {name} ({error})") from None
+
+    def image_settings(self) -> dict[str, Any]:
+        processor = self.json("processor_config.json", required=False)
+        return processor.get("image_processor") or self.json("preprocessor_config.json")
+
+    def repetition_penalty(self) -> float:
+        return self.json("generation_config.json", required=False).get("repetition_penalty") or 1.0
 
     def end_ids(self) -> frozenset[int]:
         """The tokens that end a reply."""

@@ -2,14 +2,21 @@
 
 from typing import Protocol
 
-from PIL import Image
+import torch
+from torch import Tensor
 
 from caption_assets.engine.model import Model, Prompt
 
 
 class Family(Model, Protocol):
-    def prepare(self, picture: Image.Image, question: str) -> Prompt:
-        """Preprocesses on the CPU. Called from several threads."""
+    def prepare(self, pixels: Tensor, question: str) -> Prompt:
+        """From uint8 [3, height, width], on either device. Called from several threads."""
 
     def text(self, token_ids: list[int]) -> str:
         """The tokens as text, without special ones."""
+
+
+def plain_prompt(token_ids: list[int], image_id: int, pixels: Tensor) -> Prompt:
+    """With positions that count the tokens, and the image wherever `image_id` is."""
+    rows = (torch.tensor(token_ids) == image_id).nonzero()[:, 0]
+    return Prompt(token_ids, rows, torch.arange(len(token_ids))[:, None], pixels)

@@ -29,7 +29,7 @@ class Weights:
     def tensor(self, name: str) -> Tensor:
         return self.hardware.place(self.stored(name))
 
-    def linear(self, *names: str, gelu: bool = False) -> Linear:
+    def linear(self, *names: str, gelu: bool = False, exact: bool = False) -> Linear:
         """Several names are fused into one product. A convolution over patches is one too."""
 
         def fused(kind: str) -> Tensor:
@@ -37,7 +37,7 @@ class Weights:
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
         bias = fused("bias") if f"{names[0]}.bias" in self else None
-        return Linear(self.hardware, fused("weight").flatten(1), bias, gelu=gelu)
+        return Linear(self.hardware, fused("weight").flatten(1), bias, gelu=gelu, exact=exact)
 
 
 class LayerNorm:
@@ -72,3 +72,9 @@ class Rotation:
     def __call__(self, x: Tensor) -> Tensor:
         """x: [tokens, heads, head_size]"""
         return torch.addcmul(x * self._cos, x.roll(x.shape[-1] // 2, -1), self._sin)
+
+
+def decoder_flops(body: int, head: int, attention_width: int, prompt: int, output: int) -> float:
+    """For one caption, from the parameters of the blocks and of the head, and from its tokens."""
+    tokens = prompt + output - 1  # the last one is never fed back
+    return 2 * (body * tokens + head * output + attention_width * tokens**2)

@@ -6,10 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from caption_assets.engine.attention import Attention
-from caption_assets.engine.kv_cache import CacheShape
-from caption_assets.engine.linear import Linear
-from caption_assets.models.layers import RMSNorm, Rotation, Weights, rope_frequencies
+from caption_assets.engine.kv_cache import Attention, CacheShape
+from caption_assets.models.layers import RMSNorm, Rotation, Weights, decoder_flops, rope_frequencies
 
 
 class _Block:
@@ -21,8 +19,9 @@ class _Block:
         self._qkv = (weights / "self_attn").linear("q_proj", "k_proj", "v_proj")
         self._out = weights.linear("self_attn.o_proj")
         self._up = (weights / "mlp").linear("gate_proj", "up_proj")
-        self._down = weights.linear("mlp.down_proj")
+        self._down = weights.linear("mlp.down_proj", exact=True)  # its inputs have huge outliers
         self.parameters = sum(x.parameters for x in (self._qkv, self._out, self._up, self._down))
+        self.footprint = 2 * (2 * self._qkv.outputs + self._up.outputs)
 
     def __call__(self, x: Tensor, layer: int, rotate: Rotation, attention: Attention) -> Tensor:
         qkv = self._qkv(self._norm1(x)).unflatten(-1, (-1, self._shape.head_size))
@@ -34,9 +33,13 @@ class _Block:
 
 
 class LlamaDecoder:
-    def __init__(self, weights: Weights, head: Linear, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, root: Weights, name: str, config: Mapping[str, Any], sections: list[int] | None = None
+    ) -> None:
+        """`sections` turns M-RoPE on: how many frequencies follow each axis of the positions."""
+        weights = root / name
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "mrope"):
             raise weights.checkpoint.unsupported(f"RoPE of type {kind}")
         if (activation := config.get("hidden_act", "silu")) != "silu":
             raise weights.checkpoint.unsupported(f"the activation {activation}")
@@ -46,33 +49,38 @@ class LlamaDecoder:
             kv_heads=config.get("num_key_value_heads") or heads,
             head_size=config.get("head_dim") or config["hidden_size"] // heads,
         )
-        self.frequencies = rope_frequencies(
+        self._frequencies = rope_frequencies(
             shape.head_size,
             rope.get("rope_theta") or config["rope_theta"],
             weights.hardware.device,
         )
+        counts = rope.get("mrope_section", sections) if sections else []
+        self._axes = root.hardware.integers([a for a, n in enumerate(counts) for _ in range(n)])
         self._embeddings = weights.tensor("embed_tokens.weight")
         self._blocks = [
             _Block(weights / f"layers.{index}", heads, shape, eps) for index in range(shape.layers)
         ]
         self._norm = RMSNorm(weights / "norm", eps)
-        self._head = head
-        self._parameters = sum(block.parameters for block in self._blocks)
+        self._head = root.linear("lm_head", exact=True) if "lm_head.weight" in root else None
         self._attention_width = shape.layers * heads * shape.head_size
+        self.vocabulary = len(self._embeddings)
+        self.footprint = self._blocks[0].footprint
 
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self._embeddings)
 
     def __call__(
-        self, x: Tensor, angles: Tensor, attention: Attention, rows: Tensor | None = None
+        self, x: Tensor, positions: Tensor, attention: Attention, rows: Tensor | None = None
     ) -> Tensor:
-        """[tokens, width] -> the logits of `rows`, or of all tokens."""
-        rotate = Rotation(angles, x.dtype)
+        if positions.shape[1] > 1:
+            positions = positions[:, self._axes]
+        rotate = Rotation(positions * self._frequencies, x.dtype)
         for layer, block in enumerate(self._blocks):
             x = block(x, layer, rotate, attention)
-        return self._head(self._norm(x if rows is None else x[rows]))
+        x = self._norm(x if rows is None else x[rows])
+        return self._head(x) if self._head else F.linear(x, self._embeddings)
 
     def flops(self, prompt_tokens: int, output_tokens: int) -> float:
-        tokens = prompt_tokens + output_tokens - 1  # the last one is never fed back
-        products = self._parameters * tokens + self._head.parameters * output_tokens
-        return 2 * (products + self._attention_width * tokens**2)
+        body = len(self._blocks) * self._blocks[0].parameters
+        sizes = (body, self._embeddings.numel(), self._attention_width)
+        return decoder_flops(*sizes, prompt_tokens, output_tokens)

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from caption_assets.config.schema import Captioner
 from caption_assets.errors import UsageError, describe
-from caption_assets.models.catalog import PRESETS, model_type
+from caption_assets.models import moondream_release
+from caption_assets.models.catalog import ENDPOINT, MOONDREAM, NOTICES, PRESETS, model_type
+from caption_assets.store.store import Pin
 
 PLUGIN_PREFIX = "python:"
 _SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
@@ -18,9 +21,15 @@ _SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
 
 @dataclass(frozen=True)
 class ModelName:
-    kind: Literal["hub", "folder", "plugin"]
-    name: str  # a Hub id, an absolute path, or module:attribute
+    kind: Literal["hub", "folder", "plugin", "endpoint"]
+    name: str  # a Hub id, an absolute path, module:attribute, or a server's name for it
     revision: str = "main"
+
+    @classmethod
+    def of(cls, captioner: Captioner, base: Path) -> Self:
+        if captioner.endpoint:
+            return cls("endpoint", captioner.model, captioner.revision)
+        return cls.parse(captioner.model, base, captioner.revision)
 
     @classmethod
     def parse(cls, model: str, base: Path, revision: str = "main") -> Self:
@@ -35,31 +44,43 @@ class ModelName:
         return cls("hub", model, revision)
 
     def pin_key(self) -> str:
-        """Equal for as long as `version()` need not be asked again."""
+        """Equal for as long as `resolve()` need not be asked again."""
         if self.kind != "folder":
             return f"{self.kind}:{self.name}@{self.revision}"
         stats = [(file.name, file.stat()) for file in self._files()]
         return f"folder:{self.name}:{[(n, s.st_size, s.st_mtime_ns) for n, s in stats]}"
 
-    def version(self) -> str:
+    def resolve(self, note: Callable[[str], None] = lambda _: None) -> Pin:
         """Names the weights exactly, wherever they lie. Asks the Hub or hashes the folder."""
         if self.kind == "plugin":
-            return f"{PLUGIN_PREFIX}{self.name}@{self.revision}"
+            return Pin(f"{PLUGIN_PREFIX}{self.name}@{self.revision}", None)
+        if self.kind == "endpoint":  # not its URL: a server that moves serves the same model
+            return Pin(f"endpoint:{self.name}@{self.revision}", ENDPOINT)
         if self.kind == "hub":
-            return f"{self.name}@{self._commit()}"
+            if notice := NOTICES.get(self.name.lower()):
+                note(notice)
+            snapshot = self._snapshot()
+            return Pin(f"{self.name}@{snapshot.name}", model_type(snapshot))
         digest = hashlib.sha256()
         for file in self._files():
             with file.open("rb") as stream:
                 digest.update(os.fsencode(file.name))
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
-        return f"sha256@{digest.hexdigest()}"
+        return Pin(f"sha256@{digest.hexdigest()}", model_type(Path(self.name)))
 
     def fetch(self, version: str, report: Callable[[str], None] = lambda _: None) -> str:
         """What a captioner is loaded from: a local folder, downloaded if need be, or a plug-in."""
         if self.kind == "plugin":
             return PLUGIN_PREFIX + self.name
-        if self.kind == "folder":
+        if self.kind == "endpoint":
             return self.name
+        folder = Path(self.name if self.kind == "folder" else self._download(version, report))
+        if model_type(folder) == MOONDREAM:
+            moondream_release.require_release(folder)
+            moondream_release.tokenizer_file(folder)  # now, so that workers need no network
+        return str(folder)
+
+    def _download(self, version: str, report: Callable[[str], None]) -> str:
         from huggingface_hub import snapshot_download
         from tqdm import tqdm
 
@@ -76,7 +97,7 @@ class ModelName:
                 snapshot_download(
                     self.name,
                     revision=version.rpartition("@")[2],
-                    allow_patterns=[f"*{suffix}" for suffix in _SUFFIXES],
+                    allow_patterns=[moondream_release.SOURCE_FILE, *(f"*{s}" for s in _SUFFIXES)],
                     ignore_patterns=["*/*"],  # exports for other runtimes
                     tqdm_class=Bar,
                 )
@@ -94,7 +115,13 @@ class ModelName:
         model_type(folder)
         return sorted(path for path in folder.iterdir() if path.suffix in (*_SUFFIXES, ".bin"))
 
-    def _commit(self) -> str:
+    def _snapshot(self) -> Path:
+        """The folder in the Hub's cache, which is named for the commit. Holds config.json."""
+        revision = self.revision
+        if self.name.lower() == moondream_release.REPOSITORY:
+            if revision not in ("main", moondream_release.RELEASE, moondream_release.COMMIT):
+                raise moondream_release.wrong_release(f"Revision {revision}")
+            revision = moondream_release.COMMIT
         choices = f"Give a preset ({', '.join(PRESETS)}), a Hub id such as owner/name, or a folder."
         if "/" not in self.name:
             close = difflib.get_close_matches(self.name.lower(), PRESETS, n=1)
@@ -104,13 +131,12 @@ class ModelName:
         from huggingface_hub.errors import HFValidationError
 
         try:
-            # Files lie in a folder named for the commit. Offline, the last answer is given again.
-            config = hf_hub_download(self.name, "config.json", revision=self.revision)
-            return Path(config).parent.name
+            # Offline, this gives the last answer again.
+            return Path(hf_hub_download(self.name, "config.json", revision=revision)).parent
         except HFValidationError:
             raise UsageError(f"{self.name!r} is no folder and no Hub id. {choices}") from None
         except Exception as error:
             raise UsageError(
-                f"Cannot get {self.name} ({self.revision}) from the Hugging Face Hub: "
+                f"Cannot get {self.name} ({revision}) from the Hugging Face Hub: "
                 f"{describe(error)}\n{choices} For a private or gated model, run `hf auth login`."
             ) from None

@@ -1,5 +1,6 @@
 """Pictures as uint8 tensors, resized as transformers' processors resize them."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from caption_assets import images
 from caption_assets.engine.hardware import Hardware
 
 # torch's filters round a little differently from Pillow's, and the processors use torch's.
@@ -21,9 +23,21 @@ def to_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
 
+def decode(hardware: Hardware, jpeg: bytes) -> Tensor:
+    """[3, height, width], on the device if `hardware.images` says so."""
+    if hardware.images == "host":
+        return to_tensor(images.decode(jpeg))
+    from torchvision.io import ImageReadMode, decode_jpeg
+
+    data = torch.frombuffer(bytearray(jpeg), dtype=torch.uint8)
+    return decode_jpeg(data, ImageReadMode.RGB, hardware.device)
+
+
 def resample(pixels: Tensor, height: int, width: int, method: Image.Resampling) -> Tensor:
     if pixels.shape[1:] == (height, width):
         return pixels
+    if not pixels.is_cpu:
+        return resample_by_products(pixels, height, width, method)
     if method in _TORCH_FILTERS:
         mode = _TORCH_FILTERS[method]
         return F.interpolate(pixels[None], (height, width), mode=mode, antialias=True)[0]
@@ -31,14 +45,30 @@ def resample(pixels: Tensor, height: int, width: int, method: Image.Resampling) 
     return to_tensor(picture.resize((width, height), method))
 
 
+def resample_by_products(
+    pixels: Tensor, height: int, width: int, method: Image.Resampling
+) -> Tensor:
+    """Any of Pillow's filters on any device: a matrix product for each axis."""
+    across = _filter(pixels.shape[2], width, method, pixels.device)
+    down = _filter(pixels.shape[1], height, method, pixels.device)
+    wide = (pixels.float() @ across.T).round_().clamp_(0, 255)
+    return (down @ wide).round_().clamp_(0, 255).to(torch.uint8)
+
+
+@functools.lru_cache(64)
+def _filter(old: int, new: int, method: Image.Resampling, device: torch.device) -> Tensor:
+    """[new, old]: what resizing does to an identity matrix."""
+    identity = Image.fromarray(np.eye(old, dtype=np.float32))
+    return torch.from_numpy(np.array(identity.resize((old, new), method))).to(device)
+
+
 class Normalizer:
-    """Moves uint8 pixels of [n, 3, height, width] to the device and scales them there."""
+    """Scales uint8 tiles of one size, which are on the device, to [tiles, 3, height, width]."""
 
     def __init__(self, hardware: Hardware, mean: Sequence[float], std: Sequence[float]) -> None:
-        self._hardware = hardware
+        self._dtype = hardware.dtype
         self._mean = torch.tensor(mean, device=hardware.device)[:, None, None] * 255
         self._std = torch.tensor(std, device=hardware.device)[:, None, None] * 255
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.to(self._hardware.device).float()
-        return ((pixels - self._mean) / self._std).to(self._hardware.dtype)
+    def __call__(self, tiles: list[Tensor]) -> Tensor:
+        return ((torch.stack(tiles) - self._mean) / self._std).to(self._dtype)

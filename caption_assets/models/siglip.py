@@ -1,52 +1,64 @@
 """The SigLIP vision tower, for square tiles of its native size."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from caption_assets.engine.attention import vision_attention
+from caption_assets.engine.attention import tile_attention
 from caption_assets.models.layers import LayerNorm, Weights
 
 
+@dataclass(frozen=True)
+class Names:
+    """What a checkpoint calls the tower's parts. The defaults are transformers'."""
+
+    embed: str = "embeddings.patch_embedding"
+    positions: str = "embeddings.position_embedding.weight"
+    blocks: str = "encoder.layers"
+    norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    out: str = "self_attn.out_proj"
+    last_norm: str = "post_layernorm"
+
+
 class _Block:
-    def __init__(self, weights: Weights, heads: int, eps: float) -> None:
+    def __init__(self, weights: Weights, names: Names, heads: int, eps: float) -> None:
         self._hardware = weights.hardware
         self._heads = heads
-        self._norm1 = LayerNorm(weights / "layer_norm1", eps)
-        self._norm2 = LayerNorm(weights / "layer_norm2", eps)
-        self._qkv = (weights / "self_attn").linear("q_proj", "k_proj", "v_proj")
-        self._out = weights.linear("self_attn.out_proj")
+        self._norm1, self._norm2 = (LayerNorm(weights / name, eps) for name in names.norms)
+        self._qkv = weights.linear(*names.qkv)
+        self._out = weights.linear(names.out)
         self._up = weights.linear("mlp.fc1", gelu=True)
         self._down = weights.linear("mlp.fc2")
         self.parameters = sum(x.parameters for x in (self._qkv, self._out, self._up, self._down))
+        self.footprint = 2 * (self._qkv.outputs + self._up.outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
         qkv = self._qkv(self._norm1(x)).unflatten(-1, (3, self._heads, -1))
-        x += self._out(vision_attention(self._hardware, qkv))
+        x += self._out(tile_attention(self._hardware, qkv))
         x += self._down(self._up(self._norm2(x)))
         return x
 
 
 class SiglipTower:
-    def __init__(self, weights: Weights, config: Mapping[str, Any]) -> None:
-        if config["hidden_act"] != "gelu_pytorch_tanh":
-            raise weights.checkpoint.unsupported(f"the activation {config['hidden_act']}")
-        self._patch = config["patch_size"]
-        self.grid = config["image_size"] // self._patch  # patches along a side
-        self._embed = weights.linear("embeddings.patch_embedding")
+    def __init__(
+        self, weights: Weights, names: Names, *, patch: int, layers: int, heads: int, eps: float
+    ) -> None:
+        self._patch = patch
+        self._embed = weights.linear(names.embed, exact=True)
         # A whole tile uses each position once and in order, so no ids need computing.
-        self._positions = weights.tensor("embeddings.position_embedding.weight")
-        eps = config["layer_norm_eps"]
+        self._positions = weights.tensor(names.positions)
         self._blocks = [
-            _Block(weights / f"encoder.layers.{index}", config["num_attention_heads"], eps)
-            for index in range(config["num_hidden_layers"])
+            _Block(weights / f"{names.blocks}.{index}", names, heads, eps)
+            for index in range(layers)
         ]
-        self._norm = LayerNorm(weights / "post_layernorm", eps)
+        self._norm = LayerNorm(weights / names.last_norm, eps)
 
-        patches, width = self._positions.shape
+        patches, width = self._positions.shape[-2:]
+        self.grid = round(patches**0.5)  # patches along a side
         parameters = self._embed.parameters + sum(block.parameters for block in self._blocks)
-        self.flops = 2 * parameters * patches + 4 * len(self._blocks) * patches**2 * width
+        self.flops = 2 * parameters * patches + 4 * layers * patches**2 * width
+        self.footprint = self._blocks[0].footprint
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """[tiles, 3, side, side], normalised -> [tiles, grid * grid, width]"""

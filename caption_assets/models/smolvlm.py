@@ -1,6 +1,5 @@
 """SmolVLM2: a SigLIP tower, a pixel shuffle, and a Llama decoder."""
 
-import itertools
 import math
 
 import torch
@@ -8,21 +7,20 @@ from PIL import Image
 from torch import Tensor
 
 from caption_assets.config.schema import Captioner
-from caption_assets.engine.attention import Attention
 from caption_assets.engine.hardware import Hardware
-from caption_assets.engine.model import Prompt
+from caption_assets.engine.model import Footprint, Prompt
 from caption_assets.models.chat import Chat
 from caption_assets.models.checkpoint import Checkpoint
+from caption_assets.models.family import plain_prompt
 from caption_assets.models.layers import Weights
 from caption_assets.models.llama import LlamaDecoder
-from caption_assets.models.pixels import Normalizer, resample, to_tensor
-from caption_assets.models.siglip import SiglipTower
+from caption_assets.models.pixels import Normalizer, resample
+from caption_assets.models.siglip import Names, SiglipTower
 
 # A saved config leaves out the values that equal its class's defaults.
 _VISION_DEFAULTS = {
     "num_hidden_layers": 12,
     "num_attention_heads": 16,
-    "image_size": 224,
     "patch_size": 32,
     "hidden_act": "gelu_pytorch_tanh",
     "layer_norm_eps": 1e-6,
@@ -39,44 +37,56 @@ _IMAGE, _EDGE, _GLOBAL = "<image>", "<fake_token_around_image>", "<global-img>"
 
 
 class SmolVLM:
+    banned_ids: frozenset[int] = frozenset()
+    mutual = 0
+
     def __init__(self, checkpoint: Checkpoint, hardware: Hardware, settings: Captioner) -> None:
         config = checkpoint.json("config.json")
         text = _TEXT_DEFAULTS | config["text_config"]
         if text.get("model_type", "llama") != "llama":
             raise checkpoint.unsupported(f"a {text['model_type']} decoder")
+        vision = _VISION_DEFAULTS | config["vision_config"]
+        if vision["hidden_act"] != "gelu_pytorch_tanh":
+            raise checkpoint.unsupported(f"the activation {vision['hidden_act']}")
         weights = Weights(checkpoint, hardware)
-        self._hardware = hardware
+        self.patch_size: int = vision["patch_size"]
         self._tower = SiglipTower(
-            weights / "model.vision_model", _VISION_DEFAULTS | config["vision_config"]
+            weights / "model.vision_model",
+            Names(),
+            patch=self.patch_size,
+            layers=vision["num_hidden_layers"],
+            heads=vision["num_attention_heads"],
+            eps=vision["layer_norm_eps"],
         )
         self._shuffle = config.get("scale_factor", 2)
-        self._connector = weights.linear("model.connector.modality_projection.proj")
-        head = "lm_head" if "lm_head.weight" in weights else "model.text_model.embed_tokens"
-        self._decoder = LlamaDecoder(weights / "model.text_model", weights.linear(head), text)
-        self._image_id = config["image_token_id"]
+        self._connector = weights.linear("model.connector.modality_projection.proj", exact=True)
+        self.decoder = LlamaDecoder(weights, "model.text_model", text)
         self._tile_tokens = (self._tower.grid // self._shuffle) ** 2
 
-        processor = checkpoint.json("processor_config.json", required=False)
-        images = processor.get("image_processor") or checkpoint.json("preprocessor_config.json")
+        images = checkpoint.image_settings()
         self._tile = images["max_image_size"]["longest_edge"]
         self._longest = min(4096, images["size"]["longest_edge"]) if settings.tiling else self._tile
         self._filter = Image.Resampling(images.get("resample", Image.Resampling.LANCZOS))
         self._normalize = Normalizer(hardware, images["image_mean"], images["image_std"])
         self._chat = Chat(checkpoint, _IMAGE)
 
-        self.cache_shape = self._decoder.cache_shape
+        self.prefix = self._chat.prefix
+        self.footprint = Footprint(
+            self._tower.footprint, self.decoder.footprint, self.decoder.vocabulary
+        )
         self.end_ids = checkpoint.end_ids()
         self.max_tokens: int = text["max_position_embeddings"]
 
-    def prepare(self, picture: Image.Image, question: str) -> Prompt:
-        pixels, rows, columns = self._cut(to_tensor(picture))
+    def prepare(self, pixels: Tensor, question: str) -> Prompt:
+        pixels, rows, columns = self._cut(pixels)
         tile = _IMAGE * self._tile_tokens
         layout = "".join(
             "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
             + ("\n" if row + 1 < rows else "\n\n")
             for row in range(rows)
         )
-        return Prompt(self._chat.encode(f"{layout}{_EDGE}{_GLOBAL}{tile}{_EDGE}", question), pixels)
+        ids = self._chat.encode(f"{layout}{_EDGE}{_GLOBAL}{tile}{_EDGE}", question)
+        return plain_prompt(ids, self._chat.image_id, pixels)
 
     def text(self, token_ids: list[int]) -> str:
         return self._chat.decode(token_ids)
@@ -102,26 +112,16 @@ class SmolVLM:
         whole = resample(pixels, side, side, self._filter)
         return torch.cat([grid.flatten(0, 1), whole[None]]), grid.shape[0], grid.shape[1]
 
-    def encode_tiles(self, tiles: Tensor) -> Tensor:
+    def encode(self, tiles: list[Tensor]) -> list[Tensor]:
         side, shuffle = self._tower.grid // self._shuffle, self._shuffle
         x = self._tower(self._normalize(tiles))
         # Each square of shuffle x shuffle patches becomes one token.
         x = x.view(len(tiles), side, shuffle, side, -1).transpose(2, 3)
-        return self._connector(x.reshape(len(tiles) * side * side, -1))
+        return list(self._connector(x.reshape(len(tiles), side * side, -1)))
 
-    def prefill(self, prompts: list[Prompt], images: Tensor, attention: Attention) -> Tensor:
-        integers = self._hardware.integers
-        lengths = [len(prompt.token_ids) for prompt in prompts]
-        tokens = integers([token for prompt in prompts for token in prompt.token_ids])
-        x = self._decoder.embed(tokens).masked_scatter_((tokens == self._image_id)[:, None], images)
-        positions = integers([position for length in lengths for position in range(length)])
-        last = integers([end - 1 for end in itertools.accumulate(lengths)])
-        return self._decoder(x, positions[:, None] * self._decoder.frequencies, attention, last)
+    def join(self, prompt: Prompt, features: list[Tensor]) -> Tensor:
+        return torch.cat(features)
 
-    def decode(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        angles = positions[:, None] * self._decoder.frequencies
-        return self._decoder(self._decoder.embed(tokens), angles, attention)
-
-    def flops(self, prompt: Prompt, output_tokens: int) -> float:
+    def vision_flops(self, prompt: Prompt) -> float:
         tile = self._tower.flops + 2 * self._connector.parameters * self._tile_tokens
-        return len(prompt.pixels) * tile + self._decoder.flops(len(prompt.token_ids), output_tokens)
+        return len(prompt.pixels) * tile

@@ -6,9 +6,10 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 
 from caption_assets.config.schema import Captioner, Compute
-from caption_assets.errors import UsageError
+from caption_assets.errors import Unavailable, UsageError
 from caption_assets.launch.devices import Layout, lay_out, reserve
 from caption_assets.launch.local import Torchrun
+from caption_assets.models.catalog import effective, ignored_options
 from caption_assets.stages.inventory import caption_tally, resized_tally, usable_rows
 from caption_assets.stages.progress import Outcome, Progress, failure
 from caption_assets.stages.recipe import Recipe
@@ -17,7 +18,7 @@ from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Shard, shard_file
 from caption_assets.worker.job import Job, ShardWork, to_ranges
 
-_SHOWN = ("engine", "device", "dtype", "workers")
+_SHOWN = ("engine", "device", "dtype", "endpoint", "workers")
 
 
 @dataclass
@@ -43,19 +44,22 @@ class Captioning:
         self._shards: dict[str, Shard] = {}
         self._attempts: Counter[str] = Counter()
         self._model: str | None = None
+        self._warned: set[str] = set()
 
     def run(self, shards: list[Shard]) -> Iterator[Outcome]:
         """One outcome for each shard, as it lands."""
         self._shards = {shard.key: shard for shard in shards}
         unreported = dict(self._shards)
         try:
-            self._recipe.pin(self._captioner)
+            pin = self._recipe.pin(self._captioner, self._progress.note)
+            for sentence in ignored_options(self._captioner, pin.model_type):
+                self._progress.note(sentence)
             groups = deque([list(self._shards)])
             while groups:
                 for outcome in self._attempt(groups.popleft(), groups):
                     del unreported[outcome.shard]
                     yield outcome
-        except UsageError as error:
+        except (UsageError, Unavailable) as error:
             yield from (self._failure(key, error) for key in unreported)
 
     def _attempt(self, keys: list[str], groups: deque[list[str]]) -> Iterator[Outcome]:
@@ -116,7 +120,8 @@ class Captioning:
         name, progress = self._captioner.name, self._progress
         after = _Aftermath({shard.key: shard.count for shard in work})
         total = sum(after.left.values())
-        layout = lay_out(self._compute, total)
+        # A server does the work, and one rank keeps `concurrency` a bound.
+        layout = Layout("cpu", 1, 1) if self._captioner.endpoint else lay_out(self._compute, total)
         job = self._job(work, layout)
         log = self._recipe.project.logs / f"{datetime.datetime.now():%Y%m%d-%H%M%S-%f}-{name}.log"
         loaded = False
@@ -142,27 +147,32 @@ class Captioning:
                     after.crash = after.crash or event.message
                 elif event.kind == "refused":
                     raise UsageError(event.message)
+                elif event.kind == "unavailable":
+                    raise Unavailable(event.message)
+                elif event.kind == "warning" and event.message not in self._warned:
+                    self._warned.add(event.message)
+                    progress.note(f"{name}: {event.message}")
             if crash := after.crash or torchrun.failure():
                 after.crash = f"{crash} (see {log})"
         return after
 
     def _job(self, work: list[ShardWork], layout: Layout) -> Job:
         recipe, captioner = self._recipe, self._captioner
+        pin = recipe.pin(captioner)
         if self._model is None:
             self._progress.begin(f"Fetching {captioner.model}")
-            self._model = recipe.model(captioner).fetch(
-                recipe.pin(captioner), self._progress.detail
-            )
+            self._model = recipe.model(captioner).fetch(pin.version, self._progress.detail)
         return Job(
             store=recipe.files.url,
             resize=recipe.resize,
             model=self._model,
-            settings=captioner,
+            settings=effective(captioner, pin.model_type),
             labels=recipe.labels,
             shards=work,
             device=layout.device,
             ranks=layout.ranks,
             threads=layout.threads,
+            sharing=layout.sharing,
         )
 
     def _finish(self, key: str) -> Outcome:

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import tomlkit
 
 from caption_assets.config.edit import Flags, apply_flags, differences, template
-from caption_assets.config.parse import parse_document, validate
+from caption_assets.config.parse import lone_captioner, parse_document, validate
 from caption_assets.errors import UsageError, describe
 from caption_assets.launch.devices import visible_gpus
 from caption_assets.models.locate import ModelName
@@ -18,7 +19,7 @@ from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.scan import check, compare
 from caption_assets.store.files import replacing
 
-_LARGE_MODEL_MIB = 7_500  # the 2.2B's 4.5 GB of weights, and room to batch
+_LARGE_MODEL_MIB = 7_500  # the 2.2B's 4.5 GB of weights, and room to batch; twice that in float32
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Draft:
 
 def default_model() -> str:
     gpus = visible_gpus()
-    roomy = gpus and min(gpu.memory_mib for gpu in gpus) >= _LARGE_MODEL_MIB
+    roomy = gpus and all(g.memory_mib >= _LARGE_MODEL_MIB * (1 if g.has_bf16 else 2) for g in gpus)
     return "smolvlm2-2.2b" if roomy else "smolvlm2-500m"
 
 
@@ -44,7 +45,11 @@ def draft(folder: Path, flags: Flags) -> Draft:
     document = parse_document(template() if text is None else text, CONFIG_NAME)
 
     here = Path.cwd()
-    models = flags.models or ([] if before and before.config.captioners else [default_model()])
+    models, served = flags.models, bool(flags.captioner.get("endpoint"))
+    if served and not models:
+        models = _served_model(flags, before)
+    elif not models and not (before and before.config.captioners):
+        models = [default_model()]
     labels = flags.source_keys.get("labels")
     if flags.source == "" or any(not model.strip() for model in models):
         raise UsageError("SOURCE and --model must not be empty.")
@@ -53,8 +58,9 @@ def draft(folder: Path, flags: Flags) -> Draft:
         source=flags.source and locate(flags.source, here),
         source_keys={**flags.source_keys, "labels": labels and locate(labels, here)},
         models=[
-            parsed.name if (parsed := ModelName.parse(model, here)).kind == "folder" else model
+            parsed.name if parsed.kind == "folder" and not served else model
             for model in models
+            for parsed in [ModelName.parse(model, here)]
         ],
     )
     apply_flags(
@@ -66,8 +72,24 @@ def draft(folder: Path, flags: Flags) -> Draft:
     return Draft(Project(folder, validate(document, "the flags")), tomlkit.dumps(document), before)
 
 
-def configure(folder: Path, flags: Flags, *, pin_models: bool) -> tuple[Project, list[str]]:
-    """The project, and what changed in it."""
+def _served_model(flags: Flags, before: Project | None) -> list[str]:
+    """For --endpoint with no --model: none if the served captioners only move, else the server's."""
+    from caption_assets.captioners.chat_client import ChatClient
+
+    captioners = before.config.captioners if before else []
+    if captioners and all(captioner.endpoint for captioner in captioners):
+        return []
+    settings = lone_captioner("unknown", flags.captioner)
+    if len(listed := ChatClient(settings).models()) != 1:
+        choices = f"lists {', '.join(listed[:20])}" if listed else "gives no list of models"
+        raise UsageError(f"{settings.endpoint} {choices}. Name one with --model.")
+    return listed
+
+
+def configure(
+    folder: Path, flags: Flags, note: Callable[[str], None], *, pin_models: bool
+) -> Project:
+    """Says what changed."""
     new = draft(folder, flags)
     project, before = new.project, new.before
     recipe = Recipe(project)
@@ -77,15 +99,15 @@ def configure(folder: Path, flags: Flags, *, pin_models: bool) -> tuple[Project,
             if first is None or source.labels:
                 check(recipe, compare(recipe, source), allow_removals=True)
     models = {recipe.model(captioner) for captioner in project.config.captioners if pin_models}
-    pins = {m.pin_key(): m.version() for m in models if not recipe.store.pinned(m.pin_key())}
+    pins = {m.pin_key(): m.resolve(note) for m in models if not recipe.store.pinned(m.pin_key())}
 
     try:
         if before is None or before.config != project.config:
             encoded = new.text.encode()
             with replacing(project.config_file.resolve()) as file:
                 file.write_bytes(encoded)
-        for key, version in pins.items():
-            recipe.store.pin(key, version)
+        for key, pin in pins.items():
+            recipe.store.pin(key, pin)
     except UnicodeEncodeError:
         raise UsageError("A path or prompt is not valid UTF-8. Rename or retype it.") from None
     except OSError as error:
@@ -94,7 +116,8 @@ def configure(folder: Path, flags: Flags, *, pin_models: bool) -> tuple[Project,
             "Choose another folder with --project."
         ) from None
     if before is None:
-        return project, [f"Created {project.config_file}"]
-    return project, [
-        f"{CONFIG_NAME}: {line}" for line in differences(before.config, project.config)
-    ]
+        note(f"Created {project.config_file}")
+    else:
+        for line in differences(before.config, project.config):
+            note(f"{CONFIG_NAME}: {line}")
+    return project

@@ -1,14 +1,16 @@
 """What a project's configuration means in its store: shards, labels, models and fingerprints."""
 
 import functools
+from collections.abc import Callable
 
 from caption_assets.config.schema import Captioner
+from caption_assets.models.catalog import effective
 from caption_assets.models.locate import ModelName
 from caption_assets.project import Project
 from caption_assets.sources.labels import read_labels
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.fingerprints import Spec, caption_spec, fingerprint, resize_spec
-from caption_assets.store.store import Shard, Store, resized_file
+from caption_assets.store.store import Pin, Shard, Store, resized_file
 
 
 class Recipe:
@@ -26,7 +28,7 @@ class Recipe:
             for name, source in self.sources.items()
         }
         self.label_digests = {name: fingerprint(names) for name, names in self.labels.items()}
-        self._versions: dict[str, str | None] = {}
+        self._pins: dict[str, Pin | None] = {}
         self._spec = functools.cache(self._make_spec)
 
     def shards(self) -> list[Shard]:
@@ -40,29 +42,33 @@ class Recipe:
         return resized_file(self.resize, shard.key)
 
     def model(self, captioner: Captioner) -> ModelName:
-        return ModelName.parse(captioner.model, self.project.folder, captioner.revision)
+        return ModelName.of(captioner, self.project.folder)
 
-    def pin(self, captioner: Captioner) -> str:
+    def pin(self, captioner: Captioner, note: Callable[[str], None] = lambda _: None) -> Pin:
         """The model's exact version, which is looked up once in a store's life."""
         model = self.model(captioner)
         key = model.pin_key()
-        version = self.store.pinned(key) or self.store.pin(key, model.version())
-        self._versions[captioner.name] = version
-        return version
+        pin = self.store.pinned(key) or self.store.pin(key, model.resolve(note))
+        self._pins[captioner.name] = pin
+        return pin
 
-    def version(self, captioner: Captioner) -> str | None:
+    def pinned(self, captioner: Captioner) -> Pin | None:
         """Without the network: None for a Hub model that has never run here."""
-        if captioner.name not in self._versions:
+        if captioner.name not in self._pins:
             model = self.model(captioner)
             if model.kind != "hub":
                 return self.pin(captioner)
-            self._versions[captioner.name] = self.store.pinned(model.pin_key())
-        return self._versions[captioner.name]
+            self._pins[captioner.name] = self.store.pinned(model.pin_key())
+        return self._pins[captioner.name]
+
+    def version(self, captioner: Captioner) -> str | None:
+        pin = self.pinned(captioner)
+        return pin.version if pin else None
 
     def spec(self, captioner: Captioner, source: str) -> Spec | None:
         """By source, as labels are: adding a source changes nothing for the others."""
-        version = self.version(captioner)
-        return self._spec(captioner, version, source) if version else None
+        pin = self.pinned(captioner)
+        return self._spec(captioner, pin, source) if pin else None
 
     def fingerprint(self, captioner: Captioner, shard: Shard) -> str | None:
         spec = self.spec(captioner, shard.source)
@@ -72,5 +78,6 @@ class Recipe:
         folder = self.fingerprint(captioner, shard)
         return ShardCaptions(self.files, folder, shard.key) if folder else None
 
-    def _make_spec(self, captioner: Captioner, version: str, source: str) -> Spec:
-        return caption_spec(captioner, version, self.config.resize, self.labels[source])
+    def _make_spec(self, captioner: Captioner, pin: Pin, source: str) -> Spec:
+        settings = effective(captioner, pin.model_type)
+        return caption_spec(settings, pin.version, self.config.resize, self.labels[source])

@@ -9,6 +9,10 @@ from caption_assets.config.schema import Captioner, Resize
 from caption_assets.prompts import placeholders
 
 Spec = dict[str, Any]
+_OPTIONS = (
+    *("first_sentence", "repetition_penalty", "dtype", "quantize"),
+    *("tiling", "pixel_budget", "mode", "max_crops"),
+)
 
 
 def fingerprint(value: Any) -> str:
@@ -51,10 +55,7 @@ def caption_spec(
         spec["labels"] = fingerprint(labels)
     if captioner.temperature > 0:
         spec["sampling"] = captioner.model_dump(include={"temperature", "top_p", "seed"})
-    if captioner.first_sentence:
-        spec["first_sentence"] = True
-    if captioner.tiling:
-        spec["tiling"] = True
-    if captioner.dtype != "auto":
-        spec["dtype"] = captioner.dtype
+    for key in _OPTIONS:
+        if (value := getattr(captioner, key)) != Captioner.model_fields[key].default:
+            spec[key] = value
     return spec

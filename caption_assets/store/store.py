@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from caption_assets.errors import UsageError, describe
@@ -24,6 +24,12 @@ class Shard:
     @property
     def live(self) -> int:
         return self.size - len(self.retired)
+
+
+@dataclass(frozen=True)
+class Pin:
+    version: str  # names a model's weights exactly
+    model_type: str | None
 
 
 def shard_key(index: int) -> str:
@@ -86,15 +92,16 @@ class Store:
         name = f"scans/{len(self.files.names('scans')) + 1:06d}.json"
         self.files.create_json(name, {"shards": entries, "retired": retired, **notes})
 
-    def pinned(self, pin_key: str) -> str | None:
+    def pinned(self, pin_key: str) -> Pin | None:
         pin = self.files.read_json(f"models/{fingerprint(pin_key)}.json")
-        return pin and pin["version"]
+        return pin and Pin(pin["version"], pin["model_type"])
 
-    def pin(self, pin_key: str, version: str) -> str:
-        """The version that holds from now on: this one, unless another was pinned first."""
+    def pin(self, pin_key: str, pin: Pin) -> Pin:
+        """The one that holds from now on: this one, unless another was pinned first."""
         self.create()
-        pin = {"model": pin_key, "version": version}
-        return self.files.ensure_json(f"models/{fingerprint(pin_key)}.json", pin)["version"]
+        name = f"models/{fingerprint(pin_key)}.json"
+        stored = self.files.ensure_json(name, {"model": pin_key, **asdict(pin)})
+        return Pin(stored["version"], stored["model_type"])
 
     def save_spec(self, stage: str, spec: Spec) -> None:
         self.files.ensure_json(f"{stage}/{fingerprint(spec)}/spec.json", spec)

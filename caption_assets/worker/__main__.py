@@ -8,10 +8,10 @@ from pathlib import Path
 
 from caption_assets.captioners.base import Placement
 from caption_assets.captioners.load import load_captioner
-from caption_assets.errors import UsageError, describe
+from caption_assets.errors import Unavailable, UsageError, describe
 from caption_assets.store.files import Files
 from caption_assets.worker.committer import Committer
-from caption_assets.worker.events import Event, EventWriter
+from caption_assets.worker.events import Event, EventWriter, Kind
 from caption_assets.worker.feed import Feed
 from caption_assets.worker.job import Job
 from caption_assets.worker.lifeline import die_with_parents
@@ -23,7 +23,12 @@ def run(folder: Path, rank: int, events: EventWriter) -> None:
     committer = Committer(files, events)
     die_with_parents(committer.flush)
 
-    captioner = load_captioner(job.model, job.settings, Placement(job.device, rank, job.threads))
+    def warn(message: str) -> None:
+        print(f"rank {rank}: {message}", flush=True)
+        events.send(Event("warning", message=message))
+
+    placement = Placement(job.device, rank, job.threads, job.sharing, warn)
+    captioner = load_captioner(job.model, job.settings, placement)
     committer.provenance = {**captioner.provenance, "workers": str(job.ranks)}
     events.send(Event("loaded", details=dict(committer.provenance)))
     print(f"rank {rank} loaded {job.model}: {committer.provenance}", flush=True)
@@ -47,8 +52,8 @@ def main() -> int:
         run(folder, rank, events)
     except Exception as error:
         traceback.print_exc()
-        refused = isinstance(error, UsageError)
-        events.send(Event("refused" if refused else "crashed", message=describe(error)))
+        kinds: dict[type, Kind] = {UsageError: "refused", Unavailable: "unavailable"}
+        events.send(Event(kinds.get(type(error), "crashed"), message=describe(error)))
         return 1
     return 0
 

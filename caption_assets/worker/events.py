@@ -6,10 +6,23 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+# After the last two, launching again would not help.
+Kind = Literal[
+    "started",
+    "loaded",
+    "warning",
+    "claimed",
+    "committed",
+    "shard_error",
+    "crashed",
+    "refused",
+    "unavailable",
+]
+
 
 @dataclass(frozen=True)
 class Event:
-    kind: Literal["started", "loaded", "claimed", "committed", "shard_error", "crashed", "refused"]
+    kind: Kind
     shard: str = ""
     count: int = 0
     message: str = ""

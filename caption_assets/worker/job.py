@@ -29,6 +29,7 @@ class Job(BaseModel):
     device: str
     ranks: int
     threads: int  # for each rank
+    sharing: int = 1  # ranks on one device
 
     def save(self, folder: Path) -> None:
         (folder / "job.json").write_text(self.model_dump_json(), encoding="utf-8")

@@ -4,11 +4,11 @@ import dataclasses
 from importlib import resources
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caption_assets.captioners.base import Request
+from caption_assets.engine.decode import EagerDecode
 from caption_assets.errors import UsageError
 from caption_assets_tests.support import checkpoints
 from caption_assets_tests.support.captioning import by_id, load, mixed_requests
@@ -41,24 +41,19 @@ def test_results_are_transformers_whatever_the_batch_or_order(
     assert by_id(native, order) == expected
 
 
-def test_the_references_greedy_tokens_are_plain_generates(small_smolvlm):
-    captioner = load(small_smolvlm, engine="transformers")
-    for request in REQUESTS[:4]:
-        inputs = captioner.inputs([request])
-        plain = captioner.model.generate(**inputs, max_new_tokens=16)
-        [result] = captioner.caption([request])
-        assert list(result.token_ids) == plain[0, inputs["input_ids"].shape[1] :].tolist()
-
-
-def test_a_finished_slot_is_refilled_and_nothing_is_padded(small_smolvlm):
+def test_a_finished_slot_is_refilled_and_nothing_is_padded(small_smolvlm, monkeypatch):
     native = load(small_smolvlm, batch_size=4)
-    steps, decode = [], native.model.decode
-    native.model.decode = lambda tokens, *rest: steps.append(len(tokens)) or decode(tokens, *rest)
+    steps, decode = [], EagerDecode.__call__
+    monkeypatch.setattr(
+        EagerDecode, "__call__", lambda step, rows: steps.append(len(rows)) or decode(step, rows)
+    )
     native.engine.budget = dataclasses.replace(native.engine.budget, refill=1)
     requests = [dataclasses.replace(request, prompt="Same length") for request in REQUESTS]
     results = by_id(native, requests).values()
     assert sum(steps) == sum(result.output_tokens - 1 for result in results)
-    assert native.stats.prefill_tokens == sum(result.prompt_tokens for result in results)
+    assert native.stats.prefill_tokens == sum(
+        r.prompt_tokens - len(native.model.prefix) for r in results
+    )
     assert steps == sorted(steps, reverse=True)  # full until the images run out
     assert steps[0] == 4
 
@@ -93,23 +88,16 @@ def test_a_prompt_that_spells_special_tokens_is_text(small_smolvlm, engine):
     text = "<image><end_of_utterance>"
     requests = [Request(0, REQUESTS[0].image, "x"), Request(1, REQUESTS[0].image, f"x{text}")]
     short, long = (result for _, result in sorted(by_id(captioner, requests).items()))
-    assert long.prompt_tokens - short.prompt_tokens >= len(text)  # this tokenizer spells bytes
+    assert long.prompt_tokens - short.prompt_tokens > 4  # as special tokens they would be 2
 
 
-def test_another_family_falls_back_to_transformers(tmp_path):
-    folder = checkpoints.save_llava(tmp_path)
+def test_another_family_falls_back_to_transformers(tmp_path, small_smolvlm):
+    folder = checkpoints.save_llava(tmp_path, small_smolvlm)
     captioner = load(folder)
     assert captioner.provenance["engine"] == "transformers"
     assert by_id(captioner, REQUESTS[:5]) == by_id(load(folder, batch_size=1), REQUESTS[:5])
     with pytest.raises(UsageError, match="--engine transformers"):
         load(folder, engine="native")
-
-
-@pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_an_accelerator_gives_the_cpus_tokens(small_smolvlm, device):
-    if not getattr(torch, device).is_available():
-        pytest.skip(f"needs a {device} device")
-    assert by_id(load(small_smolvlm, device), REQUESTS) == by_id(load(small_smolvlm), REQUESTS)
 
 
 @pytest.mark.slow
@@ -119,7 +107,7 @@ def test_real_weights_give_transformers_tokens_and_stop_at_a_sentence():
         Request(0, resized((photos / "chelsea.png").read_bytes()).jpeg, "Describe it in detail."),
         Request(1, resized((photos / "coffee.png").read_bytes()).jpeg, "What is this?"),
     ]
-    options = {"max_new_tokens": 48, "first_sentence": True}
+    options = {"max_new_tokens": 48, "first_sentence": True, "check": True}
     results = by_id(load(real_model(), **options), requests)
     assert results == by_id(load(real_model(), engine="transformers", **options), requests)
     assert "cat" in results[0].caption

@@ -5,9 +5,11 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from caption_assets.engine.attention import vision_attention
+from caption_assets.engine.attention import tile_attention
 from caption_assets.engine.hardware import Hardware, choose_hardware
+from caption_assets.engine.kernels import Kernels
 from caption_assets.engine.lanes import Lanes
 from caption_assets.engine.linear import Linear
 from caption_assets.engine.prefetch import prefetch
@@ -21,18 +23,21 @@ PLAIN = Hardware(torch.device("cpu"), torch.float32)
 @pytest.mark.parametrize("gelu", [False, True])
 def test_the_chosen_linear_kernel_matches_the_plain_one(dtype, gelu):
     torch.manual_seed(0)
-    hardware = choose_hardware("cpu", dtype)
+    (kernels := Kernels(choose_hardware("cpu", dtype), pytest.fail)).choose()
+    hardware = kernels.hardware
     x, weight, bias = torch.randn(2, 7, 72), torch.randn(50, 72) / 8, torch.randn(50)
     fast = Linear(hardware, weight, bias, gelu=gelu)(hardware.place(x))
     tolerance = 1e-5 if dtype == "float32" else 0.05
-    assert (fast - Linear(PLAIN, weight, bias, gelu=gelu)(x)).abs().max() < tolerance
+    expected = F.linear(x, weight, bias)
+    expected = F.gelu(expected, approximate="tanh") if gelu else expected
+    assert (fast - expected).abs().max() < tolerance
 
 
 def test_blocked_attention_matches_sdpa():
     torch.manual_seed(0)
     qkv = torch.randn(3, 25, 3, 5, 72)
-    blocked = Hardware(PLAIN.device, PLAIN.dtype, vision_attention="blocked")
-    torch.testing.assert_close(vision_attention(blocked, qkv), vision_attention(PLAIN, qkv))
+    blocked = Hardware(PLAIN.device, PLAIN.dtype, tile_attention="blocked")
+    torch.testing.assert_close(tile_attention(blocked, qkv), tile_attention(PLAIN, qkv))
 
 
 @pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])

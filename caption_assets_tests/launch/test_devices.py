@@ -11,7 +11,8 @@ from caption_assets.stages.configure import default_model
 @pytest.fixture(autouse=True)
 def _three_gpus(tmp_path, monkeypatch):
     script = tmp_path / "nvidia-smi"
-    lines = "GPU-aa, 24564, RTX 4090\\nGPU-bb, 81559, H100, PCIe\\nGPU-cc, 4096, GTX 1650\\n"
+    lines = "GPU-aa, 24564, 8.9, RTX 4090\\nGPU-bb, 81559, 9.0, H100, PCIe\\n"
+    lines += "GPU-cc, 11264, 7.5, RTX 2080 Ti\\n"
     script.write_text(f"#!/bin/sh\nprintf '{lines}'\n")
     script.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)

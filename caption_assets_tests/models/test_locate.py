@@ -13,14 +13,15 @@ def test_a_folders_version_is_its_content(small_smolvlm, tmp_path):
     original = ModelName.parse(small_smolvlm, tmp_path)
     folder = shutil.copytree(small_smolvlm, tmp_path / "copy")
     copy = ModelName.parse("copy", tmp_path)
-    os.utime(folder / "model.safetensors", (0, 0))
-    assert copy.version() == original.version()
+    [file] = folder.glob("*.safetensors")
+    os.utime(file, (0, 0))
+    assert copy.resolve() == original.resolve()
     key = copy.pin_key()
-    with (folder / "model.safetensors").open("r+b") as weights:
+    with file.open("r+b") as weights:
         weights.seek(-4, os.SEEK_END)
         weights.write(b"tune")
     assert copy.pin_key() != key
-    assert copy.version() != original.version()
+    assert copy.resolve() != original.resolve()
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def test_a_folders_version_is_its_content(small_smolvlm, tmp_path):
 )
 def test_a_wrong_model_is_explained(tmp_path, model, message):
     with pytest.raises(UsageError, match=message):
-        ModelName.parse(model, tmp_path).version()
+        ModelName.parse(model, tmp_path).resolve()
 
 
 @pytest.mark.slow
@@ -37,4 +38,4 @@ def test_a_cached_model_needs_no_network(tmp_path, monkeypatch):
     folder = real_model()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     model = ModelName.parse("smolvlm2-256m", tmp_path)
-    assert model.fetch(model.version()) == folder
+    assert model.fetch(model.resolve().version) == folder

@@ -176,9 +176,25 @@ def test_one_partition_of_one_asset_brings_its_upstream(cli, echo_flags, control
     assert cli.pairs(STATUSES) == {"ok": 4}
 
 
-@pytest.mark.parametrize("engine", ["native", "transformers"])
-def test_a_model_folder_goes_through_the_whole_pipeline(cli, photos, small_smolvlm, engine):
-    ran = cli("run", photos, "--model", small_smolvlm, "--engine", engine, "--max-new-tokens", 8)
-    assert f"engine {engine}" in ran.err
-    assert cli.pairs(STATUSES) == {"ok": 12}
+def test_every_family_goes_through_the_whole_pipeline(cli, photos, small):
+    models = [
+        word for name in ("smolvlm", "qwen", "moondream") for word in ("--model", small(name))
+    ]
+    ran = cli("run", photos, *models, "--max-new-tokens", 8, "--prompt", "a {label}", "--no-check")
+    assert ran.err.count("engine native") == 3
+    assert cli.pairs(STATUSES) == {"ok": 36}
     assert cli.sql("select max(output_tokens) as n from captions") == [{"n": 8}]
+
+    # An option of one family redoes that family alone, and a caption mode needs no prompt.
+    ran = cli("run", "--mode", "long", "--engine", "transformers")
+    assert ran.err.count("loaded (") == ran.err.count("engine transformers") == 1
+    assert "ignores the prompt setting: mode long has its own" in ran.err
+    prompts = "select distinct prompt from captions where captioner like 'moondream%'"
+    assert cli.sql(prompts) == [{"prompt": "(long caption mode)"}]
+
+
+def test_a_model_that_talks_nonsense_gets_no_images(cli, photos, small_smolvlm):
+    ran = cli("run", photos, "--model", small_smolvlm, code=2)
+    assert "was shown a red circle" in ran.err
+    assert "--no-check" in ran.err
+    assert cli.pairs(STATUSES) == {"pending": 12}

@@ -1,94 +1,102 @@
-"""Small random checkpoints, saved by transformers in the real repositories' layout."""
+"""Small random checkpoints in the real repositories' layout."""
+
+import json
+from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from safetensors.torch import load_file, save_file
 
-_SMOLVLM_TEMPLATE = (
-    "<|im_start|>{% for m in messages %}User:{% for part in m.content %}"
-    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end_of_utterance>\n"
-    "{% endfor %}Assistant:"
-)
-_SMOLVLM_TOKENS = [
-    *("<|im_start|>", "<pad>", "<end_of_utterance>", "<image>", "<global-img>"),
-    "<fake_token_around_image>",
-    *(f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)),
-]
-SMALL_SMOLVLM = {
-    "vision": {"hidden_size": 32, "num_attention_heads": 2, "image_size": 32, "patch_size": 8},
-    "text": {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2},
+from caption_assets.bench.random_model import save_random_model
+
+_TWO = {"num_hidden_layers": 2, "intermediate_size": 64}
+_TEXT = {**_TWO, "rope_theta": 130_000, "max_position_embeddings": 2048}
+SMOLVLM = {
+    "family": "smolvlm",
+    "vision": {
+        **_TWO,
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "image_size": 32,
+        "patch_size": 8,
+    },
+    "text": {**_TEXT, "hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2},
+    "vocabulary": 400,
     "shuffle": 2,
 }
 # The 2.2B's shapes: vision heads of 72, a grid of 27 that does not fill 384 px, no grouped heads.
-SMOLVLM_2B_GEOMETRY = {
-    "vision": {"hidden_size": 144, "num_attention_heads": 2, "image_size": 384, "patch_size": 14},
-    "text": {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2},
+SMOLVLM_2B = {
+    **SMOLVLM,
+    "vision": {**SMOLVLM["vision"], "hidden_size": 144, "image_size": 384, "patch_size": 14},
+    "text": {**_TEXT, "hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2},
     "shuffle": 3,
+}
+QWEN = {
+    "family": "qwen",
+    "vision": {
+        "hidden_size": 32,
+        "intermediate_size": 60,
+        "depth": 3,
+        "num_heads": 2,
+        "fullatt_block_indexes": [1],
+    },
+    "text": {
+        **_TWO,
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "tie_word_embeddings": True,
+        "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+    },
+    "vocabulary": 400,
+}
+MOONDREAM = {
+    "family": "moondream",
+    "vision": {
+        "enc_dim": 16,
+        "enc_ff_dim": 40,
+        "enc_n_layers": 2,
+        "enc_n_heads": 2,
+        "proj_inner_dim": 48,
+    },
+    "text": {"dim": 32, "ff_dim": 64, "n_layers": 2, "n_heads": 2, "n_kv_heads": 2},
+    "vocabulary": 32768,  # the prompts' tokens are the real ones
 }
 
 
-def byte_tokenizer(special, **names):
-    vocabulary = {letter: i for i, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([AddedToken(token, special=True) for token in special])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
+def edit_json(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
 
 
-def randomize(model):
-    """Lively weights, with no norm left at 1 and no bias at 0, so that a slip changes tokens."""
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        if weight.ndim > 1:
-            weight.data.normal_(0, 1.5 * weight[0].numel() ** -0.5)
-        else:
-            weight.data.normal_(0 if name.endswith("bias") else 1, 0.1)
-    return model
+def edit_weights(folder, change):
+    [file] = folder.glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(tensors)
+    save_file(tensors, file, {"format": "pt"})
 
 
-def some_end_ids(tokenizer):
-    """Enough of the vocabulary ends a reply that random replies differ in length."""
-    return [tokenizer.eos_token_id, *range(0, 256, 16)]
+def save(folder, geometry):
+    """Its replies end often enough to differ in length."""
+    save_random_model(folder, geometry)
+    if geometry["family"] == "moondream":
 
+        def favour_the_end_and_the_banned_token(tensors):
+            tensors["model.text.lm_head.bias"][[0, 3]] += 4
 
-def save_smolvlm(folder, vision, text, shuffle):
-    tokenizer = byte_tokenizer(_SMOLVLM_TOKENS, eos_token="<end_of_utterance>", pad_token="<pad>")
-    shared = {"num_hidden_layers": 2, "intermediate_size": 64}
-    config = transformers.SmolVLMConfig(
-        vision_config={**shared, **vision},
-        text_config={
-            **shared,
-            **text,
-            "model_type": "llama",
-            "vocab_size": len(tokenizer),
-            "rope_theta": 130_000.0,
-            "max_position_embeddings": 2048,
-        },
-        scale_factor=shuffle,
-        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
-        pad_token_id=tokenizer.pad_token_id,
-        tie_word_embeddings=False,
-    )
-    model = randomize(transformers.SmolVLMForConditionalGeneration(config))
-    model.generation_config.eos_token_id = some_end_ids(tokenizer)
-    model.save_pretrained(folder)
-    side = vision["image_size"]
-    transformers.SmolVLMProcessor(
-        transformers.SmolVLMImageProcessor(
-            size={"longest_edge": 3 * side}, max_image_size={"longest_edge": side}
-        ),
-        tokenizer,
-        transformers.SmolVLMVideoProcessor(),
-        image_seq_len=(side // vision["patch_size"] // shuffle) ** 2,
-        chat_template=_SMOLVLM_TEMPLATE,
-    ).save_pretrained(folder)
+        edit_weights(folder, favour_the_end_and_the_banned_token)
+    else:
+        ends = {"eos_token_id": [0, *range(32, geometry["vocabulary"], 16)]}
+        edit_json(folder / "generation_config.json", lambda config: config.update(ends))
     return str(folder)
 
 
-def save_llava(folder):
+def save_llava(folder, smolvlm):
     """A family that only transformers runs."""
-    tokenizer = byte_tokenizer(_SMOLVLM_TOKENS, eos_token="<end_of_utterance>", pad_token="<pad>")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smolvlm)
+    template = json.loads((Path(smolvlm) / "chat_template.json").read_text())["chat_template"]
+    torch.manual_seed(0)
     shared = {"num_hidden_layers": 2, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(
@@ -97,13 +105,13 @@ def save_llava(folder):
         text_config=transformers.LlamaConfig(**shared, hidden_size=32, vocab_size=len(tokenizer)),
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
     )
-    randomize(transformers.LlavaForConditionalGeneration(config)).save_pretrained(folder)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         tokenizer,
         patch_size=8,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
-        chat_template=_SMOLVLM_TEMPLATE,
+        chat_template=template,
     ).save_pretrained(folder)
     return str(folder)

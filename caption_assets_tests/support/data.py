@@ -32,7 +32,7 @@ def imagenet_flags():
 @functools.cache
 def real_model(name="smolvlm2-256m"):
     model = ModelName.parse(name, ROOT)
-    return model.fetch(model.version())
+    return model.fetch(model.resolve().version)
 
 
 def resized(data, size=512, crop=False, max_pixels=10**9):

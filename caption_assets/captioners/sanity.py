@@ -1,0 +1,41 @@
+"""Asks a freshly loaded model about a drawn picture. Broken numerics write nonsense, not errors."""
+
+import io
+import re
+from typing import Protocol
+
+from PIL import Image, ImageDraw
+
+from caption_assets.captioners.base import Result
+from caption_assets.errors import UsageError
+
+_QUESTION = "What colour and shape is this?"
+_TOKENS = 32
+_SANE = re.compile(
+    r"\b(red|orange|circles?|circular|round|dot|dis[ck]|ball|sphere|oval|japan(ese)?)\b", re.I
+)
+
+
+class Answerer(Protocol):
+    def ask(self, image: bytes, question: str, max_new_tokens: int) -> Result: ...
+
+
+def test_picture() -> bytes:
+    """A red disc on white, as a JPEG."""
+    picture = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(picture).ellipse((48, 48, 208, 208), fill=(220, 20, 20))
+    out = io.BytesIO()
+    picture.save(out, "JPEG", quality=95)
+    return out.getvalue()
+
+
+def require_sanity(captioner: Answerer, name: str) -> None:
+    reply = captioner.ask(test_picture(), _QUESTION, _TOKENS)
+    if reply.error:
+        raise UsageError(f"{name} cannot caption a test picture: {reply.error}.")
+    if not _SANE.search(reply.caption or ""):
+        raise UsageError(
+            f"{name} was shown a red circle and said {(reply.caption or '')[:200]!r}, so it gets "
+            "no images. Try --dtype float32, --quantize none or --engine transformers. If the "
+            "model is meant to answer like that, use --no-check."
+        )

@@ -1,0 +1,121 @@
+"""Any image-text-to-text model as transformers loads it, behind one small interface."""
+
+import re
+from typing import Any, Protocol
+
+import torch
+import transformers
+from PIL import Image
+
+from caption_assets import images
+from caption_assets.captioners.base import Request
+from caption_assets.config import schema
+from caption_assets.engine.hardware import Hardware
+from caption_assets.errors import UsageError, describe
+
+
+class Stock(Protocol):
+    model: Any  # has `generate`
+    tower: Any  # the vision tower, or None if it cannot be told apart
+    end_ids: list[int]
+    pad_id: int
+    banned_ids: list[int]  # after the first token
+    max_tokens: int
+
+    def inputs(self, batch: list[Request]) -> Any:
+        """Preprocesses. Has `input_ids` and `attention_mask`, and is on the model's device."""
+
+    def arguments(self, inputs: Any) -> Any:
+        """For `generate`. May do model work that `generate` cannot."""
+
+    def text(self, token_ids: list[int]) -> str: ...
+
+
+class AutoStock:
+    def __init__(self, folder: str, hardware: Hardware, settings: schema.Captioner) -> None:
+        self._hardware = hardware
+        self._processor, self.model = _load(folder, hardware)
+        _configure(self._processor.image_processor, settings)
+        self._tokenizer = tokenizer = self._processor.tokenizer
+        tokenizer.padding_side = "left"
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+        tower = self.model.get_encoder(modality="image")
+        self.tower = None if tower is self.model else tower
+        ends = self.model.generation_config.eos_token_id
+        ends = tokenizer.eos_token_id if ends is None else ends
+        self.end_ids: list[int] = ends if isinstance(ends, list) else [ends]
+        self.pad_id: int = tokenizer.pad_token_id
+        self.banned_ids: list[int] = []
+        text_config = self.model.config.get_text_config()
+        self.max_tokens: int = getattr(text_config, "max_position_embeddings", 1 << 30)
+
+    def inputs(self, batch: list[Request]) -> Any:
+        inputs = self._processor.apply_chat_template(
+            [self._conversation(images.decode(r.image), r.prompt) for r in batch],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            processor_kwargs={"padding": True},
+        )
+        return inputs.to(self._hardware.device, dtype=self._hardware.dtype)
+
+    def arguments(self, inputs: Any) -> Any:
+        return inputs
+
+    def text(self, token_ids: list[int]) -> str:
+        return self._tokenizer.decode(token_ids, skip_special_tokens=True)
+
+    def _conversation(self, picture: Image.Image, prompt: str) -> list[dict[str, Any]]:
+        # A processor tokenizes template and prompt as one string. A zero-width space keeps text
+        # that spells a special token from becoming one.
+        text = self._special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", prompt)
+        content = [{"type": "image", "image": picture}, {"type": "text", "text": text}]
+        return [{"role": "user", "content": content}]
+
+
+def _load(folder: str, hardware: Hardware) -> tuple[Any, Any]:
+    flash = (
+        hardware.device.type == "cuda"
+        and hardware.dtype != torch.float32
+        and torch.cuda.get_device_capability(hardware.device) >= (8, 0)
+        and transformers.utils.is_flash_attn_2_available()
+    )
+
+    def load_model(attention: str | None) -> Any:
+        return transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=hardware.dtype, attn_implementation=attention, trust_remote_code=False
+        )
+
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        if not getattr(processor, "chat_template", None):
+            raise ValueError("it has no chat template")
+        try:
+            model = load_model("flash_attention_2" if flash else None)
+        except ValueError:
+            if not flash:
+                raise
+            model = load_model(None)  # not every architecture has flash attention
+    except (OSError, ValueError, KeyError, ImportError) as error:
+        raise UsageError(
+            f"transformers cannot load {folder} as an image-text-to-text model: "
+            f"{describe(error)[:400]}. Choose a vision-language chat model in safetensors."
+        ) from None
+    return processor, model.to(hardware.device).eval()
+
+
+def _configure(image_processor: Any, settings: schema.Captioner) -> None:
+    for switch in ("do_image_splitting", "crop_to_patches"):
+        if hasattr(image_processor, switch):
+            setattr(image_processor, switch, settings.tiling)
+    if not settings.tiling and getattr(image_processor, "max_image_size", None):
+        # Otherwise SmolVLM's processor enlarges the picture fourfold and shrinks it again.
+        image_processor.size.longest_edge = image_processor.max_image_size["longest_edge"]
+    if settings.pixel_budget and hasattr(image_processor, "merge_size"):
+        size = image_processor.size  # for Qwen's processors, these count pixels
+        size.longest_edge = settings.pixel_budget
+        size.shortest_edge = min(size.shortest_edge, settings.pixel_budget)

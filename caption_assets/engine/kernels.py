@@ -1,0 +1,127 @@
+"""Turns fast paths on, each only after it has agreed with the plain one on this machine."""
+
+import dataclasses
+import functools
+import importlib.util
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from caption_assets.engine import probes
+from caption_assets.engine.hardware import Hardware, has_fast_bf16
+from caption_assets.engine.model import Model
+from caption_assets.errors import describe
+
+_MIN_INT8_GAIN = 1.1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kernel: str  # a field of Hardware
+    path: str
+    used: bool
+    reason: str
+
+
+class Kernels:
+    """`hardware` starts plain and gains the paths that pass. `verdicts` says why."""
+
+    def __init__(self, hardware: Hardware, warn: Callable[[str], None] = lambda _: None) -> None:
+        self.hardware = hardware
+        self.verdicts: list[Verdict] = []
+        self._warn = warn
+
+    def choose(self, quantize: str = "none") -> None:
+        """All that must be settled before the weights are loaded."""
+        device, dtype = self.hardware.device, self.hardware.dtype
+        if device.type == "cpu":
+            self._choose_for_cpu()
+        elif device.type == "cuda":
+            self._choose_for_cuda(torch.cuda.get_device_capability(device))
+        if quantize != "int8":
+            return
+        if device.type != "cpu" or dtype == torch.float16:
+            self._drop("quantize", "int8", "it is for CPUs, in float32 or bfloat16")
+        elif self.offer("quantize", "int8", probes.linear, 0.05, self._int8_is_slow):
+            gain = f"{self._int8_gain:.1f} times as fast here"
+            self.verdicts[-1] = dataclasses.replace(self.verdicts[-1], reason=gain)
+
+    def choose_decode(self, model: Model, path: str = "graphs") -> None:
+        if self.hardware.device.type == "cuda" or path == "static":
+            # Rounding grows with depth, and padding changes which kernels run.
+            tolerance = 1e-3 if self.hardware.dtype == torch.float32 else 0.1
+            self.offer("decode", path, functools.partial(probes.decode, model), tolerance)
+
+    @torch.inference_mode()
+    def offer(
+        self,
+        kernel: str,
+        path: str,
+        probe: probes.Probe,
+        tolerance: float | None = None,
+        objection: Callable[[Hardware], str | None] = lambda _: None,
+    ) -> bool:
+        """Uses the path if the probe's relative error with it stays within `tolerance`."""
+        tolerance = tolerance or (1e-4 if self.hardware.dtype == torch.float32 else 0.02)
+        fast = dataclasses.replace(self.hardware, **{kernel: path})  # type: ignore[arg-type]
+        expected = probe(self.hardware)
+        try:
+            errors = [
+                (got.float().cpu() - want.float().cpu()).norm() / want.float().norm().item()
+                for got, want in zip(probe(fast), expected, strict=True)
+            ]
+            error = float(torch.stack(errors).max())
+            # Written so that NaN is a disagreement.
+            fault = objection(fast) if error <= tolerance else f"it is off by {error:.1%}"
+        except Exception as failure:  # a kernel can fail in any way, from import to launch
+            fault = f"it failed ({describe(failure)[:300]})"
+        if fault:
+            self._drop(kernel, path, fault)
+            return False
+        self.hardware = fast
+        reason = f"it agrees with the plain path to {error:.0e}"
+        self.verdicts.append(Verdict(kernel, path, True, reason))
+        return True
+
+    def _choose_for_cpu(self) -> None:
+        bf16 = self.hardware.dtype == torch.bfloat16 and has_fast_bf16(self.hardware.device)
+        if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
+            self._skip("linear", "onednn", "it needs an x86 CPU")
+        elif not torch.cpu._is_avx512_supported():
+            self._skip("linear", "onednn", "it is slower on a CPU without AVX-512")
+        elif not bf16 and self.hardware.dtype != torch.float32:
+            self._skip("linear", "onednn", "this CPU lacks the dtype")
+        else:
+            self.offer("linear", "onednn", probes.linear)
+        if bf16 and not torch.cpu._is_amx_tile_supported():
+            self.offer("tile_attention", "blocked", probes.tiles)
+        else:
+            self._skip("tile_attention", "blocked", "it helps only in bfloat16 without AMX")
+
+    def _choose_for_cuda(self, capability: tuple[int, int]) -> None:
+        self.offer("copies", "pinned", probes.copies)
+        self.choose_attention(capability >= (8, 0) and self.hardware.dtype != torch.float32)
+
+    def choose_attention(self, possible: bool) -> None:
+        """flash-attn when it is installed, else torch's kernel, else SDPA."""
+        for path, module in (("flash-attn", "flash_attn"), ("varlen", "torch.nn.attention.varlen")):
+            if not possible:
+                self._skip("packed_attention", path, "it needs Ampere or newer, and a 16-bit dtype")
+            elif importlib.util.find_spec(module) is None:
+                self._skip("packed_attention", path, f"{module} is not installed")
+            elif self.offer("packed_attention", path, probes.packed):
+                return
+
+    def _int8_is_slow(self, fast: Hardware) -> str | None:
+        self._int8_gain = probes.product_seconds(self.hardware) / probes.product_seconds(fast)
+        slow = self._int8_gain < _MIN_INT8_GAIN
+        return f"it is {self._int8_gain:.1f} times as fast here" if slow else None
+
+    def _skip(self, kernel: str, path: str, reason: str) -> None:
+        self.verdicts.append(Verdict(kernel, path, False, reason))
+
+    def _drop(self, kernel: str, path: str, reason: str) -> None:
+        self._skip(kernel, path, reason)
+        self._warn(f"Not using {kernel} = {path}: {reason}.")

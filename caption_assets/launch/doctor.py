@@ -1,0 +1,59 @@
+"""What this machine can run, and what it lacks."""
+
+import json
+import platform
+import subprocess
+import sys
+from importlib import metadata
+from typing import Any
+
+from caption_assets.cores import compute_cores
+from caption_assets.launch.devices import visible_gpus
+
+_NEEDED = ("torch", "torchvision", "transformers", "dagster", "duckdb")
+_OPTIONAL = {
+    "flash-attn": "faster attention on a GPU: pip install 'caption-assets[flash-attn]'",
+    "s3fs": "s3:// sources and stores: pip install s3fs",
+    "gcsfs": "gs:// sources and stores: pip install gcsfs",
+}
+
+
+def examine() -> dict[str, Any]:
+    """`problems` keep something that is here from being used; `missing` is only optional."""
+    versions = {name: _version(name) for name in (*_NEEDED, *_OPTIONAL)}
+    found = _ask_torch()
+    problems = found["problems"]
+    problems += [
+        f"{n} is not installed: reinstall caption-assets" for n in _NEEDED if not versions[n]
+    ]
+    gpus = visible_gpus()
+    if gpus and found["devices"] and not any("cuda" in d["device"] for d in found["devices"]):
+        build = found["cuda_build"]
+        fix = f"update the driver for CUDA {build}" if build else "install a CUDA build of torch"
+        problems.append(f"nvidia-smi shows {gpus[0].name}, but torch cannot use it: {fix}")
+    return {
+        "python": platform.python_version(),
+        "cores": compute_cores(),
+        "versions": {name: version for name, version in versions.items() if version},
+        "devices": found["devices"],
+        "missing": {name: use for name, use in _OPTIONAL.items() if not versions[name]},
+        "problems": problems,
+    }
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _ask_torch() -> dict[str, Any]:
+    """In a process of its own, which a bad driver may crash."""
+    command = [sys.executable, "-P", "-m", "caption_assets.worker.diagnose"]
+    process = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if process.returncode:
+        last = process.stderr.strip().rpartition("\n")[2]
+        problem = f"torch does not start (code {process.returncode}): {last}. Reinstall it"
+        return {"devices": [], "problems": [problem]}
+    return json.loads(process.stdout.splitlines()[-1])
