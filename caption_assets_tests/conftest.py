@@ -1,5 +1,6 @@
 import functools
 import os
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,7 @@ from caption_assets_tests.support import fakes
 from caption_assets_tests.support.commands import Cli
 from caption_assets_tests.support.data import ROOT
 from caption_assets_tests.support.pictures import write_photos
+from caption_assets_tests.support.server import ChatServer
 
 settings.register_profile(
     "seeded",
@@ -25,6 +27,7 @@ settings.load_profile("seeded")
 def _environment(monkeypatch):
     monkeypatch.delenv(PROJECT_VARIABLE, raising=False)
     monkeypatch.delenv("DAGSTER_HOME", raising=False)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # workers import the fakes
 
 
@@ -38,6 +41,19 @@ def control(tmp_path, monkeypatch):
     (folder := tmp_path / "control").mkdir()
     monkeypatch.setenv(fakes.VARIABLE, str(folder))
     return fakes.Control(folder)
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def server():
+    with ChatServer() as running:
+        yield running
+        running.shutdown()
 
 
 @pytest.fixture

@@ -155,7 +155,8 @@ def _random_model(name: str, folder: Path, texts: list[str]) -> str:
     if process.returncode:
         last = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ChildProcessError(
-            f"Cannot write random weights in {folder}: {last}. They need up to 8 GB; TMPDIR moves them."
+            f"Cannot write random weights in {folder}: {last}. "
+            "They need up to 8 GB; TMPDIR moves them."
         )
     return str(folder / "model")
 

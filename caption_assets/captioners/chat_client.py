@@ -71,7 +71,7 @@ class ChatClient:
         """Text from the server as valid UTF-8, without the key, which some servers repeat."""
         if len(self._key) >= 8:  # a shorter one, such as EMPTY, is a placeholder and a word
             text = text.replace(self._key, "[key]").replace(json.dumps(self._key)[1:-1], "[key]")
-        return text.encode(errors="replace").decode()
+        return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
 
     def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
         try:

@@ -96,7 +96,8 @@ class EndpointCaptioner:
         self._reached |= fault.reached
         if not self._reached and attempt >= min(2, self._settings.max_retries):
             raise Unavailable(
-                f"Cannot reach {self._client.url} ({fault}). Start the server, or correct --endpoint."
+                f"Cannot reach {self._client.url} ({fault}). "
+                "Start the server, or correct --endpoint."
             )
         if fault.wait is not None:
             self._resume_at = max(self._resume_at, time.monotonic() + fault.wait)

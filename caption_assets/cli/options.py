@@ -39,7 +39,8 @@ Models = Annotated[
         "--model",
         metavar="MODEL",
         help="A preset (smolvlm2-256m, smolvlm2-500m, smolvlm2-2.2b, qwen2.5-vl-3b, "
-        "moondream2), Hub id or folder, or an endpoint's name for it. Repeat it for several. Replaces the project's list.",
+        "moondream2), Hub id or folder, or an endpoint's name for it. Repeat it for several. "
+        "Replaces the project's list.",
     ),
 ]
 Prompt = Annotated[

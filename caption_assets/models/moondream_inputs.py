@@ -51,7 +51,7 @@ class MoondreamInputs:
         return self._tokenizer.decode([id for id in token_ids if id != EDGE_ID])
 
     def _cut(self, pixels: Tensor) -> tuple[Tensor, tuple[int, int]]:
-        """The whole picture, then its crops. A single crop would equal the whole, and is left out."""
+        """The whole picture, then its crops. A lone crop would equal it, and is left out."""
         side = self.vision["crop_size"]
         margins = 2 * self.vision["overlap_margin"] * self.vision["enc_patch_size"]
         stride = side - margins

@@ -73,7 +73,7 @@ def draft(folder: Path, flags: Flags) -> Draft:
 
 
 def _served_model(flags: Flags, before: Project | None) -> list[str]:
-    """For --endpoint with no --model: none if the served captioners only move, else the server's."""
+    """For --endpoint with no --model: none if served captioners only move, else the server's."""
     from caption_assets.captioners.chat_client import ChatClient
 
     captioners = before.config.captioners if before else []

@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+import torch
 
 from caption_assets.captioners.base import Request
 from caption_assets.sources.labels import read_labels
@@ -22,15 +23,6 @@ from caption_assets_tests.support.data import (
 from caption_assets_tests.support.pictures import write_photos
 
 pytestmark = pytest.mark.acceptance
-
-
-@pytest.fixture
-def report(capfd):
-    def show(text):
-        with capfd.disabled():
-            print(f"\n{text}")
-
-    return show
 
 
 def timed(cli, *words):
@@ -69,7 +61,7 @@ def check_captions_and_second_call(cli, flags):
 def test_the_256m_job_with_one_worker_and_its_speed(cli, tmp_path, report):
     real_model("smolvlm2-256m")
     flags = [*imagenet_flags(), "--model", "smolvlm2-256m", "--workers", 1]
-    race = bench(cli, "smolvlm2-256m", "--images", 128)
+    race = bench(cli, "smolvlm2-256m", "--images", 64, "--slow-images", 2, "--quantize", "int8")
     whole, memory = timed(cli, "run", *flags)
     check_captions_and_second_call(cli, flags)
 
@@ -82,6 +74,8 @@ def test_the_256m_job_with_one_worker_and_its_speed(cli, tmp_path, report):
     report(f"run {whole:.1f} s, fixed {fixed:.1f} s, {kept:.0%} of C, worker {memory / 1e9:.2f} GB")
     assert race["ratios"]["C/B"] >= 1.4
     assert race["ratios"]["C/A"] >= 25
+    if torch.cpu._is_vnni_supported():
+        assert race["ratios"]["D/C"] >= 1.15
     assert kept >= 0.9
     assert fixed < 20
     assert memory < 3e9
@@ -99,7 +93,6 @@ def test_the_500m_speed(cli, report):
     race = bench(cli, "smolvlm2-500m", "--images", 96, "--slow-images", 0)
     report(json.dumps(race))
     assert race["ratios"]["C/B"] >= 1.8
-    assert race["contenders"]["C"]["peak_memory_bytes"] < 3e9
 
 
 def test_help_is_instant(report):

@@ -1,6 +1,5 @@
 import csv
 import io
-import json
 import os
 import pty
 import subprocess
@@ -109,19 +108,3 @@ def test_a_terminal_gets_a_bar_with_rate_and_eta(cli, echo_flags, control):
     assert "\u2501" in screen.decode()
     assert b"images/s, ETA 0:00:0" in screen
     assert b"Next: caption-assets sql" in screen
-
-
-@pytest.mark.slow
-def test_bench_races_three_contenders_and_saves_nothing(cli, photos, small_smolvlm):
-    flags = ["--model", small_smolvlm, "--dtype", "float32", "--max-new-tokens", 12]
-    ran = cli("bench", photos, *flags, "--prompt", "a {label}", "--images", 8, "--json")
-    [race] = json.loads(ran.out)
-    a, b, c = race["contenders"].values()
-    assert [a["images"], b["images"], c["images"]] == [3, 8, 8]
-    assert a["prompt_tokens"] > b["prompt_tokens"] == c["prompt_tokens"]
-    assert b["captions"] == c["captions"]
-    assert b["idle_share"] > c["idle_share"] == 0
-    assert all(m["phase_seconds"]["vision"] > 0 for m in (a, b, c))
-    assert race["ratios"]["C/B"] == pytest.approx(c["images_per_second"] / b["images_per_second"])
-    assert "C/B = " in cli("bench", photos, *flags, "--images", 2, "--slow-images", 0).out
-    assert not cli.project.exists()

@@ -14,7 +14,8 @@ def apply(tmp_path, photos):
     folder = tmp_path / "project"
 
     def apply(**arguments):
-        project, changes = configure(folder, Flags.pick(arguments), pin_models=False)
+        changes = []
+        project = configure(folder, Flags.pick(arguments), changes.append, pin_models=False)
         assert Project.open(folder) == project
         return project, changes
 

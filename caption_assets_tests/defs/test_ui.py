@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -20,12 +19,6 @@ BACKFILL = """mutation { launchPartitionBackfill(backfillParams: {
     partitionNames: ["000000", "000001", "000002"],
     assetSelection: [{path: ["captions", "shout"]}, {path: ["merged_captions"]}]
 }) { __typename } }"""
-
-
-@pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import pytest
 from caption_assets.errors import UsageError
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.files import DamagedFile, Files
-from caption_assets.store.store import Store
+from caption_assets.store.store import Pin, Store
 
 TABLE = pa.table({"n": list(range(1000))})
 
@@ -67,7 +67,8 @@ def test_chunks_fold_into_one_row_for_each_image(files):
 def test_a_model_is_pinned_once(files):
     store = Store(files.url)
     assert store.pinned("model") is None
-    assert [store.pin("model", "old"), store.pin("model", "new")] == ["old", "old"]
+    old, new = Pin("old", "smolvlm"), Pin("new", None)
+    assert [store.pin("model", old), store.pin("model", new), store.pinned("model")] == [old] * 3
 
 
 def test_a_newer_format_is_refused(files):

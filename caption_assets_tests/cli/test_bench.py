@@ -1,0 +1,74 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from caption_assets_tests.support.commands import COMMAND
+
+FLAGS = ["--dtype", "float32", "--max-new-tokens", 12, "--prompt", "a {label}"]
+
+
+@pytest.mark.slow
+def test_it_races_all_contenders_and_saves_nothing(cli, photos, small_smolvlm, server):
+    flags = [*FLAGS, "--model", small_smolvlm, "--endpoint", server.url, "--quantize", "int8"]
+    [race] = json.loads(cli("bench", photos, *flags, "--images", 14, "--json").out)
+    a, b, c, d, e = race["contenders"].values()
+    assert [m["images"] for m in (a, b, c, d, e)] == [3, 14, 14, 14, 14]
+    assert a["prompt_tokens"] > b["prompt_tokens"] == c["prompt_tokens"]
+    assert b["captions"] == c["captions"]
+    assert b["idle_share"] > c["idle_share"] == 0
+    assert all(m["phase_seconds"]["vision"] > 0 for m in (a, b, c))
+    assert race["ratios"]["C/B"] == pytest.approx(c["images_per_second"] / b["images_per_second"])
+    assert d["provenance"]["quantize"] == "int8" or d["warnings"]
+    assert e["captions"][0].startswith("Seen: a ")
+    assert server.calls[0]["body"]["model"] == "served"
+    assert not cli.project.exists()
+
+
+@pytest.mark.slow
+def test_it_sweeps(cli, photos, small):
+    sweeps = [f"--sweep={text}" for text in ("batch-size=2", "loader-workers=2", "gpus=2")]
+    flags = [*FLAGS, "--model", small("moondream"), "--images", 3, "--slow-images", 0]
+    out = cli("bench", photos, *flags, "--device", "cpu", *sweeps).out
+    rows = [line.split()[:3] for line in out.splitlines() if line.startswith(("B ", "C "))]
+    assert rows == [
+        ["B", "batch-size", "2"],
+        ["C", "batch-size", "2"],
+        ["C", "loader-workers", "2"],
+        ["C", "gpus", "2"],
+    ]
+    assert "best C/best B = " in out
+
+
+@pytest.mark.slow
+def test_random_weights_need_no_download_source_or_pipeline(tmp_path):
+    for name in ("dagster", "duckdb", "datasets"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError('only the model stack is here')")
+    flags = ["--model", "smolvlm2-256m", "--random-weights", "--images", "1", "--slow-images", "0"]
+    hub = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    ran = subprocess.run(
+        [*COMMAND, "bench", *flags, "--json"],
+        env={**os.environ, **hub, "PYTHONPATH": str(tmp_path)},
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=sys.stderr,
+        check=True,
+    )
+    [race] = json.loads(ran.stdout)
+    assert [m["output_tokens"] for m in race["contenders"].values()] == [25, 25]
+    assert race["contenders"]["C"]["flops_per_image"] == pytest.approx(240e9, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--sweep", "batch=4"], "batch-size=16,64"),
+        (["--sweep", "gpus=0"], "Cannot sweep"),
+        (["--model", "owner/name", "--random-weights"], "needs a preset"),
+        (["--endpoint", "localhost:8000"], "base URL"),
+    ],
+)
+def test_a_wrong_call_is_explained(cli, photos, words, message):
+    assert message in cli("bench", photos, *words, code=2).err

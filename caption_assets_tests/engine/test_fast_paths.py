@@ -1,0 +1,136 @@
+"""The checks at load, and the parts of the GPU path that a CPU can run."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from caption_assets.config.schema import Captioner
+from caption_assets.engine import decode, linear, probes
+from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels import Kernels
+from caption_assets.engine.kv_cache import KVCache
+from caption_assets.models import pixels
+from caption_assets.models.catalog import family as family_of
+from caption_assets.models.checkpoint import Checkpoint
+from caption_assets_tests.support.captioning import by_id, first_logits, load, mixed_requests
+from caption_assets_tests.support.pictures import picture
+
+PLAIN = Hardware(torch.device("cpu"), torch.float32)
+FAMILIES = ["smolvlm", "qwen", "moondream"]
+
+
+@pytest.fixture
+def static(monkeypatch):
+    """Offers the fixed-buffer step wherever a GPU would be offered graphs."""
+    choose = Kernels.choose_decode
+    return lambda: monkeypatch.setattr(
+        Kernels, "choose_decode", lambda kernels, model: choose(kernels, model, "static")
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fixed_buffers_give_the_same_tokens(small, static, family):
+    requests = mixed_requests(14)
+    expected = by_id(load(small(family), max_new_tokens=70), requests)
+    static()
+    native = load(small(family), max_new_tokens=70, batch_size=7)
+    assert native.provenance["decode"] == "static"
+    assert by_id(native, requests) == expected
+    assert native.stats.idle_rows > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_captured_step_never_reads_the_device(small, family):
+    """On the meta device, whatever needs a tensor's values raises, as in a capture."""
+    meta, folder = (
+        Hardware(torch.device("meta"), torch.bfloat16, decode="static"),
+        Path(small(family)),
+    )
+    model = family_of(folder)(Checkpoint(folder), meta, Captioner(name="x", model="x"))
+    step = decode.StaticDecode(model, KVCache(meta, model.decoder.cache_shape, 8, 128))
+    assert step([(5, 70, 70)] * 3).shape == (3, model.footprint.vocabulary)
+
+
+def test_a_step_that_keeps_its_first_inputs_is_dropped(small, static, monkeypatch):
+    expected = by_id(load(small("qwen")), mixed_requests(4))
+    fill, filled = decode.StaticDecode._fill, set()
+
+    def stale(step, *shape):
+        if shape not in filled:
+            filled.add(shape)
+            fill(step, *shape)
+
+    monkeypatch.setattr(decode.StaticDecode, "_fill", stale)
+    static()
+    native = load(small("qwen"), warn=(warnings := []).append)
+    assert "decode = static: it is off by" in warnings[0]
+    assert by_id(native, mixed_requests(4)) == expected
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (lambda *_: lambda x: 1 // 0, "it failed (ZeroDivisionError"),
+        (lambda *args: lambda x: linear._plain(*args)(x) * 1.01, "off by 1.0%"),
+        (lambda *args: lambda x: linear._plain(*args)(x) * math.nan, "off by nan%"),
+    ],
+)
+def test_a_bad_kernel_is_dropped_with_a_warning(monkeypatch, kernel, reason):
+    monkeypatch.setattr(linear, "_onednn", kernel)
+    kernels = Kernels(PLAIN, (warnings := []).append)
+    assert not kernels.offer("linear", "onednn", probes.linear)
+    assert kernels.hardware == PLAIN
+    assert reason in warnings[0]
+
+
+@pytest.fixture
+def int8_seconds(monkeypatch):
+    if not Kernels(PLAIN).offer("quantize", "int8", probes.linear, 1.0):
+        pytest.skip("needs a CPU with int8 kernels")
+    return lambda seconds: monkeypatch.setattr(
+        probes, "product_seconds", lambda hardware: seconds if hardware.quantize == "int8" else 1
+    )
+
+
+def test_int8_is_kept_only_where_it_is_faster(small_smolvlm, int8_seconds):
+    int8_seconds(1.25)
+    native = load(small_smolvlm, quantize="int8", warn=(warnings := []).append)
+    assert native.provenance["quantize"] == "none"
+    assert warnings == ["Not using quantize = int8: it is 0.8 times as fast here."]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_int8_stays_close_to_float32(small, int8_seconds, family):
+    int8_seconds(0.5)
+    requests = mixed_requests(3)
+    expected = first_logits(load(small(family)), requests)
+    error = first_logits(load(small(family), quantize="int8"), requests) - expected
+    assert 1e-4 < error.norm() / expected.norm() < 0.15
+
+
+def test_int8_neither_overflows_nor_mixes_rows(int8_seconds):
+    layer = linear.Linear(dataclasses.replace(PLAIN, quantize="int8"), torch.ones(16, 256))
+    x = torch.tensor([[1e4], [-1e-3], [0.0]]).expand(3, 256)
+    torch.testing.assert_close(layer(x), (256 * x)[:, :16], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("method", [Image.Resampling.LANCZOS, Image.Resampling.BICUBIC])
+@pytest.mark.parametrize("size", [(384, 384), (40, 17), (130, 300)])
+def test_resizing_by_products_is_pillows(method, size):
+    original = picture(size=(130, 90))
+    got = pixels.resample_by_products(pixels.to_tensor(original), *size[::-1], method)
+    assert (got.int() - pixels.to_tensor(original.resize(size, method))).abs().max() <= 1
+
+
+def test_the_devices_decoder_is_used_and_passes_on_what_it_cannot_read(small_smolvlm):
+    requests = mixed_requests(4)
+    requests[1] = dataclasses.replace(requests[1], image=b"not a JPEG")
+    native = load(small_smolvlm, decode_on_device=True)
+    assert native.provenance["images"] == "device"
+    results, expected = by_id(native, requests), by_id(load(small_smolvlm), requests)
+    assert "identify" in results[1].error
+    assert [results[id] for id in (0, 2, 3)] == [expected[id] for id in (0, 2, 3)]

@@ -1,0 +1,48 @@
+"""The real GPU path, against the CPU."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from caption_assets_tests.support.captioning import by_id, first_logits, load, mixed_requests
+
+FAMILIES = ["smolvlm_2b", "qwen", "moondream"]
+REQUESTS = mixed_requests(40, sides=(30, 500))
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=cuda), pytest.param("mps", marks=mps)]
+)
+def test_float32_gives_the_cpus_tokens(small, family, device):
+    native = load(small(family), device, batch_size=12)
+    if device == "cuda":
+        assert (native.provenance["decode"], native.provenance["copies"]) == ("graphs", "pinned")
+    assert by_id(native, REQUESTS) == by_id(load(small(family)), REQUESTS)
+
+
+@cuda
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("on_device", [False, True])
+def test_every_fast_path_passes_its_check_and_keeps_the_logits(small, family, on_device):
+    native = load(small(family), "cuda", dtype="auto", decode_on_device=on_device)  # no warning
+    assert (native.provenance["packed_attention"] == "sdpa") == (
+        native.hardware.dtype.itemsize == 4
+    )
+    expected = first_logits(load(small(family)), REQUESTS[:8])
+    assert (first_logits(native, REQUESTS[:8]) - expected).norm() / expected.norm() < 0.1
+    assert not any(result.error for result in by_id(native, REQUESTS).values())
+
+
+@cuda
+def test_a_real_shortage_shrinks_the_batch(small):
+    expected = by_id(load(small("qwen")), REQUESTS)
+    native = load(small("qwen"), "cuda", warn=(warnings := []).append)
+    native.engine.budget = dataclasses.replace(
+        native.engine.budget, slots=1 << 23, cache_bytes=1 << 50
+    )
+    assert by_id(native, REQUESTS) == expected
+    assert "Out of memory" in warnings[0]
