@@ -93,11 +93,10 @@ class NativeCaptioner:
             yield self._result(sequence)
         yield from refused
 
-    def ask(self, image: bytes, question: str, max_new_tokens: int) -> Result:
-        """One greedy reply, whatever the settings."""
-        budget = dataclasses.replace(self.engine.budget, slots=1)
-        engine = Engine(self.model, self.hardware, budget, Sampler())
-        [sequence] = engine.generate([Sequence(0, self._prompt(image, question), max_new_tokens)])
+    def ask(self, image: bytes, question: str, limit: int, enough: sanity.Enough) -> Result:
+        budget, text = dataclasses.replace(self.engine.budget, slots=1), self.model.text
+        engine = Engine(self.model, self.hardware, budget, Sampler(), lambda ids: enough(text(ids)))
+        [sequence] = engine.generate([Sequence(0, self._prompt(image, question), limit)])
         return Result(0, self.model.text(sequence.output), error=sequence.error)
 
     def _result(self, sequence: Sequence) -> Result:

@@ -3,7 +3,7 @@
 import itertools
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from caption_assets.captioners.base import Placement, Request, Result, prompt_too_long
+from caption_assets.captioners.sanity import Enough
 from caption_assets.captioners.sentences import Replies
 from caption_assets.captioners.stock import AutoStock, Stock
 from caption_assets.captioners.stock_moondream import StockMoondream
@@ -56,11 +57,11 @@ class TransformersCaptioner:
         while batch := list(itertools.islice(source, self._batch_size)):
             yield from self._caption_batch(batch)
 
-    def ask(self, image: bytes, question: str, max_new_tokens: int) -> Result:
-        """One greedy reply, whatever the settings."""
-        batch = [Request(0, image, question)]
-        steps = _Steps(batch, Sampler(), Replies(self.stock.text, False), self.stock)
-        return self._generate(self.stock.inputs(batch), steps, max_new_tokens)[0]
+    def ask(self, image: bytes, question: str, limit: int, enough: Enough) -> Result:
+        batch, text = [Request(0, image, question)], self.stock.text
+        steps = _Steps(batch, Sampler(), lambda ids: enough(text(ids)), self.stock)
+        self._generate(self.stock.inputs(batch), steps, limit)
+        return steps.results(text)[0]
 
     def _caption_batch(self, batch: list[Request]) -> list[Result]:
         """A batch that fails is halved, until the image at fault is alone."""
@@ -68,9 +69,10 @@ class TransformersCaptioner:
             with self.stats.phase("data"):
                 inputs = self.stock.inputs(batch)
             if (length := inputs["input_ids"].shape[1]) < self.stock.max_tokens:
-                steps = _Steps(batch, self._sampler, self._replies, self.stock)
+                steps = _Steps(batch, self._sampler, self._replies.should_stop, self.stock)
                 limit = min(self._settings.max_new_tokens, self.stock.max_tokens - length)
-                return self._generate(inputs, steps, limit)
+                self._generate(inputs, steps, limit)
+                return steps.results(self._replies.caption)
             reason = prompt_too_long(length, self.stock.max_tokens)
         except (OSError, ValueError, RuntimeError, MemoryError) as error:
             reason = describe(error)
@@ -85,7 +87,7 @@ class TransformersCaptioner:
             return [Result(batch[0].id, error=reason)]
         return self._caption_batch(batch[:half]) + self._caption_batch(batch[half:])
 
-    def _generate(self, inputs: Any, steps: "_Steps", limit: int) -> list[Result]:
+    def _generate(self, inputs: Any, steps: "_Steps", limit: int) -> None:
         steps.mask = mask = inputs["attention_mask"]
         started, vision = self.stats.clock(), self.stats.seconds["vision"]
         self.stock.model.generate(
@@ -108,7 +110,6 @@ class TransformersCaptioner:
         self.stats.padding_tokens += mask.numel() - int(mask.sum())
         self.stats.decode_rows += len(mask) * (max(lengths) - 1)
         self.stats.idle_rows += len(mask) * max(lengths) - sum(lengths)
-        return steps.results()
 
 
 class _Steps:
@@ -117,7 +118,11 @@ class _Steps:
     mask: Tensor
 
     def __init__(
-        self, batch: list[Request], sampler: Sampler, replies: Replies, stock: Stock
+        self,
+        batch: list[Request],
+        sampler: Sampler,
+        should_stop: Callable[[list[int]], bool],
+        stock: Stock,
     ) -> None:
         self.outputs: list[list[int]] = [[] for _ in batch]
         self.first_token_at = 0.0
@@ -126,7 +131,7 @@ class _Steps:
         self._chosen: list[int] = []
         self._streams = [random.Random(request.seed) for request in batch]
         self._sampler = sampler
-        self._replies = replies
+        self._should_stop = should_stop
         self._stock = stock
 
     def choose(self, tokens: Tensor, scores: Tensor) -> Tensor:
@@ -146,18 +151,18 @@ class _Steps:
                 output = self.outputs[row]
                 output.append(token)
                 ends = token == OVERFLOW or token in self._stock.end_ids
-                self._stopped[row] = ends or self._replies.should_stop(output)
+                self._stopped[row] = ends or self._should_stop(output)
         self.first_token_at = self.first_token_at or time.perf_counter()
         return torch.tensor(self._stopped, device=tokens.device)
 
-    def results(self) -> list[Result]:
+    def results(self, text: Callable[[list[int]], str]) -> list[Result]:
         rows = zip(self._batch, self.outputs, self._stopped, self.mask.sum(1).tolist(), strict=True)
         return [
             Result(request.id, error=OVERFLOW_ERROR)
             if output[-1] == OVERFLOW
             else Result(
                 request.id,
-                self._replies.caption(output),
+                text(output),
                 "stop" if stopped else "length",
                 prompt_tokens,
                 len(output),

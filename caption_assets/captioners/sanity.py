@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Callable
 from typing import Protocol
 
 from PIL import Image, ImageDraw
@@ -14,10 +15,12 @@ _TOKENS = 32
 _SANE = re.compile(
     r"\b(red|orange|circles?|circular|round|dot|dis[ck]|ball|sphere|oval|japan(ese)?)\b", re.I
 )
+Enough = Callable[[str], bool]
 
 
 class Answerer(Protocol):
-    def ask(self, image: bytes, question: str, max_new_tokens: int) -> Result: ...
+    def ask(self, image: bytes, question: str, limit: int, enough: Enough) -> Result:
+        """One greedy reply, whatever the settings, which ends when its text is `enough`."""
 
 
 def test_picture() -> bytes:
@@ -30,12 +33,16 @@ def test_picture() -> bytes:
 
 
 def require_sanity(captioner: Answerer, name: str) -> None:
-    reply = captioner.ask(test_picture(), _QUESTION, _TOKENS)
+    reply = captioner.ask(test_picture(), _QUESTION, _TOKENS, _is_sane)
     if reply.error:
         raise UsageError(f"{name} cannot caption a test picture: {reply.error}.")
-    if not _SANE.search(reply.caption or ""):
+    if not _is_sane(reply.caption or ""):
         raise UsageError(
             f"{name} was shown a red circle and said {(reply.caption or '')[:200]!r}, so it gets "
             "no images. Try --dtype float32, --quantize none or --engine transformers. If the "
             "model is meant to answer like that, use --no-check."
         )
+
+
+def _is_sane(text: str) -> bool:
+    return bool(_SANE.search(text))

@@ -1,8 +1,10 @@
 """Preallocated keys and values, one slot for each sequence, and the attention that uses them."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,11 +29,12 @@ class KVCache:
         self.slots = slots
         self.capacity = capacity  # tokens in a slot
         # Zeros, because a masked position is still multiplied, and 0 * NaN is NaN.
-        self._data = torch.zeros(
-            (2, shape.layers, slots, shape.kv_heads, capacity, shape.head_size),
-            dtype=hardware.dtype,
-            device=hardware.device,
-        )
+        size = (2, shape.layers, slots, shape.kv_heads, capacity, shape.head_size)
+        if hardware.device.type == "cpu":  # numpy's zeros take no memory until they are written
+            data = torch.from_numpy(np.zeros(math.prod(size) * hardware.dtype.itemsize, np.uint8))
+            self._data = data.view(hardware.dtype).view(size)
+        else:
+            self._data = torch.zeros(size, dtype=hardware.dtype, device=hardware.device)
         self.keys = self._data[0].unbind()  # per layer: [slots, kv_heads, capacity, head_size]
         self.values = self._data[1].unbind()
 

@@ -65,11 +65,14 @@ def test_the_256m_job_with_one_worker_and_its_speed(cli, tmp_path, report):
     whole, memory = timed(cli, "run", *flags)
     check_captions_and_second_call(cli, flags)
 
-    # The fixed cost is a whole run of a new project that has one image and writes one token.
+    # The fixed cost is a whole run of a new project with one image, less that image's time.
     cli.project = tmp_path / "tiny"
     photo = write_photos(tmp_path / "one", "a.jpg")
-    fixed, _ = timed(cli, "run", photo, "--model", "smolvlm2-256m", "--max-new-tokens", 1)
-    kept = 255 / (whole - fixed) / race["contenders"]["C"]["images_per_second"]
+    rate = race["contenders"]["C"]["images_per_second"]
+    fixed = (
+        timed(cli, "run", photo, "--model", "smolvlm2-256m", "--max-new-tokens", 11)[0] - 1 / rate
+    )
+    kept = 256 / (whole - fixed) / rate
     report(json.dumps(race))
     report(f"run {whole:.1f} s, fixed {fixed:.1f} s, {kept:.0%} of C, worker {memory / 1e9:.2f} GB")
     assert race["ratios"]["C/B"] >= 1.4

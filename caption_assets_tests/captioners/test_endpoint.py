@@ -11,6 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from caption_assets.captioners import endpoint
@@ -255,7 +256,8 @@ def test_transformers_serve_captions_a_photo(cli, tmp_path, port):
             [cut] = cli.sql("from captions")
             wrong = cli("run", "--model", "other", "--endpoint", f"{url}/v1", code=2)
         finally:
-            process.kill()
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                member.kill()
     assert "cat" in row["caption"]
     assert (row["finish_reason"], cut["finish_reason"], cut["output_tokens"]) == (
         "stop",

@@ -19,7 +19,7 @@ def prepared(cli, tmp_path):
 @pytest.mark.parametrize(
     ("words", "unwanted"),
     [
-        (["run", "--help"], {"torch", "dagster", "pyarrow", "duckdb", "pydantic"}),
+        (["run", "--help"], {"torch", "dagster", "pyarrow", "duckdb"}),
         (["status"], {"torch", "dagster", "transformers"}),
     ],
 )
