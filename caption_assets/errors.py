@@ -6,7 +6,7 @@ class UsageError(Exception):
 
 
 class Unavailable(Exception):
-    """A server is down. Its captioner stops, and the work stays pending; exit code 1."""
+    """A server or device is out of service. Its captioner stops, leaving work pending."""
 
 
 class UnreadableImage(Exception):

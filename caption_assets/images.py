@@ -1,8 +1,11 @@
 """Any picture's bytes to an upright sRGB JPEG of the configured size."""
 
+import contextlib
 import functools
 import io
 import math
+import re
+import threading
 import warnings
 from dataclasses import dataclass
 
@@ -19,6 +22,13 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 
 # Pillow opens more formats, but some of those run other programs (EPS) or are not pictures.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
+_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|BM|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|.{4}jP  |\xff\x4f\xff\x51"
+    rb"|.{4}ftyp(avi[fs]|hei[cx]|m[is]f1)|P[1-6]\s",
+    re.DOTALL,
+)
+# Pictures this large are decoded one at a time, so that memory does not grow with the cores.
+_HUGE_PIXELS, _HUGE = 60_000_000, threading.Lock()
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,8 +47,17 @@ class Resized:
     height: int
 
 
-def resize(data: bytes, *, size: int, crop: bool, quality: int, max_pixels: int) -> Resized:
-    """Raises `UnreadableImage` if the bytes hold no whole picture.
+def resize(
+    data: bytes,
+    *,
+    size: int,
+    crop: bool,
+    quality: int,
+    max_pixels: int,
+    min_side: int = 0,
+    max_aspect: float = 0,
+) -> Resized:
+    """Raises `UnreadableImage` if the bytes hold no whole picture, or a filter excludes it.
 
     With `crop`, the centre square at `size`. Without, the whole picture with its longest side at
     most `size`, never enlarged.
@@ -47,12 +66,10 @@ def resize(data: bytes, *, size: int, crop: bool, quality: int, max_pixels: int)
         raise UnreadableImage("the file is empty")
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as original:
-            if original.width * original.height > max_pixels:
-                raise UnreadableImage(
-                    f"{original.width}x{original.height} pixels is over the limit; "
-                    f"raise resize.max_pixels ({max_pixels}) to include it"
-                )
-            picture, (width, height) = _shrink(original, size, crop)
+            _admit(original.size, max_pixels, min_side, max_aspect)
+            huge = original.width * original.height > _HUGE_PIXELS
+            with _HUGE if huge else contextlib.nullcontext():
+                picture, (width, height) = _shrink(original, size, crop)
             turn = _TO_UPRIGHT.get(_orientation(original))
             picture = _to_srgb(picture, original.info.get("icc_profile"))
         if turn is not None:
@@ -75,6 +92,25 @@ def decode(jpeg: bytes) -> Image.Image:
     """A stored image as RGB pixels."""
     with Image.open(io.BytesIO(jpeg), formats=_FORMATS) as picture:
         return picture.convert("RGB")
+
+
+def looks_like_image(data: bytes) -> bool:
+    return bool(_MAGIC.match(data))
+
+
+def _admit(size: tuple[int, int], max_pixels: int, min_side: int, max_aspect: float) -> None:
+    short, long = sorted(size)
+    if short * long > max_pixels:
+        raise UnreadableImage(
+            f"{size[0]}x{size[1]} pixels is over the limit; "
+            f"raise resize.max_pixels ({max_pixels}) to include it"
+        )
+    if short < min_side:
+        raise UnreadableImage(f"its shorter side of {short} px is under min_side ({min_side})")
+    if max_aspect and long > max_aspect * short:
+        raise UnreadableImage(
+            f"its aspect ratio of {long / short:.2f} is over max_aspect ({max_aspect:g})"
+        )
 
 
 def _shrink(original: Image.Image, size: int, crop: bool) -> tuple[Image.Image, tuple[int, int]]:

@@ -22,9 +22,14 @@ def render(template: str, fallback: str, image: Mapping[str, Any]) -> str:
     return _PLACEHOLDER.sub(lambda match: values[match[1]], template)
 
 
+def prompt_over_limit(length: int, limit: int) -> str:
+    return f"the prompt has {length:,} characters; shorten it, or raise max_prompt_chars ({limit})"
+
+
 def _value(name: str, image: Mapping[str, Any]) -> str:
     if name.startswith("metadata."):
-        value = json.loads(image.get("metadata") or "{}").get(name.removeprefix("metadata."))
+        values, key = json.loads(image.get("metadata") or "{}"), name.removeprefix("metadata.")
+        value = values.get(key, values.get(key.lower()))  # a CSV's headers are kept in lower case
     else:
         value = image.get(name)
     if value is None:

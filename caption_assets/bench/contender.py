@@ -62,18 +62,24 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[], None]) -> Meas
     if accelerated:  # an exact split by phase makes the host wait, so it gets a pass of its own
         captioner.stats.reset(hardware.synchronize)
         _, seconds = timed(requests)
-    stats, usage = captioner.stats, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    stats = captioner.stats
     phases = stats.seconds | {"other": seconds - sum(stats.seconds.values())}
     measurement.phase_seconds = {phase: spent / count for phase, spent in phases.items()}
     measurement.padding_share = stats.padding_tokens / max(1, stats.prefill_tokens)
     measurement.idle_share = stats.idle_rows / max(1, stats.decode_rows)
-    measurement.peak_memory_bytes = usage * (1 if sys.platform == "darwin" else 1024)
+    measurement.peak_memory_bytes = peak_memory()
     if hardware.device.type == "cuda":
         measurement.peak_device_bytes = torch.cuda.max_memory_allocated()
     measurement.flops_per_image = stats.flops / count or None
     captioner = None  # makes room for the products
     measurement.matmul_flops = matmul_rate(Hardware(hardware.device, hardware.dtype))
     return measurement
+
+
+def peak_memory() -> int:
+    if sys.platform == "linux":  # there, getrusage starts from the parent's peak
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def matmul_rate(plain: Hardware) -> float:

@@ -24,7 +24,7 @@ from caption_assets.stages.recipe import Recipe
 
 BASELINE_BATCH = 16
 UNNAMED = "?"  # a served model whose name is to be asked of the server
-SWEEPS = {"batch-size": "BC", "loader-workers": "C", "gpus": "C"}  # and the contenders of each
+SWEEPS = {"batch-size": "BCS", "loader-workers": "C", "gpus": "C"}  # and the contenders of each
 
 
 @dataclass(frozen=True)
@@ -104,12 +104,25 @@ def _race(
         for letter, (title, _) in entries.items():
             progress.begin(f"{captioner.name} {letter}: {title}")
             results[letter] = run(letter)
+        if differ_in_attention(results["B"], results["C"]):
+            entries["S"] = (
+                "native engine, SDPA",
+                entries["C"][1].model_copy(update={"attention": "sdpa"}),
+            )
+            progress.begin(f"{captioner.name} S: {entries['S'][0]}")
+            results["S"] = run("S")
         for setting, values in plan.sweeps.items():
-            for letter, value in ((letter, v) for letter in SWEEPS[setting] for v in values):
+            for letter, value in ((c, v) for c in SWEEPS[setting] if c in results for v in values):
                 progress.begin(f"{captioner.name} {letter}: {setting} {value}")
                 key = "ranks" if setting == "gpus" else setting.replace("-", "_")
                 sweep.append(_point(letter, setting, value, run(letter, **{key: value})))
     return _compare(captioner.model, plan, results, sweep)
+
+
+def differ_in_attention(stock: Measurement, ours: Measurement) -> bool:
+    """transformers has no use for torch's variable-length kernel, so then S is its equal, not C."""
+    flash = "flash" in stock.provenance["attention"]
+    return ours.provenance["packed_attention"] != "sdpa" and not flash
 
 
 def _entries(captioner: Captioner, path: str, plan: Plan) -> Iterator[tuple[str, str, Captioner]]:
@@ -175,16 +188,16 @@ def _point(letter: str, setting: str, value: int, result: Measurement) -> Point:
 
 def _compare(model: str, plan: Plan, results: dict[str, Measurement], sweep: list[Point]) -> Race:
     rates = {letter: result.images_per_second for letter, result in results.items()}
-    pairs = [pair for pair in ("CA", "CB", "CE", "DB", "DC") if set(pair) <= rates.keys()]
+    pairs = [pair for pair in ("CA", "CB", "CE", "DB", "DC", "SB") if set(pair) <= rates.keys()]
     ratios = {f"{over}/{under}": rates[over] / rates[under] for over, under in map(tuple, pairs)}
     if batches := [point for point in sweep if point.setting == "batch-size"]:
         best = {
             letter: max(
                 rates[letter], *(p.images_per_second for p in batches if p.contender == letter)
             )
-            for letter in "BC"
+            for letter in rates.keys() & set("BCS")
         }
-        ratios["best C/best B"] = best["C"] / best["B"]
+        ratios |= {f"best {c}/best B": best[c] / best["B"] for c in "CS" if c in best}
     limit = max(result.matmul_flops or 0.0 for result in results.values())
     # B does the same useful arithmetic as C. A's input and D's number format are others.
     flops = results["C"].flops_per_image or 0.0

@@ -11,6 +11,7 @@ class Request:
     image: bytes  # a JPEG
     prompt: str
     seed: int = 0
+    failed_before: bool = False  # so another failure says nothing about the captioner
 
 
 @dataclass(frozen=True)

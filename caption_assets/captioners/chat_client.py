@@ -18,7 +18,7 @@ _WRONG_MODEL = re.compile(
     r"model_not_found|\bmodel\b.{0,120}\b(not found|not exist|not a valid|not available)"
     r"|(unknown|invalid|no such|not a valid) model|pinned to"
     r"|(not|n't) support (image|vision|multi-?modal)|not a multimodal|image input is not supported"
-    r"|only supported by certain models",
+    r"|only supported by certain models|missing data required for image input",
     re.I,
 )
 _MODERATED = re.compile(r"moderat|flagged|content.?(policy|filter)|safety", re.I)
@@ -32,10 +32,13 @@ class Refused(Exception):
 class Transient(Exception):
     """Trying again may help."""
 
-    def __init__(self, reason: str, wait: float | None = None, *, reached: bool = True) -> None:
+    def __init__(
+        self, reason: str, wait: float | None = None, *, reached: bool = True, limited: bool = False
+    ) -> None:
         super().__init__(reason)
         self.wait = wait  # seconds, as the server asked
         self.reached = reached
+        self.limited = limited  # by a rate limit
 
 
 class ChatClient:
@@ -92,7 +95,7 @@ class ChatClient:
         if status == 402 or "insufficient_quota" in text:
             return UsageError(f"The account at {self.url} has no credit ({reason}). Add some.")
         if status in (408, 409, 425, 429) or (status >= 500 and not _WRONG_MODEL.search(text)):
-            return Transient(reason, retry_after(response.headers))
+            return Transient(reason, retry_after(response.headers), limited=status == 429)
         if status == 401 or _WRONG_KEY.search(text):
             # Without the server's words, which may quote part of the key.
             problem = f"refused the key in ${variable}" if self._key else "needs a key"
@@ -109,6 +112,11 @@ class ChatClient:
             return UsageError(
                 f"{self.url} does not caption with {self._settings.model!r} ({reason}).{choices} "
                 "Check --model, and that --endpoint is the base URL, which usually ends in /v1."
+            )
+        if "unsupported_value" in text:
+            return UsageError(
+                f"{self.url} does not take a setting ({reason}). Change it; some models "
+                "take only --temperature 1."
             )
         return Refused(reason)
 

@@ -1,6 +1,7 @@
 """Captions through an OpenAI-compatible server, a bounded number of requests at a time."""
 
 import base64
+import itertools
 import queue
 import random
 import threading
@@ -12,9 +13,11 @@ from caption_assets.captioners.base import Placement, Request, Result
 from caption_assets.captioners.chat_client import ChatClient, Refused, Transient
 from caption_assets.captioners.sentences import first_sentence
 from caption_assets.config import schema
-from caption_assets.errors import Unavailable
+from caption_assets.errors import Unavailable, UsageError
 
 BACKOFF_SECONDS = 0.5  # doubled for each retry, up to a minute
+RATE_LIMIT_SECONDS = 600.0  # how long one image waits out 429s, which use up no retries
+_HOPELESS_IMAGES = 48  # refused before any succeeds
 _OUTAGE_IMAGES = 8  # at least so many in a row must use up their retries
 
 
@@ -27,6 +30,7 @@ class EndpointCaptioner:
         self._limit_name = "max_tokens"
         self._reached = False  # whether the server has ever answered
         self._exhausted = 0  # images in a row
+        self._refused: int | None = 0  # None once one has succeeded
         self._resume_at = 0.0  # Retry-After speaks for all requests
         self.provenance = {
             "engine": "endpoint",
@@ -72,27 +76,45 @@ class EndpointCaptioner:
 
     def _caption(self, request: Request, stop: threading.Event) -> Result | None:
         """None if the run stops first."""
-        for attempt in range(self._settings.max_retries + 1):
+        retries, patience = self._settings.max_retries, time.monotonic() + RATE_LIMIT_SECONDS
+        for attempt in itertools.count():
             while (wait := self._resume_at - time.monotonic()) > 0 and not stop.wait(wait):
                 pass
             if stop.is_set():
                 return None
             try:
                 result = self._ask(request)
+                self._refused = None
             except Refused as refusal:
                 result = Result(request.id, error=str(refusal))
+                self._count_refusal(request, refusal)
             except Transient as fault:
-                reason = str(fault)
-                self._back_off(fault, attempt, stop)
-                continue
+                retries -= not (fault.limited and time.monotonic() < patience)
+                self._back_off(fault, attempt, stop if retries >= 0 else None)
+                if retries >= 0:
+                    continue
+                return self._give_up(request, f"{fault}, after {attempt + 1} tries")
             self._reached, self._exhausted = True, 0
-            return result
-        self._exhausted += 1
+            break
+        return result
+
+    def _count_refusal(self, request: Request, refusal: Refused) -> None:
+        if self._refused is not None and not request.failed_before:
+            self._refused += 1
+            if self._refused >= _HOPELESS_IMAGES:
+                raise UsageError(
+                    f"{self._client.url} refuses every image ({refusal}). Change the setting that "
+                    "it names, and run again."
+                )
+
+    def _give_up(self, request: Request, reason: str) -> Result:
+        self._exhausted += not request.failed_before
         if self._exhausted > max(_OUTAGE_IMAGES, self._settings.concurrency):
             raise Unavailable(f"{self._client.url} keeps failing ({reason}). Run again later.")
-        return Result(request.id, error=f"{reason}, after {attempt + 1} tries")
+        return Result(request.id, error=reason)
 
-    def _back_off(self, fault: Transient, attempt: int, stop: threading.Event) -> None:
+    def _back_off(self, fault: Transient, attempt: int, stop: threading.Event | None) -> None:
+        """Waits on `stop`, which is None after the last try."""
         self._reached |= fault.reached
         if not self._reached and attempt >= min(2, self._settings.max_retries):
             raise Unavailable(
@@ -103,7 +125,7 @@ class EndpointCaptioner:
             self._resume_at = max(self._resume_at, time.monotonic() + fault.wait)
             if fault.wait >= 30:
                 self._warn(f"{self._client.url} asks for a pause of {fault.wait / 60:.0f} min.")
-        if attempt < self._settings.max_retries:
+        if stop:
             stop.wait(min(60, BACKOFF_SECONDS * 2 ** min(attempt, 16)) * random.uniform(0.5, 1))
 
     def _ask(self, request: Request) -> Result:

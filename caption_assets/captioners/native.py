@@ -35,7 +35,7 @@ class NativeCaptioner:
         use_threads(placement.threads)
         plain = choose_hardware(placement.device, settings.dtype, placement.rank)
         kernels = Kernels(plain, placement.warn)
-        kernels.choose(settings.quantize)
+        kernels.choose(settings.quantize, settings.attention)
         if settings.decode_on_device:
             kernels.offer("images", "device", probe_images, 0.03)
         build, checkpoint = family(Path(model)), Checkpoint(Path(model))
@@ -49,6 +49,8 @@ class NativeCaptioner:
         self._uploader = Uploader(self.hardware)
         cpu = plain.device.type == "cpu"
         self._loaders = settings.loader_workers or (1 if cpu else min(8, placement.threads))
+        if self.hardware.images == "device":
+            self._loaders = min(self._loaders, 16)  # each needs a stream that no other shares
         self._replies = Replies(self.model.text, settings.first_sentence)
         free = memory.free_bytes(plain.device) // placement.sharing
         penalty = settings.repetition_penalty or checkpoint.repetition_penalty()
@@ -120,11 +122,12 @@ class NativeCaptioner:
         if length >= most:
             return Result(request.id, error=prompt_too_long(length, most))
         limit = min(self._settings.max_new_tokens, most - length)
-        return Sequence(request.id, prompt, limit, request.seed)
+        return Sequence(request.id, prompt, limit, request.seed, request.failed_before)
 
     def _prompt(self, image: bytes, question: str) -> Prompt:
         try:
-            prompt = self.model.prepare(pixels.decode(self.hardware, image), question)
+            with self._uploader.loading():
+                prompt = self.model.prepare(pixels.decode(self.hardware, image), question)
         except RuntimeError:
             if self.hardware.images == "host":
                 raise

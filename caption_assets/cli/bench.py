@@ -76,7 +76,7 @@ def bench(
     from caption_assets.config.edit import Flags
     from caption_assets.config.parse import lone_captioner
     from caption_assets.project import project_folder, read_config_text
-    from caption_assets.stages.configure import draft
+    from caption_assets.stages.configure import draft, source_url
     from caption_assets.stages.recipe import Recipe
 
     server = {key: given.pop(key) for key in ("endpoint", "api_key_env", "concurrency")}
@@ -89,7 +89,8 @@ def bench(
             if source is None and read_config_text(folder) is None:
                 write_noise(Path(noise))
                 given["source"] = noise
-        settings = draft(folder, Flags.pick(given)).project.only(given["source"])
+        settings = draft(folder, Flags.pick(given)).project
+        settings = settings.only(given["source"] and source_url(given["source"], Path.cwd()))
         races = race(Recipe(settings), plan, progress)
     if as_json:
         print(json.dumps([result.model_dump() for result in races], indent=2))
@@ -123,6 +124,7 @@ def _print(race: "Race") -> None:
         row("images", "images", str),
         row("images/s", "images_per_second", "{:,.3f}".format),
         *map(phase, ours.phase_seconds or ()),
+        row("attention", "provenance", lambda p: p.get("attention", p.get("packed_attention", ""))),
         row("tokens in", "prompt_tokens", "{:,.0f}".format),
         row("tokens out", "output_tokens", "{:.1f}".format),
         row("prefill spent on padding", "padding_share", "{:.1%}".format),

@@ -13,12 +13,38 @@ ProjectFolder = Annotated[
         help="The project folder. Default: $CAPTION_ASSETS_PROJECT, else ./captions.",
     ),
 ]
-Source = Annotated[
-    str | None,
-    Argument(metavar="[SOURCE]", help="A folder of images, or its fsspec URL.", show_default=False),
+_SOURCE = (
+    "A folder; tar, zip, Parquet or TFRecord files; a CSV, JSON Lines or COCO file; or a Hugging "
+    "Face dataset. May be an fsspec URL, a glob or a range such as '{000..099}.tar'."
+)
+Source = Annotated[str | None, Argument(metavar="[SOURCE]", help=_SOURCE, show_default=False)]
+Sources = Annotated[
+    list[str] | None, Argument(metavar="[SOURCE]...", help=_SOURCE, show_default=False)
+]
+Format = Annotated[
+    Literal["auto", "folder", "containers", "manifest"] | None,
+    Option(help="What to read in the source, if it holds several kinds of file."),
+]
+ImageColumn = Annotated[str | None, Option(metavar="NAME", help="Holds the images or their paths.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="Holds the label; or none.")]
+TextColumn = Annotated[str | None, Option(metavar="NAME", help="Holds the source text; or none.")]
+ImageRoot = Annotated[str | None, Option(metavar="DIR", help="Where a manifest's paths start.")]
+Subset = Annotated[
+    str | None, Option("--subset", "--config", metavar="NAME", help="A Hub dataset's config.")
+]
+Split = Annotated[str | None, Option(metavar="NAME", help="A Hugging Face dataset's split.")]
+Revision = Annotated[str | None, Option(metavar="REV", help="A Hub dataset's branch or commit.")]
+Limit = Annotated[int | None, Option(metavar="N", help="Take a seeded sample of N; 0 takes all.")]
+Stratify = Annotated[
+    bool | None, Option("--stratify/--no-stratify", help="Sample the labels evenly.")
+]
+SampleSeed = Annotated[int | None, Option(metavar="N", help="Seeds the sample.")]
+MinSide = Annotated[int | None, Option(metavar="N", help="Reject images with a shorter side.")]
+MaxAspect = Annotated[
+    float | None, Option(metavar="X", help="Reject images this many times longer than wide.")
 ]
 Labels = Annotated[
-    str | None, Option(metavar="FILE", help='Names for the class folders; "" drops the file.')
+    str | None, Option(metavar="FILE", help='Names for the labels; "" drops the file.')
 ]
 Size = Annotated[
     int | None, Option(metavar="N", help="The longest side at most; with --crop, the square's.")

@@ -35,6 +35,12 @@ def status(
         columns = ["model", "ok", "failed", "pending"]
         rows = ([name, *map(row.get, columns)] for name, row in found.captioners.items())
         table(["captioner", *columns], rows)
+        if found.sources:
+            out()
+            titles = list(next(iter(found.sources.values())))
+            table(
+                ["source", *titles], ([name, *row.values()] for name, row in found.sources.items())
+            )
         out("\nThe next run would:" if found.next_run else "\nNothing is left to do.")
         for step in found.next_run:
             out(f"  - {step}")

@@ -9,11 +9,13 @@ from typing import Any, Self
 import tomlkit
 from tomlkit.items import AoT, Comment, Table
 
-from caption_assets.config.schema import Captioner, Compute, Config, Resize, Section, Source
+from caption_assets.config.schema import Captioner, Compute, Config, Resize, Section, Select, Source
 
 # What the user asks of a model, as opposed to how one model is run. A new captioner takes these
 # from the first one, so that models are compared on the same task.
 _TASK_KEYS = ("prompt", "fallback_prompt", "max_new_tokens", "first_sentence")
+_PLAIN_SECTIONS = ("select", "resize", "compute")
+_REMOVABLE = ("labels", "endpoint", "subset", "split", "image_root")  # by an empty flag
 _NOTES = {
     "model": "a preset, a Hub id or a folder",
     "prompt": "may use {label}, {source_text} and {metadata.NAME}",
@@ -32,6 +34,8 @@ class Flags:
     resize: Mapping[str, Any] = field(default_factory=dict)
     captioner: Mapping[str, Any] = field(default_factory=dict)
     compute: Mapping[str, Any] = field(default_factory=dict)
+    select: Mapping[str, Any] = field(default_factory=dict)
+    more_sources: list[str] = field(default_factory=list)
 
     @classmethod
     def pick(cls, arguments: Mapping[str, Any]) -> Self:
@@ -40,13 +44,18 @@ class Flags:
         def given(keys: Iterable[str]) -> dict[str, Any]:
             return {key: arguments[key] for key in keys if key in arguments}
 
+        # --seed is the captioners' and --revision the source's, though two sections have each key.
+        select = given(Select.model_fields) | {"seed": arguments.get("sample_seed")}
+        sources = arguments.get("sources") or [arguments.get("source")]
         return cls(
-            source=arguments.get("source"),
+            source=sources[0],
+            more_sources=sources[1:],
+            select=select,
             models=list(arguments.get("models") or []),
-            top=given(Config.model_fields),
+            top=given(["shard_size"]),
             source_keys=given(Source.model_fields),
             resize=given(Resize.model_fields),
-            captioner=given(Captioner.model_fields),
+            captioner=given(key for key in Captioner.model_fields if key != "revision"),
             compute=given(Compute.model_fields),
         )
 
@@ -67,13 +76,14 @@ def apply_flags(
     `locate` and `identify` give one spelling to equal paths and to equal models.
     """
     _update(document, flags.top)
-    for section in ("resize", "compute"):
+    for section in _PLAIN_SECTIONS:
         if any(value is not None for value in getattr(flags, section).values()):
             _update(document.setdefault(section, tomlkit.table()), getattr(flags, section))
 
     sources = list(document.get("sources", []))
     if flags.source is not None:
-        sources = [_find_or_add_source(_entries(document, "sources"), flags.source, locate)]
+        entries, paths = _entries(document, "sources"), [flags.source, *flags.more_sources]
+        sources = [_find_or_add_source(entries, path, flags.source_keys, locate) for path in paths]
     for source in sources:
         _update(source, flags.source_keys)
 
@@ -85,9 +95,9 @@ def apply_flags(
 
 def differences(old: Config, new: Config) -> list[str]:
     """One line for each setting that differs."""
-    lines = _changed("", old, new, skip=("sources", "captioners", "resize", "compute"))
-    lines += _changed("resize.", old.resize, new.resize)
-    lines += _changed("compute.", old.compute, new.compute)
+    lines = _changed("", old, new, skip=("sources", "captioners", *_PLAIN_SECTIONS))
+    for section in _PLAIN_SECTIONS:
+        lines += _changed(f"{section}.", getattr(old, section), getattr(new, section))
     for section, noun in (("sources", "source"), ("captioners", "captioner")):
         before = {item.name: item for item in getattr(old, section)}
         after = {item.name: item for item in getattr(new, section)}
@@ -111,9 +121,9 @@ def _changed(prefix: str, old: Section, new: Section, skip: Collection[str] = ()
 
 
 def _update(table: MutableMapping[str, Any], values: Mapping[str, Any]) -> None:
-    """Sets each given value. An empty `labels` or `endpoint` removes that key."""
+    """Sets each given value."""
     for key, value in values.items():
-        if key in ("labels", "endpoint") and value == "":
+        if value == "" and (key in _REMOVABLE or key.endswith("_column")):
             table.pop(key, None)
         elif value is not None and table.get(key) != value:
             table[key] = value
@@ -138,9 +148,13 @@ def _table(values: Mapping[str, Any]) -> Table:
     return table
 
 
-def _find_or_add_source(sources: AoT, path: str, locate: Callable[[str], str]) -> Table:
+def _find_or_add_source(
+    sources: AoT, path: str, keys: Mapping[str, Any], locate: Callable[[str], str]
+) -> Table:
+    """Another split or subset of a dataset is another source."""
     for source in sources:
-        if locate(source["path"]) == locate(path):
+        parts = ((keys.get(key), source.get(key)) for key in ("subset", "split"))
+        if locate(source["path"]) == locate(path) and all(a == b for a, b in parts if a and b):
             return source
     name = _unique_name(path, (source["name"] for source in sources))
     sources.append(_table({"name": name, "path": path}))
@@ -172,8 +186,9 @@ def _replace_captioners(entries: AoT, models: list[str], identify: Callable[[str
 
 
 def _unique_name(path: str, taken: Iterable[str]) -> str:
-    """A slug of the path's last part, numbered on a clash."""
-    last = re.split(r"[/:]", path.rstrip("/"))[-1]
+    """A slug of the path's last part that is no pattern, numbered on a clash."""
+    parts = [part for part in re.split(r"[/:]", path) if part] or [""]
+    last = next((part for part in reversed(parts) if not re.search(r"[*{]", part)), parts[-1])
     slug = re.sub(r"[^a-z0-9]+", "_", last.lower()).strip("_")[:80] or "images"
     used = set(taken)
     name, number = slug, 1

@@ -8,12 +8,13 @@ import tomlkit
 from pydantic import ValidationError
 from tomlkit.exceptions import TOMLKitError
 
-from caption_assets.config.schema import Captioner, Compute, Config, Resize, Section, Source
+from caption_assets.config.schema import Captioner, Compute, Config, Resize, Section, Select, Source
 from caption_assets.errors import UsageError
 
 _SECTIONS: dict[str, tuple[str, type[Section]]] = {
     "": ("the top of the file, before any [section]", Config),
     "sources": ("[[sources]]", Source),
+    "select": ("[select]", Select),
     "resize": ("[resize]", Resize),
     "captioners": ("[[captioners]]", Captioner),
     "compute": ("[compute]", Compute),
@@ -62,7 +63,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
         message = "use only letters, digits and _" if path[-1] == "name" else "must not be empty"
     elif problem["type"] == "list_type" and where in _SECTIONS:
         return f"{where}: start each entry with {_SECTIONS[where][0]}"
-    elif path and path[-1] in ("endpoint", "api_key_env"):  # the value may hold a key
+    elif (path and path[-1] in ("endpoint", "api_key_env")) or (
+        where and isinstance(problem["input"], dict)
+    ):  # the value may hold a key
         return f"{where}: {message}"
     return f"{where} = {problem['input']!r}: {message}" if where else message
 

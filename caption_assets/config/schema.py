@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from caption_assets.prompts import placeholders
+from caption_assets.prompts import placeholders, prompt_over_limit
 
 DEFAULT_PROMPT = "Caption this image in one short sentence."
 
@@ -15,6 +15,7 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$", max_length=100)]
 Text = Annotated[str, Field(pattern=r"\S")]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Engine = Literal["auto", "native", "transformers"]
+Format = Literal["auto", "folder", "containers", "manifest"]
 Mode = Literal["auto", "short", "normal", "long", "prompt"]
 Device = Literal["auto", "cuda", "mps", "cpu"]
 
@@ -27,13 +28,38 @@ class Source(Section):
     name: Name  # part of every image_id
     path: Text
     labels: Text | None = None
+    format: Format = "auto"
+    image_column: Text | None = None
+    label_column: Text | None = None  # "none" for no label
+    text_column: Text | None = None
+    image_root: Text | None = None
+    subset: Text | None = None
+    split: Text | None = None
+    revision: Text = "main"
+    max_record_bytes: int = Field(default=8 << 20, ge=1)
+
+
+class Select(Section):
+    limit: int = Field(default=0, ge=0)  # 0: all
+    stratify: bool = False
+    seed: int = 0
 
 
 class Resize(Section):
     size: int = Field(default=512, ge=16, le=8192)
     crop: bool = False
     quality: int = Field(default=95, ge=1, le=100)
+    min_side: int = Field(default=0, ge=0)
+    max_aspect: float = Field(default=0, ge=0)  # 0: any
     max_pixels: int = Field(default=300_000_000, ge=1)
+    max_bytes: int = Field(default=1 << 30, ge=1)
+
+    @field_validator("max_aspect")
+    @classmethod
+    def _is_long_over_short(cls, value: float) -> float:
+        if 0 < value < 1:
+            raise ValueError("it is the longer side over the shorter: give 1 or more, or 0 for any")
+        return value
 
 
 class Captioner(Section):
@@ -42,6 +68,7 @@ class Captioner(Section):
     revision: Text = "main"
     prompt: Text = DEFAULT_PROMPT
     fallback_prompt: Text = DEFAULT_PROMPT
+    max_prompt_chars: int = Field(default=100_000, ge=1)
     max_new_tokens: int = Field(default=128, ge=1, le=8192)
     first_sentence: bool = False
     temperature: float = Field(default=0.0, ge=0)
@@ -57,6 +84,7 @@ class Captioner(Section):
     engine: Engine = "auto"
     batch_size: int | None = Field(default=None, ge=1)
     loader_workers: int | None = Field(default=None, ge=1, le=256)
+    attention: Literal["auto", "sdpa"] = "auto"
     decode_on_device: bool = False
     check: bool = True
     endpoint: str | None = None
@@ -97,6 +125,12 @@ class Captioner(Section):
             raise ValueError(f"it is used when a value is missing, so remove {{{min(names)}}}")
         return value
 
+    @model_validator(mode="after")
+    def _prompts_are_within_the_limit(self) -> Self:
+        if (length := max(len(self.prompt), len(self.fallback_prompt))) > self.max_prompt_chars:
+            raise ValueError(prompt_over_limit(length, self.max_prompt_chars))
+        return self
+
 
 class Compute(Section):
     device: Device = "auto"
@@ -109,6 +143,7 @@ class Config(Section):
     store: Text = "store"
     shard_size: int = Field(default=2000, ge=1)
     sources: list[Source] = []
+    select: Select = Select()
     resize: Resize = Resize()
     captioners: list[Captioner] = []
     compute: Compute = Compute()

@@ -14,7 +14,15 @@ from caption_assets.engine.scheduler import Slots
 
 
 class Sequence:
-    def __init__(self, id: int, prompt: Prompt, max_new_tokens: int, seed: int = 0) -> None:
+    def __init__(
+        self,
+        id: int,
+        prompt: Prompt,
+        max_new_tokens: int,
+        seed: int = 0,
+        failed_before: bool = False,
+    ) -> None:
+        self.failed_before = failed_before
         self.id = id
         self.prompt = prompt
         self.max_length = len(prompt.token_ids) + max_new_tokens

@@ -13,7 +13,9 @@ from caption_assets.engine.prefill import Prefiller
 from caption_assets.engine.sampling import Sampler
 from caption_assets.engine.scheduler import Budget, pack
 from caption_assets.engine.stats import Stats
+from caption_assets.errors import Unavailable
 
+_SHORTAGE_IMAGES = 8  # if so many in a row do not fit alone, the fault is not theirs
 _REVIEW_EVERY = 2048  # sequences; how long one large image may keep the batch small
 
 
@@ -39,6 +41,7 @@ class Engine:
         self._outgrown = False  # the batch is to be made anew once it has drained
         self._larger: list[Budget] = []  # those that ran out of memory, the first one first
         self._patience = _REVIEW_EVERY
+        self._misfits = 0  # in a row
         self._recent: list[int] = []  # the longest that the latest sequences could get
 
     @torch.inference_mode()
@@ -144,6 +147,12 @@ class Engine:
             self.budget = smaller
             self._warn(f"Out of memory; going on with {smaller.slots} images at a time.")
             return []
+        self._misfits += not waiting[0].failed_before
+        if self._misfits >= _SHORTAGE_IMAGES:
+            raise Unavailable(
+                f"{self._hardware.device} has no memory for even one image. Stop other programs "
+                "that use it, or choose a smaller size or model, and run again."
+            )
         waiting[0].error = "out of memory with this image alone; use a smaller size or model"
         if self._larger:  # the fault was this image's
             self.budget, self._larger = self._larger[0], []
@@ -151,6 +160,7 @@ class Engine:
 
     def _review(self, finished: Sequence) -> None:
         """After a calm stretch, gives back room that was lost to a shortage or a long prompt."""
+        self._misfits = 0
         self._recent.append(finished.max_length)
         if len(self._recent) < self._patience or self._batch is None:
             return

@@ -33,13 +33,16 @@ class Kernels:
         self.verdicts: list[Verdict] = []
         self._warn = warn
 
-    def choose(self, quantize: str = "none") -> None:
+    def choose(self, quantize: str = "none", attention: str = "auto") -> None:
         """All that must be settled before the weights are loaded."""
         device, dtype = self.hardware.device, self.hardware.dtype
         if device.type == "cpu":
             self._choose_for_cpu()
         elif device.type == "cuda":
-            self._choose_for_cuda(torch.cuda.get_device_capability(device))
+            self.offer("copies", "pinned", probes.copies)
+            if attention == "auto":
+                recent = torch.cuda.get_device_capability(device) >= (8, 0)
+                self.choose_attention(recent and dtype != torch.float32)
         if quantize != "int8":
             return
         if device.type != "cpu" or dtype == torch.float16:
@@ -99,10 +102,6 @@ class Kernels:
             self.offer("tile_attention", "blocked", probes.tiles)
         else:
             self._skip("tile_attention", "blocked", "it helps only in bfloat16 without AMX")
-
-    def _choose_for_cuda(self, capability: tuple[int, int]) -> None:
-        self.offer("copies", "pinned", probes.copies)
-        self.choose_attention(capability >= (8, 0) and self.hardware.dtype != torch.float32)
 
     def choose_attention(self, possible: bool) -> None:
         """flash-attn when it is installed, else torch's kernel, else SDPA."""

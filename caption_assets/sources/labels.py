@@ -2,11 +2,12 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator
 
 from caption_assets.errors import UsageError, describe
+from caption_assets.sources.base import printable
+from caption_assets.sources.rows import parse_json
 from caption_assets.store.files import open_url
 from caption_assets.text_files import decode_text
 
@@ -27,7 +28,7 @@ def read_labels(url: str) -> dict[str, str]:
     names: dict[str, str] = {}
     try:
         for label, name in _json_pairs(text) if text.startswith(("{", "[")) else _line_pairs(text):
-            label, name = label.strip(), " ".join(name.split())
+            label, name = printable(label.strip()), printable(" ".join(name.split()))
             if _SYNSET.fullmatch(label):
                 name = name.split(",")[0].strip()  # WordNet lists synonyms after the usual name
             if name and names.setdefault(label, name) != name:
@@ -40,7 +41,7 @@ def read_labels(url: str) -> dict[str, str]:
 
 
 def _json_pairs(text: str) -> Iterator[tuple[str, str]]:
-    value = json.loads(text)
+    value = parse_json(text)
     for label, entry in value.items() if isinstance(value, dict) else enumerate(value):
         match entry:
             case str():

@@ -10,9 +10,10 @@ from caption_assets.errors import Unavailable, UsageError
 from caption_assets.launch.devices import Layout, lay_out, reserve
 from caption_assets.launch.local import Torchrun
 from caption_assets.models.catalog import effective, ignored_options
-from caption_assets.stages.inventory import caption_tally, resized_tally, usable_rows
+from caption_assets.stages.inventory import usable_rows
 from caption_assets.stages.progress import Outcome, Progress, failure
 from caption_assets.stages.recipe import Recipe
+from caption_assets.stages.reuse import Reuse
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Shard, shard_file
@@ -45,6 +46,8 @@ class Captioning:
         self._attempts: Counter[str] = Counter()
         self._model: str | None = None
         self._warned: set[str] = set()
+        self._reuse: Reuse
+        self._parked: list[str] = []  # shards that lack only copies from others
 
     def run(self, shards: list[Shard]) -> Iterator[Outcome]:
         """One outcome for each shard, as it lands."""
@@ -54,11 +57,19 @@ class Captioning:
             pin = self._recipe.pin(self._captioner, self._progress.note)
             for sentence in ignored_options(self._captioner, pin.model_type):
                 self._progress.note(sentence)
-            groups = deque([list(self._shards)])
-            while groups:
-                for outcome in self._attempt(groups.popleft(), groups):
-                    del unreported[outcome.shard]
-                    yield outcome
+            settings = effective(self._captioner, pin.model_type)
+            # A further round is for shards that waited for a copy from one that failed.
+            while unreported:
+                self._reuse = Reuse(self._recipe, settings, list(unreported.values()))
+                self._parked = []
+                groups = deque([list(unreported)])
+                while groups:
+                    for outcome in self._attempt(groups.popleft(), groups):
+                        del unreported[outcome.shard]
+                        yield outcome
+                if self._reuse.count:
+                    reused = f"{self._reuse.count:,} captions of identical images and prompts"
+                    self._progress.note(f"{self._captioner.name}: reused {reused}")
         except (UsageError, Unavailable) as error:
             yield from (self._failure(key, error) for key in unreported)
 
@@ -74,7 +85,7 @@ class Captioning:
             if missing.count:
                 work.append(missing)
             else:
-                yield self._finish(key)
+                yield from self._settle(key)
         if not work:
             return
         after = yield from self._launch(work)
@@ -107,13 +118,14 @@ class Captioning:
         spec = recipe.spec(self._captioner, shard.source)
         assert spec is not None  # the model is pinned
         recipe.store.save_spec("captions", spec)
-        rows = []
-        if not caption_tally(recipe, self._captioner, shard, resized_tally(recipe, shard)).done:
-            stored = self._captions(shard).read().rows
-            usable = usable_rows(recipe, shard)
-            rows = [row for row, id in usable.items() if stored.get(id, {}).get("status") != "ok"]
+        rows = sorted(self._reuse.lacking(shard).keys() - self._reuse.following[shard.key])
+        stored = self._captions(shard).read().rows if rows else {}
         return ShardWork(
-            key=shard.key, source=shard.source, fingerprint=fingerprint(spec), rows=to_ranges(rows)
+            key=shard.key,
+            source=shard.source,
+            fingerprint=fingerprint(spec),
+            rows=to_ranges(rows),
+            failed=frozenset(id for id, row in stored.items() if row["status"] != "ok"),
         )
 
     def _launch(self, work: list[ShardWork]) -> Generator[Outcome, None, _Aftermath]:
@@ -140,7 +152,7 @@ class Captioning:
                     after.left[event.shard] -= event.count
                     if not after.left[event.shard]:
                         del after.left[event.shard]
-                        yield self._finish(event.shard)
+                        yield from self._settle(event.shard)
                 elif event.kind == "shard_error":
                     after.errors.setdefault(event.shard, event.message)
                 elif event.kind == "crashed":
@@ -175,11 +187,23 @@ class Captioning:
             sharing=layout.sharing,
         )
 
+    def _settle(self, key: str) -> Iterator[Outcome]:
+        """For a shard whose model work is done. Finishes those that now have all their rows."""
+        try:
+            self._reuse.share(key)
+            self._parked.append(key)
+        except OSError as error:
+            yield self._failure(key, error)
+        for ready in [each for each in self._parked if not self._reuse.following[each]]:
+            self._parked.remove(ready)
+            yield self._finish(ready)
+
     def _finish(self, key: str) -> Outcome:
         """Folds the chunks of a shard that has all its rows."""
         shard = self._shards[key]
         captions = self._captions(shard)
         try:
+            self._reuse.commit(key)
             ids = list(usable_rows(self._recipe, shard).values())
             stored = captions.read()
             if stored.chunks or captions.footer() is None:
@@ -195,7 +219,8 @@ class Captioning:
         if failed := [row for row in rows if row["status"] != "ok"]:
             example = f"{keys[failed[0]['image_id']]}: {failed[0]['error']}"
             return self._failure(key, f"{len(failed)} of {len(rows)} images failed, as {example}")
-        seconds = sum(row["seconds"] for row in rows)
+        timed = [row["seconds"] for row in rows if row["seconds"] is not None]
+        seconds = sum(timed)
         return Outcome(
             "caption",
             key,
@@ -204,8 +229,9 @@ class Captioning:
             rows=len(rows),
             figures={
                 "truncated": sum(row["finish_reason"] == "length" for row in rows),
+                "reused": len(rows) - len(timed),
                 "output_tokens": sum(row["output_tokens"] or 0 for row in rows),
-                "images_per_second": round(len(rows) / seconds, 3) if seconds else 0.0,
+                "images_per_second": round(len(timed) / seconds, 3) if seconds else 0.0,
                 "file": f"{self._recipe.files.url}/{captions.file}",
                 **(stored.provenance[-1] if stored.provenance else {}),
             },

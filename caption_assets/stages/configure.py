@@ -1,7 +1,8 @@
 """Creates or edits a project from command-line flags. A wrong call changes nothing."""
 
 import dataclasses
-from collections import Counter
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,9 @@ from caption_assets.errors import UsageError, describe
 from caption_assets.launch.devices import visible_gpus
 from caption_assets.models.locate import ModelName
 from caption_assets.project import CONFIG_NAME, Project, locate, read_config_text
-from caption_assets.sources.detect import open_source
+from caption_assets.sources import hub
+from caption_assets.stages.changes import preview
 from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.scan import check, compare
 from caption_assets.store.files import replacing
 
 _LARGE_MODEL_MIB = 7_500  # the 2.2B's 4.5 GB of weights, and room to batch; twice that in float32
@@ -50,13 +51,16 @@ def draft(folder: Path, flags: Flags) -> Draft:
         models = _served_model(flags, before)
     elif not models and not (before and before.config.captioners):
         models = [default_model()]
-    labels = flags.source_keys.get("labels")
-    if flags.source == "" or any(not model.strip() for model in models):
+    given = [] if flags.source is None else [flags.source, *flags.more_sources]
+    if "" in given or any(not model.strip() for model in models):
         raise UsageError("SOURCE and --model must not be empty.")
+    sources = _gather([source_url(path, here) for path in given])
+    paths = {key: flags.source_keys.get(key) for key in ("labels", "image_root")}
     flags = dataclasses.replace(
         flags,
-        source=flags.source and locate(flags.source, here),
-        source_keys={**flags.source_keys, "labels": labels and locate(labels, here)},
+        source=next(iter(sources), None),
+        more_sources=sources[1:],
+        source_keys={**flags.source_keys, **{k: v and locate(v, here) for k, v in paths.items()}},
         models=[
             parsed.name if parsed.kind == "folder" and not served else model
             for model in models
@@ -70,6 +74,22 @@ def draft(folder: Path, flags: Flags) -> Draft:
         identify=lambda model: ModelName.parse(model, folder).name,
     )
     return Draft(Project(folder, validate(document, "the flags")), tomlkit.dumps(document), before)
+
+
+def source_url(path: str, here: Path) -> str:
+    """`owner/name` is a dataset on the Hub, unless a folder called `owner` is here."""
+    url = f"{hub.PREFIX}{path}"
+    remote = hub.dataset_id(url) and path[0] != "." and not (here / path.partition("/")[0]).exists()
+    return url.rstrip("/") if remote else locate(path, here)
+
+
+def _gather(paths: list[str]) -> list[str]:
+    """Files of one folder, as a shell makes of a glob, are one source."""
+    folders, names = {os.path.dirname(p) for p in paths}, [os.path.basename(p) for p in paths]
+    plain = not any(re.search(r"[{},\\]", name) for name in names)
+    if len(paths) > 1 and len(folders) == 1 and plain and all(map(os.path.isfile, paths)):
+        return [os.path.join(folders.pop(), f"{{{','.join(names)}}}")]
+    return paths
 
 
 def _served_model(flags: Flags, before: Project | None) -> list[str]:
@@ -95,9 +115,7 @@ def configure(
     recipe = Recipe(project)
     for source in project.config.sources:
         if before is None or source not in before.config.sources:
-            first = next(open_source(project, source).scan(Counter()), None)
-            if first is None or source.labels:
-                check(recipe, compare(recipe, source), allow_removals=True)
+            preview(recipe, source)
     models = {recipe.model(captioner) for captioner in project.config.captioners if pin_models}
     pins = {m.pin_key(): m.resolve(note) for m in models if not recipe.store.pinned(m.pin_key())}
 

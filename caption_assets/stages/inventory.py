@@ -65,7 +65,9 @@ def resized_tally(recipe: Recipe, shard: Shard) -> Tally | None:
         ok = len(usable_rows(recipe, shard)) if shard.retired else footer["ok"]
     except OSError:
         return None
-    return Tally(ok, shard.live - ok, 0, f"{footer['commit']}-{len(shard.retired)}", done=True)
+    waiting = len(set(footer["waiting"]) - shard.retired)  # for the next scan
+    version = f"{footer['commit']}-{len(shard.retired)}"
+    return Tally(ok, shard.live - ok - waiting, waiting, version, done=True)
 
 
 def caption_tally(

@@ -8,6 +8,7 @@ from caption_assets.models.catalog import effective
 from caption_assets.models.locate import ModelName
 from caption_assets.project import Project
 from caption_assets.sources.labels import read_labels
+from caption_assets.sources.source import Source
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.fingerprints import Spec, caption_spec, fingerprint, resize_spec
 from caption_assets.store.store import Pin, Shard, Store, resized_file
@@ -37,6 +38,9 @@ class Recipe:
 
     def is_live(self, shard: Shard) -> bool:
         return shard.source in self.sources and shard.live > 0
+
+    def open(self, source: str, *, remember: bool = False) -> Source:
+        return Source(self.project, self.sources[source], self.store, remember=remember)
 
     def resized_file(self, shard: Shard) -> str:
         return resized_file(self.resize, shard.key)

@@ -1,9 +1,8 @@
 """Reads a shard's images on all cores and stores them upright, in sRGB and at one size."""
 
-import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -14,8 +13,8 @@ from caption_assets.config.schema import Resize
 from caption_assets.cores import usable_cores
 from caption_assets.engine.prefetch import prefetch
 from caption_assets.errors import UnreadableImage
-from caption_assets.sources.base import Source
-from caption_assets.sources.detect import open_source
+from caption_assets.sources.base import Changed
+from caption_assets.sources.source import Read
 from caption_assets.stages.inventory import resized_tally
 from caption_assets.stages.progress import Outcome, Progress, failure
 from caption_assets.stages.recipe import Recipe
@@ -47,13 +46,15 @@ def resize_shard(recipe: Recipe, shard: Shard, attempts: int, progress: Progress
         attempt += 1
 
 
-def resize_member(source: Source, settings: Resize, locator: bytes) -> dict[str, Any]:
+def resize_member(read: Read, settings: Resize) -> dict[str, Any]:
     """The columns of one resized row, but for its id."""
     row: dict[str, Any] = {}
     try:
-        data = source.read(locator)
+        data = read()
         row["content_hash"] = content_hash(data)
-        resized = images.resize(data, **settings.model_dump())
+        resized = images.resize(data, **settings.model_dump(exclude={"max_bytes"}))
+    except Changed:
+        return {"status": "pending", "error": "it changed after the scan; the next run takes it"}
     except UnreadableImage as error:
         return row | {"status": "rejected", "error": str(error)}
     image = {"bytes": resized.jpeg, "path": None}
@@ -62,30 +63,37 @@ def resize_member(source: Source, settings: Resize, locator: bytes) -> dict[str,
 
 def _write(recipe: Recipe, shard: Shard, advance: Callable[[int], None]) -> None:
     started = time.monotonic()
-    source = open_source(recipe.project, recipe.sources[shard.source])
-    resize = functools.partial(resize_member, source, recipe.config.resize)
-
-    def row_of(member: dict[str, Any]) -> dict[str, Any]:
+    wanted = ["image_id", "locator", "signature", "error"]
+    members = recipe.files.read_table(shard_file(shard.key), wanted).to_pylist()
+    for member in members:
         if member["image_id"] in shard.retired:
-            row = {"status": "rejected", "error": "removed or changed before it was read"}
-        else:
-            row = resize(member["locator"])
+            member["error"] = "removed or changed before it was read"
+
+    def reads() -> Iterator[tuple[dict[str, Any], Read | None]]:
+        places = ((m["locator"], m["signature"]) for m in members if not m["error"])
+        calls = recipe.open(shard.source).read(places)
+        return ((member, None if member["error"] else next(calls)) for member in members)
+
+    def row_of(item: tuple[dict[str, Any], Read | None]) -> dict[str, Any]:
+        member, read = item
+        rejected = {"status": "rejected", "error": member["error"]}
+        row = resize_member(read, recipe.config.resize) if read else rejected
         return row | {"image_id": member["image_id"]}
 
-    members = recipe.files.read_table(shard_file(shard.key), ["image_id", "locator"]).to_pylist()
     recipe.store.save_spec("resized", resize_spec(recipe.config.resize))
-    footer: dict[str, float] = {"ok": 0, "rejected": 0}
+    footer: dict[str, Any] = {"ok": 0, "rejected": 0, "pending": 0, "waiting": []}
     threads = usable_cores()  # Pillow and hashlib release the GIL
     with (
-        closing(prefetch(row_of, members, threads=threads, depth=8 * threads)) as rows,
+        closing(prefetch(row_of, reads(), threads=threads, depth=8 * threads)) as rows,
         recipe.files.table_writer(recipe.resized_file(shard), schemas.RESIZED, footer) as writer,
     ):
         while group := list(itertools.islice(rows, schemas.RESIZED_GROUP_ROWS)):
             writer.write_table(pa.Table.from_pylist(group, schemas.RESIZED))
             for row in group:
                 footer[row["status"]] += 1
+            footer["waiting"] += [row["image_id"] for row in group if row["status"] == "pending"]
             advance(sum(row["image_id"] not in shard.retired for row in group))
-        if (count := footer["ok"] + footer["rejected"]) != shard.size:
+        if (count := footer["ok"] + footer["rejected"] + footer["pending"]) != shard.size:
             raise OSError(f"shard {shard.key} has {shard.size} images, but {count} were read")
         footer["images_per_second"] = round(shard.size / (time.monotonic() - started), 1)
 
@@ -103,10 +111,11 @@ def _describe(recipe: Recipe, shard: Shard) -> Outcome:
         "resize",
         shard.key,
         version=tally.version,
-        rows=tally.ok + tally.bad,
+        rows=shard.live,
         figures={
             "ok": tally.ok,
             "rejected": tally.bad,
+            "waiting": tally.pending,
             "images_per_second": footer["images_per_second"],
         },
         preview=rejected_first.slice(0, 5).to_pylist(),

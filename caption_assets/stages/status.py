@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from caption_assets.config.schema import Captioner
 from caption_assets.errors import UsageError
+from caption_assets.stages.changes import check, compare
 from caption_assets.stages.inventory import ShardState, shard_state
 from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.scan import check, compare
 from caption_assets.store.store import merged_file
 
 # Above this, listing the sources would make `status` slow, so it is done only when asked for.
@@ -59,20 +59,24 @@ def status(recipe: Recipe, scan: bool | None = None) -> Status:
 
 
 def _look_at_sources(recipe: Recipe, result: Status) -> None:
-    for name, source in recipe.sources.items():
-        try:
-            changes = compare(recipe, source)
-            result.sources[name] = changes.counts()
+    try:
+        found = compare(recipe)
+        result.sources = {changes.source: changes.counts() for changes in found}
+        for changes in found:
             check(recipe, changes, allow_removals=False)
-        except UsageError as error:
-            result.next_run.append(f"stop: {error}")
-            continue
+    except UsageError as error:
+        result.next_run.append(f"stop: {error}")
+        return
+    for changes in found:
+        name = changes.source
         if changes.incoming:
             result.next_run.append(
                 f"take {changes.new:,} new and {changes.changed:,} changed images from {name}"
             )
         if changes.removed:
             result.next_run.append(f"drop {changes.removed:,} images that are gone from {name}")
+        if left := sum(map(len, changes.retired.values())) - changes.changed - changes.removed:
+            result.next_run.append(f"drop {left:,} images of {name} that have left the sample")
 
 
 def _why(recipe: Recipe, captioner: Captioner, states: list[ShardState]) -> str:
@@ -87,6 +91,6 @@ def _why(recipe: Recipe, captioner: Captioner, states: list[ShardState]) -> str:
     if old and new is None:
         return "the model changed"
     if old and new and old != new:
-        keys = sorted(key for key in old | new if old.get(key) != new.get(key))
+        keys = sorted(key for key in old | new if old.get(key) != new.get(key) and key != "pixels")
         return f"{' and '.join(keys)} changed"
     return "they have no caption yet"

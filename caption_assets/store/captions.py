@@ -58,12 +58,13 @@ class ShardCaptions:
         return stored
 
     def fold(self, ids: list[str], stored: Stored) -> None:
-        """Replaces the chunks that were read with the shard's file: one row for each of `ids`."""
+        """Replaces the chunks that were read with the shard's file, which must cover `ids`."""
         if missing := sum(image_id not in stored.rows for image_id in ids):
             raise OSError(f"{missing} of {len(ids)} captions for {self.file} were not committed")
-        rows = [stored.rows[image_id] for image_id in ids]
-        ok = sum(row["status"] == "ok" for row in rows)
-        footer = {"ok": ok, "failed": len(rows) - ok, "provenance": stored.provenance}
+        ok = sum(stored.rows[image_id]["status"] == "ok" for image_id in ids)
+        # Those of retired images follow, as they may be reused one day.
+        rows = [stored.rows[image_id] for image_id in dict.fromkeys([*ids, *stored.rows])]
+        footer = {"ok": ok, "failed": len(ids) - ok, "provenance": stored.provenance}
         self._files.write_table(self.file, pa.Table.from_pylist(rows, schemas.CAPTIONS), footer)
         for name in stored.chunks:
             self._files.remove(name)

@@ -9,6 +9,8 @@ from caption_assets.config.schema import Captioner, Resize
 from caption_assets.prompts import placeholders
 
 Spec = dict[str, Any]
+_PIXELS = {"size", "crop", "quality"}
+_INPUTS = ("resize", "prompt", "fallback_prompt", "labels")
 _OPTIONS = (
     *("first_sentence", "repetition_penalty", "dtype", "quantize"),
     *("tiling", "pixel_budget", "mode", "max_crops"),
@@ -20,9 +22,9 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(canonical.encode()).hexdigest()[:16]
 
 
-def image_id(source: str, locator_key: bytes) -> str:
+def image_id(source: str, key: str) -> str:
     """Of the source's name and the key, so that moving the source changes no id."""
-    return hashlib.sha256(source.encode() + b"\0" + locator_key).hexdigest()[:32]
+    return hashlib.sha256(f"{source}\0{key}".encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 def content_hash(data: bytes) -> str:
@@ -30,12 +32,13 @@ def content_hash(data: bytes) -> str:
 
 
 def resize_spec(resize: Resize) -> Spec:
-    return {
-        "size": resize.size,
-        "crop": resize.crop,
-        "quality": resize.quality,
-        "max_pixels": resize.max_pixels,
-    }
+    """What changes pixels, and the filters and limits that are not at their defaults."""
+    return resize.model_dump(include=_PIXELS) | resize.model_dump(exclude_defaults=True)
+
+
+def model_work(spec: Spec) -> Spec:
+    """The part of a caption's spec that matters once the picture and the prompt are given."""
+    return {key: value for key, value in spec.items() if key not in _INPUTS}
 
 
 def caption_spec(
@@ -44,6 +47,7 @@ def caption_spec(
     """An option that is off is left out, so adding one never changes an old fingerprint."""
     spec: Spec = {
         "resize": fingerprint(resize_spec(resize)),
+        "pixels": resize.model_dump(include=_PIXELS),
         "model": model_version,
         "prompt": captioner.prompt,
         "max_new_tokens": captioner.max_new_tokens,

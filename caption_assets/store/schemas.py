@@ -13,6 +13,16 @@ SHARD = pa.schema(
         ("label", pa.string()),  # as the source has it, before --labels
         ("source_text", pa.string()),
         ("metadata", pa.string()),  # a JSON object
+        ("error", pa.string()),  # why it is rejected without being read
+    ]
+)
+
+# What one container holds.
+LISTING = pa.schema(
+    [
+        ("key", pa.binary()),
+        *map(SHARD.field, ("locator", "label", "source_text", "metadata", "error")),
+        ("block", pa.int64()),
     ]
 )
 

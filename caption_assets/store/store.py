@@ -85,6 +85,11 @@ class Store:
             for entry in added
         ]
 
+    def scanned(self) -> dict[str, dict[str, Any]]:
+        """What the latest scan that changed anything noted of each source."""
+        scans = (self.files.read_json(name)["sources"] for name in self.files.names("scans"))
+        return {name: found for scan in scans for name, found in scan.items()}
+
     def commit_scan(
         self, shards: list[Shard], retired: Mapping[str, list[str]], notes: Mapping[str, Any]
     ) -> None:

@@ -21,6 +21,7 @@ def run(folder: Path, rank: int, events: EventWriter) -> None:
     job = Job.load(folder)
     files = Files(job.store)
     committer = Committer(files, events)
+    committer.start()
     die_with_parents(committer.flush)
 
     def warn(message: str) -> None:

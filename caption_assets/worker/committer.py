@@ -23,6 +23,8 @@ class Committer:
         self._rows: dict[tuple[str, str], list[Row]] = {}
         self._adding = threading.Lock()
         self._writing = threading.Lock()
+
+    def start(self) -> None:
         threading.Thread(target=self._keep_flushing, name="commit", daemon=True).start()
 
     def add(self, fingerprint: str, shard: str, row: Row) -> None:

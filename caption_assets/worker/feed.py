@@ -44,7 +44,15 @@ class Feed:
                 self._committer.give_up(shard.key, error)
                 continue
             for member, image in zip(members, images, strict=True):
-                yield self._request(shard, member, image)
+                request, limit = (
+                    self._request(shard, member, image),
+                    self._job.settings.max_prompt_chars,
+                )
+                if len(request.prompt) <= limit:
+                    yield request
+                else:
+                    reason = prompts.prompt_over_limit(len(request.prompt), limit)
+                    self.finish(Result(request.id, error=reason), 0.0)
 
     def finish(self, result: Result, seconds: float) -> None:
         shard, row = self._in_flight.pop(result.id)
@@ -66,7 +74,8 @@ class Feed:
         content = image["content_hash"]
         # Seeded by content, so a picture gets the same draws wherever and whenever it is run.
         seed = int(fingerprint([settings.seed, content]), 16)
-        request = Request(next(self._ids), image["image"]["bytes"], prompt, seed)
+        failed = image["image_id"] in shard.failed
+        request = Request(next(self._ids), image["image"]["bytes"], prompt, seed, failed)
         row = {"image_id": image["image_id"], "content_hash": content, "prompt": prompt}
         self._in_flight[request.id] = (shard, row)
         return request

@@ -13,6 +13,7 @@ class ShardWork(BaseModel):
     source: str
     fingerprint: str
     rows: list[tuple[int, int]]  # half-open ranges of the shard's rows to caption
+    failed: frozenset[str] = frozenset()  # ids of those that failed in an earlier run
 
     @property
     def count(self) -> int:

@@ -1,6 +1,7 @@
 """The endpoint captioner: its faults on a loopback server, its protocol on a real one."""
 
 import base64
+import dataclasses
 import email.utils
 import os
 import subprocess
@@ -129,6 +130,8 @@ def test_a_refusal_fails_only_its_image(server, fault, reason, tries):
         (error(404, "The model `served` does not exist."), "It lists served"),
         (error(400, "served is not a valid model ID"), "Check --model"),
         (error(500, "image input is not supported"), "Check --model"),
+        (error(500, "this model is missing data required for image input"), "Check --model"),
+        (error(400, "unsupported_value: temperature"), "--temperature 1"),
         (error(429, "insufficient_quota"), "no credit"),
         (error(307, "moved", Location="/v1/elsewhere"), "base URL"),
     ],
@@ -148,6 +151,28 @@ def test_an_outage_stops_the_captioner_and_keeps_what_came_before(server):
         results.extend(load("served", endpoint=server.url, concurrency=2).caption(requests(500)))
     assert sum(result.error is None for result in results) == 5
     assert len(results) < 20
+
+
+def test_images_that_failed_before_do_not_look_like_an_outage(server):
+    server.reply = lambda prompt, _: error(500, "bad image") if int(prompt[1:]) < 30 else None
+    again = [dataclasses.replace(r, failed_before=r.id < 30) for r in requests(35)]
+    results = by_id(load("served", endpoint=server.url, concurrency=2, max_retries=0), again)
+    assert sum(result.error is None for result in results.values()) == 5
+
+
+def test_a_server_that_refuses_everything_is_not_sent_the_dataset(server):
+    server.reply = lambda *_: error(400, "max_tokens is too large")
+    with pytest.raises(UsageError, match=r"every image.*max_tokens is too large"):
+        caption(server, 500)
+    assert len(server.calls) < 70
+
+
+def test_a_rate_limit_is_waited_out_for_a_while(server, monkeypatch):
+    server.reply = lambda prompt, tries: error(429, "slow down") if tries < 5 else None
+    assert caption(server, 1, max_retries=1)[0].caption
+    server.calls.clear()
+    monkeypatch.setattr(endpoint, "RATE_LIMIT_SECONDS", 0)
+    assert "after 2 tries" in caption(server, 1, max_retries=1)[0].error
 
 
 def test_a_server_that_is_not_there_is_named(server):

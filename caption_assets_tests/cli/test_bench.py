@@ -23,6 +23,7 @@ def test_it_races_all_contenders_and_saves_nothing(cli, photos, small_smolvlm, s
     assert race["ratios"]["C/B"] == pytest.approx(c["images_per_second"] / b["images_per_second"])
     assert d["provenance"]["quantize"] == "int8" or d["warnings"]
     assert e["captions"][0].startswith("Seen: a ")
+    assert len({str(call["body"]) for call in server.calls}) == 14  # of 12 photos
     assert server.calls[0]["body"]["model"] == "served"
     assert not cli.project.exists()
 

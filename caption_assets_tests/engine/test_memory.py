@@ -16,7 +16,7 @@ from caption_assets.engine.hardware import Hardware
 from caption_assets.engine.kv_cache import CacheShape
 from caption_assets.engine.model import Footprint
 from caption_assets.engine.prefill import Prefiller
-from caption_assets.errors import UsageError
+from caption_assets.errors import Unavailable, UsageError
 from caption_assets_tests.support import checkpoints
 from caption_assets_tests.support.captioning import by_id, load, mixed_requests
 
@@ -103,6 +103,14 @@ def test_it_goes_down_to_one_image_and_fails_only_one_that_cannot_fit(small, mon
     results = by_id(load(small("qwen"), warn=print), [*REQUESTS[:5], huge, *REQUESTS[5:]])
     assert "out of memory with this image alone" in results.pop(99).error
     assert results == expected
+
+
+def test_a_lasting_shortage_stops_and_blames_few_images(small_smolvlm, monkeypatch):
+    failing(monkeypatch, Prefiller, "see", lambda *_: True)
+    results = []
+    with pytest.raises(Unavailable, match="even one image"):
+        results.extend(load(small_smolvlm, warn=print).caption(REQUESTS))
+    assert len(results) == 7
 
 
 def test_the_budget_grows_back_after_a_calm_stretch(small_smolvlm, monkeypatch):

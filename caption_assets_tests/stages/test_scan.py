@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import sys
@@ -6,8 +7,9 @@ import uuid
 import duckdb
 import pytest
 
-from caption_assets.sources.folder import FolderSource
+from caption_assets.sources.tree import Tree
 from caption_assets_tests.support.pictures import encode, picture, write_photos
+from caption_assets_tests.support.sources import JPEGS, tar_bytes, write_files
 
 
 def test_every_file_ends_as_ok_or_rejected(cli, tmp_path):
@@ -75,15 +77,15 @@ def test_a_mass_disappearance_needs_a_flag(cli, photos):
 
 
 def test_an_io_error_is_retried_and_never_stored(cli, photos, monkeypatch):
-    read, failures = FolderSource.read, {b"ant/1.jpg": 1, b"bee/1.jpg": 3}
+    open_file, failures = Tree.open, {"ant/1.jpg": 1, "bee/1.jpg": 3}
 
-    def flaky(self, locator):
-        if failures.get(locator):
-            failures[locator] -= 1
+    def flaky(self, name):
+        if failures.get(name):
+            failures[name] -= 1
             raise OSError(5, "Input/output error")
-        return read(self, locator)
+        return open_file(self, name)
 
-    monkeypatch.setattr(FolderSource, "read", flaky)
+    monkeypatch.setattr(Tree, "open", flaky)
     ran = cli("prepare", photos, "--shard-size", 4, code=1)
     assert "resize failed on shard 000001: OSError" in ran.err
     counts = "select status, count(*) from images group by 1"
@@ -133,3 +135,63 @@ def test_the_tables_are_rebuilt_under_a_reader_and_after_a_writer(cli, photos):
         assert reader.sql("select count(*) from images").fetchall() == [(12,)]
     assert len(cli.sql("from images")) == 13
     assert not file.with_suffix(".duckdb.wal").exists()
+
+
+def test_a_file_that_changes_while_it_is_read_waits_for_the_next_scan(cli, photos, monkeypatch):
+    file, read = photos / "ant/1.jpg", Tree.read
+    before = file.stat()
+
+    def meddling(tree, name, limit):
+        data = read(tree, name, limit)
+        if name == "ant/1.jpg":
+            os.utime(file, (1, 1))
+        return data
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Tree, "read", meddling)
+        assert "11 ok, 0 rejected, 1 pending" in cli("prepare", photos, code=1).out
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # even if it changes back
+    assert json.loads(cli("status", "--json", code=1).out)["sources"]["photos"] == {
+        "found": 12,
+        "new": 0,
+        "changed": 1,
+        "removed": 0,
+        "unchanged": 11,
+        "unselected": 0,
+    }
+    assert "12 ok" in cli("prepare").out
+
+
+def test_a_manifest_whose_files_are_gone_stops_too(cli, photos, tmp_path):
+    listed = tmp_path / "list.txt"
+    listed.write_text("\n".join(f"photos/{f.relative_to(photos)}" for f in photos.glob("*/*")))
+    cli("prepare", listed)
+    photos.rename(tmp_path / "unmounted")
+    assert "12 of the 12 images" in cli("prepare", code=2).err
+    assert "12 rejected" in cli("prepare", "--allow-removals").out
+    (tmp_path / "unmounted").rename(photos)
+    assert "12 ok" in cli("prepare").out
+
+
+def test_shards_follow_containers_and_a_rescan_opens_only_changed_ones(cli, tmp_path, monkeypatch):
+    files = {f"{n}.jpg": JPEGS[n] for n in range(5)}
+    tars = {"a.tar": tar_bytes(files), "b.tgz": tar_bytes(files, "gz")}
+    folder = write_files(tmp_path / "in", tars)
+    cli("prepare", *sorted(folder.iterdir()), "--shard-size", 3)  # as a shell expands a glob
+    sizes = cli.pairs(
+        "select shard, count(*) from images where source = 'in' group by 1 order by 1"
+    )
+    assert list(sizes.values()) == [3, 2, 5]
+
+    opened, open_file = set(), Tree.open
+    monkeypatch.setattr(Tree, "open", lambda t, name: opened.add(name) or open_file(t, name))
+    write_files(folder, {"a.tar": tar_bytes(files | {"5.jpg": JPEGS[5]})})
+    assert "(1 new, 5 changed, 0 removed)" in cli("prepare").err
+    assert opened == {"a.tar"}
+
+
+def test_a_stray_file_does_not_change_what_a_source_is(cli, tmp_path):
+    folder = write_photos(tmp_path / "in", "a.jpg")
+    cli("prepare", folder)
+    write_files(folder, {"backup.tar": tar_bytes({"x.jpg": JPEGS[0]})})
+    assert "skipped 1 .tar files" in cli("prepare").err

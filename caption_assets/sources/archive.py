@@ -1,0 +1,38 @@
+"""What tar and zip share: from the files in an archive to its members."""
+
+import json
+import posixpath
+from collections.abc import Callable
+from typing import Any
+
+from caption_assets.sources.base import CLUTTER, Context, Member, is_clutter, is_image
+from caption_assets.sources.companions import annotate, byte_limit, is_companion
+
+
+class Archive:
+    def __init__(self, context: Context) -> None:
+        self.members: list[Member] = []
+        self._context = context
+        self._others: dict[str, bytes | None] = {}
+
+    def add(self, name: str, size: int, place: Any, load: Callable[[], bytes]) -> Member | None:
+        """`place` is what the reader needs to find it again. A name is never used as a path."""
+        name = posixpath.normpath(f"/{name}").lstrip("/")
+        if any(map(is_clutter, name.split("/"))):
+            self._context.findings.skipped[CLUTTER] += 1
+        elif is_image(name):
+            self.members.append(Member(name, json.dumps(place).encode()))
+            return self.members[-1]
+        else:
+            wanted = is_companion(name) and size <= byte_limit(name, self._context)
+            self._others[name] = load() if wanted else None
+        return None
+
+    def finish(self) -> list[Member]:
+        annotate(self.members, self._others, lambda name, _: self._others[name], self._context)
+        return self.members
+
+
+def rest(reason: str) -> Member:
+    """Stands for whatever a damaged container has lost."""
+    return Member("", error=f"the container is damaged, and images may be lost: {reason}")

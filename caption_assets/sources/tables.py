@@ -1,0 +1,228 @@
+"""Parquet and Arrow files with images in a column: as structs, as bytes, or as lists of either."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from caption_assets.errors import UnreadableImage, describe
+from caption_assets.images import looks_like_image
+from caption_assets.sources.archive import rest
+from caption_assets.sources.base import Context, Member, too_large
+from caption_assets.sources.columns import Row, as_list, choose_columns, fill
+from caption_assets.sources.rows import Rows
+from caption_assets.sources.streams import DAMAGE, Guarded, Payload
+
+_DAMAGE = (pa.ArrowException, *DAMAGE)
+_PIXEL_ROWS = 16  # decoded at a time, as a row group may hold gigabytes
+
+
+class NamesFiles(Exception):
+    """The table holds paths and no pictures, so it is a manifest."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+
+class _Parquet:
+    def __init__(self, file: Guarded) -> None:
+        self._file = pq.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        self.schema: pa.Schema = self._file.schema_arrow
+
+    def groups(self) -> Iterator[tuple[int, int]]:
+        """Each group's block and number of rows."""
+        metadata = self._file.metadata
+        return ((n, metadata.row_group(n).num_rows) for n in range(metadata.num_row_groups))
+
+    def batches(self, group: int, columns: list[str], rows: int = 1024) -> Iterator[pa.RecordBatch]:
+        return self._file.iter_batches(rows, [group], columns, use_threads=False)
+
+    def lengths(self, group: int, column: str) -> list[int | None]:
+        """Of a column of lists: from its paths if it has them, which leaves the pixels unread."""
+        leaves = (self._file.schema.column(n).path for n in range(len(self._file.schema)))
+        paths = [
+            leaf for leaf in leaves if leaf.startswith(f"{column}.") and leaf.endswith(".path")
+        ]
+        batches = self.batches(group, paths[:1] or [column], _PIXEL_ROWS)
+        return [n for batch in batches for n in pc.list_value_length(batch[0]).to_pylist()]
+
+
+class _Arrow:
+    """A local file is mapped, so that passing over a batch costs nothing."""
+
+    def __init__(self, file: Guarded) -> None:
+        self._source = (
+            pa.memory_map(file.local_path) if file.local_path else pa.PythonFile(file, "r")
+        )
+        self._mapped = bool(file.local_path)
+        self._open()
+
+    def _open(self) -> None:
+        self._source.seek(0)
+        if self._source.read(6) == b"ARROW1":
+            reader = pa.ipc.open_file(self._source)
+            self._rest = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            self._source.seek(0)
+            self._rest = reader = pa.ipc.open_stream(self._source)
+        self.schema, self._at = reader.schema, -1
+
+    def _batch(self, group: int) -> pa.RecordBatch | None:
+        if group < self._at:
+            self._open()
+        while self._at < group:
+            self._current, self._at = next(self._rest, None), self._at + 1
+        return self._current
+
+    def groups(self) -> Iterator[tuple[int, int]]:
+        for group in itertools.count():
+            if (batch := self._batch(group)) is None:
+                return
+            yield group if self._mapped else 0, len(batch)
+
+    def batches(self, group: int, columns: list[str], rows: int = 1024) -> Iterator[pa.RecordBatch]:
+        if (batch := self._batch(group)) is None:
+            raise EOFError("it is cut short")
+        batch = batch.select(columns)
+        batch.validate(full=True)  # bad offsets would otherwise be read as memory addresses
+        return (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+    def lengths(self, group: int, column: str) -> list[int | None]:
+        return [
+            n for b in self.batches(group, [column]) for n in pc.list_value_length(b[0]).to_pylist()
+        ]
+
+
+def _open(file: Guarded) -> _Parquet | _Arrow:
+    file.seek(0)
+    return _Parquet(file) if file.read(4) == b"PAR1" else _Arrow(file)
+
+
+def list_table(file: Guarded, name: str, context: Context) -> Iterator[Member]:
+    """Raises `NamesFiles` for a manifest."""
+    try:
+        yield from _list(_open(file), name, context)
+    except _DAMAGE as error:
+        yield rest(describe(error))
+
+
+def _list(table: _Parquet | _Arrow, name: str, context: Context) -> Iterator[Member]:
+    schema = table.schema
+    if (first := next((n for n, (_, rows) in enumerate(table.groups()) if rows), None)) is None:
+        return
+    heavy = [field.name for field in schema if _has_bytes(field.type)]
+    light = [column for column in schema.names if column not in heavy]
+    features = _features(schema) or context.features
+    classes = {column: names for column in light if (names := _class_names(features.get(column)))}
+    pictures = [column for column in heavy if _holds_pictures(table, first, column, features)]
+
+    def rows_of(group: int, count: int) -> list[Row]:
+        batches = table.batches(group, light) if light else ()
+        rows = [row for batch in batches for row in batch.to_pylist()] or [{}] * count
+        return [row | {key: _named(row[key], classes[key]) for key in classes} for row in rows]
+
+    sample = rows_of(first, 0)[:200]
+    columns = choose_columns(context, name, schema.names, sample, pictures, classes)
+    if columns.image in light:
+        rows = [row for n, (_, count) in enumerate(table.groups()) for row in rows_of(n, count)]
+        raise NamesFiles(Rows("Parquet", light, list(enumerate(rows))))
+
+    listed, start = _is_list(schema.field(columns.image).type), 0
+    for group, (block, count) in enumerate(table.groups()):
+        try:
+            rows = rows_of(group, count)
+            lengths = table.lengths(group, columns.image) if listed else [1] * count
+            found = list(enumerate(zip(rows, lengths, strict=True)))
+        except _DAMAGE as error:
+            found = []
+            yield rest(f"rows {start:,} to {start + count - 1:,}: {describe(error)}")
+        for index, (row, length) in found:
+            for item in range(length or 1):
+                place = json.dumps([columns.image, group, index, item]).encode()
+                key = f"{start + index}/{item}" if listed else str(start + index)
+                yield fill(Member(key, place, block=block), row, columns, context)
+        start += count
+
+
+def read_table(file: Guarded, places: Sequence[Any], max_bytes: int) -> Iterator[Payload]:
+    table = _open(file)
+    for (column, group), wanted in itertools.groupby(places, lambda place: place[:2]):
+        values, at, value, damage = _values(table, group, column), -1, None, None
+        for _, _, index, item in wanted:
+            try:
+                while at < index and damage is None:
+                    value, at = next(values), at + 1
+            except (StopIteration, *_DAMAGE) as error:
+                damage = UnreadableImage(f"the container is damaged here ({describe(error)})")
+            yield damage or _payload(value, item, max_bytes)
+
+
+def _values(table: _Parquet | _Arrow, group: int, column: str) -> Iterator[pa.Scalar]:
+    for batch in table.batches(group, [column], _PIXEL_ROWS):
+        yield from batch[0]
+
+
+def _payload(value: Any, item: int, max_bytes: int) -> Payload:
+    if _is_list(value.type):
+        value = value[item] if value.is_valid and item < len(value) else None
+    picture = None if value is None else value.as_py()
+    if isinstance(picture, dict):
+        picture = picture.get("bytes") or picture.get("path")
+    if isinstance(picture, bytes) and len(picture) > max_bytes:
+        return UnreadableImage(too_large(len(picture), max_bytes))
+    return picture if isinstance(picture, bytes | str) else UnreadableImage("the row has no image")
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return (
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
+
+
+def _has_bytes(kind: pa.DataType) -> bool:
+    if kind.num_fields:
+        return any(_has_bytes(kind.field(n).type) for n in range(kind.num_fields))
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def _holds_pictures(table: _Parquet | _Arrow, group: int, column: str, features: Mapping) -> bool:
+    if column in features and '"_type": "Value"' not in (feature := json.dumps(features[column])):
+        return '"_type": "Image"' in feature  # audio and video are stored alike
+    with contextlib.suppress(*_DAMAGE):
+        values = itertools.islice(_values(table, group, column), _PIXEL_ROWS)
+        payloads = [p for value in values if isinstance(p := _payload(value, 0, 1 << 62), bytes)]
+        return not payloads or any(map(looks_like_image, payloads))
+    return True
+
+
+def _features(schema: pa.Schema) -> dict[str, Any]:
+    """What `datasets` noted of the columns."""
+    try:
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (TypeError, KeyError, ValueError):
+        return {}
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    feature = next(iter(as_list(feature)), None)
+    if not isinstance(feature, dict):
+        return None
+    if feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
+        return feature["names"]
+    return _class_names(feature.get("feature"))
+
+
+def _named(value: Any, names: list[str]) -> Any:
+    """-1, which marks an unlabelled row, is no class."""
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    if isinstance(value, int):
+        return names[value] if 0 <= value < len(names) else None
+    return value

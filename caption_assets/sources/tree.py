@@ -1,0 +1,184 @@
+"""The files that a source's path names: a folder, one file, a glob or a brace range."""
+
+import datetime
+import errno
+import itertools
+import os
+import posixpath
+import re
+import stat
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+from braceexpand import braceexpand
+from fsspec.implementations.local import LocalFileSystem
+
+from caption_assets.errors import UsageError
+from caption_assets.sources.base import CLUTTER, MISSING, is_clutter
+from caption_assets.store.files import open_url
+
+_VERSION_FIELDS = ("blob_id", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
+_MAGIC = re.compile(r"[*?\[{]")
+_MOST_EXPANSIONS = 1_000_000
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+LOCKED, SPECIAL = "locked", "special"  # signatures of files that cannot be read
+
+
+class Entry(NamedTuple):
+    name: str  # relative to the tree's root
+    signature: str
+
+    @property
+    def size(self) -> int:
+        size = self.signature.partition(":")[0]
+        return int(size) if size.isdigit() else 0
+
+
+class Tree:
+    def __init__(self, url: str, exclude: Collection[str] = ()) -> None:
+        """`exclude` has folders that are never entered: the project's own."""
+        self.url = url
+        self.fs, path = open_url(url)
+        self.local = isinstance(self.fs, LocalFileSystem)
+        self._exclude = {os.path.realpath(open_url(folder)[1]) for folder in exclude}
+        # The root is the deepest folder that holds all that the path names.
+        self.root, self._pattern = path.rstrip("/") or "/", ""
+        while _MAGIC.search(self.root) and not self.fs.exists(self.root):
+            self.root, last = posixpath.split(self.root)
+            self._pattern = posixpath.join(last, self._pattern).rstrip("/")
+        self._is_pattern = bool(self._pattern)
+        if not self._pattern and self.fs.isfile(self.root):
+            self.root, self._pattern = posixpath.split(self.root)
+
+    @property
+    def is_folder(self) -> bool:
+        return not self._pattern
+
+    def path(self, name: str) -> str:
+        """An absolute name or a URL stays as it is."""
+        return name if re.match(r"\w+://", name) else posixpath.join(self.root, name)
+
+    def open(self, name: str) -> BinaryIO:
+        if self.local:
+            return open(self.path(name), "rb")
+        return self.fs.open(self.path(name), "rb", block_size=4 << 20)
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        """None if it has more than `limit` bytes."""
+        with self.open(name) as stream:
+            data = stream.read(min(limit, 1 << 20) + 1)  # a buffer of `limit` is made up front
+            while len(data) <= limit and (
+                more := stream.read(min(limit + 1 - len(data), 64 << 20))
+            ):
+                data += more
+        return data if len(data) <= limit else None
+
+    def signature(self, name: str) -> str:
+        """Of the file as it is now."""
+        if self.local:
+            return _local_signature(self.path(name))
+        try:
+            return _remote_signature(self.fs.info(self.path(name)))
+        except FileNotFoundError:
+            return MISSING
+
+    def entries(self, skipped: Counter[str]) -> Iterator[Entry]:
+        """In a stable order."""
+        if self.is_folder:
+            if not self.fs.isdir(self.root):
+                raise self.missing(self.url)
+            yield from self._walk("", {os.path.realpath(self.root)}, skipped)
+            return
+        seen: set[str] = set()
+        for name in self._matches(skipped) if self._is_pattern else [self._pattern]:
+            found = [Entry(name, self.signature(name))]
+            if found[0].signature == MISSING and not os.path.islink(self.path(name)):
+                raise self.missing(self.path(name))
+            if found[0].signature == SPECIAL and self.fs.isdir(self.path(name)):
+                found = list(self._walk(f"{name}/", {os.path.realpath(self.path(name))}, skipped))
+            yield from (entry for entry in found if entry.name not in seen)
+            seen.update(entry.name for entry in found)
+
+    def children(self, prefix: str) -> list[Entry]:
+        """Of one folder, sorted. A folder's signature is `SPECIAL`."""
+        folder = self.path(prefix).rstrip("/") or "/"
+        if self.local:
+            names = sorted(os.listdir(folder))
+            return [Entry(prefix + name, _local_signature(f"{folder}/{name}")) for name in names]
+        # An object store may list a marker for the folder itself.
+        infos = {info["name"].rstrip("/"): info for info in self.fs.ls(folder, detail=True)}
+        return [
+            Entry(prefix + posixpath.basename(path), _remote_signature(infos[path]))
+            for path in sorted(infos.keys() - {folder})
+        ]
+
+    @staticmethod
+    def missing(path: str) -> UsageError:
+        return UsageError(
+            f"{path} does not exist. Check its spelling and that its disk is mounted. "
+            "If a source has moved, edit its path in captions.toml."
+        )
+
+    def _matches(self, skipped: Counter[str]) -> Iterator[str]:
+        try:
+            parts = list(itertools.islice(braceexpand(self._pattern), _MOST_EXPANSIONS + 1))
+        except ValueError:  # unbalanced braces
+            raise self.missing(self.url) from None
+        if len(parts) > _MOST_EXPANSIONS:
+            raise UsageError(f"{self.url} names over {_MOST_EXPANSIONS:,} files. Use a * instead.")
+        if not self.fs.isdir(self.root):
+            raise self.missing(self.root)
+        root, start = _MAGIC.sub(r"[\g<0>]", self.root), len(self.root.rstrip("/")) + 1
+        for part in parts:
+            if not re.search(r"[*?\[]", part) or self.fs.exists(self.path(part)):
+                yield part
+                continue
+            for path in sorted(self.fs.glob(posixpath.join(root, part))):
+                inside = any(
+                    f"{os.path.realpath(path)}/".startswith(f"{e}/") for e in self._exclude
+                )
+                if any(map(is_clutter, path[start:].split("/"))):
+                    skipped[CLUTTER] += 1
+                elif not inside:
+                    yield path[start:].rstrip("/")
+
+    def _walk(self, prefix: str, above: set[str], skipped: Counter[str]) -> Iterator[Entry]:
+        for entry in self.children(prefix):
+            if is_clutter(entry.name.rpartition("/")[2]):
+                skipped[CLUTTER] += 1
+            elif entry.signature != SPECIAL:
+                yield entry
+            elif self.local and not os.path.isdir(self.path(entry.name)):
+                skipped["pipes and devices"] += 1
+            elif (real := os.path.realpath(self.path(entry.name))) in above:
+                skipped["links back to a parent folder"] += 1
+            elif self.local and not os.access(real, os.R_OK | os.X_OK):
+                skipped["folders that you may not read"] += 1
+            elif real not in self._exclude:
+                yield from self._walk(f"{entry.name}/", above | {real}, skipped)
+
+
+def _local_signature(path: str) -> str:
+    try:
+        found = os.stat(path)
+    except PermissionError:
+        return LOCKED
+    except ValueError:  # a NUL in the name
+        return MISSING
+    except OSError as error:
+        if error.errno in _NO_SUCH_FILE:
+            return MISSING
+        raise
+    if not stat.S_ISREG(found.st_mode):
+        return SPECIAL
+    return f"{found.st_size}:{found.st_mtime_ns}" if os.access(path, os.R_OK) else LOCKED
+
+
+def _remote_signature(info: Mapping[str, Any]) -> str:
+    if info["type"] != "file":
+        return SPECIAL
+    version = next((info[key] for key in _VERSION_FIELDS if info.get(key)), "")
+    if isinstance(version, datetime.datetime):  # a listing may give the same time as a number
+        version = version.timestamp()
+    return f"{info['size']}:{version}"

@@ -1,0 +1,193 @@
+"""Compares the sources with the store, and refuses what looks like a mistake. Commits nothing."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from caption_assets.config import schema
+from caption_assets.errors import UsageError
+from caption_assets.sources.base import MISSING, Findings, Member, printable
+from caption_assets.stages.recipe import Recipe
+from caption_assets.stages.selection import choose
+from caption_assets.store.fingerprints import image_id
+from caption_assets.store.store import shard_file
+
+_COMPARED = ["locator", "signature", "label", "source_text", "metadata", "error"]
+
+
+@dataclass
+class Changes:
+    source: str
+    findings: Findings
+    unchanged: int = 0
+    changed: int = 0
+    removed: int = 0
+    unselected: int = 0  # found, but outside the sample
+    vanished: int = 0  # gone with no file of that size arriving, so not merely moved
+    known: int = 0  # before this scan
+    incoming: list[tuple[str, Member]] = field(default_factory=list)  # new or changed, with ids
+    retired: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by shard
+    labels: set[str] = field(default_factory=set)
+    faults: Counter[str] = field(default_factory=Counter)  # what the scan itself rejects
+    example: Member | None = None  # of those
+
+    @property
+    def new(self) -> int:
+        return len(self.incoming) - self.changed
+
+    @property
+    def found(self) -> int:
+        return len(self.incoming) + self.unchanged + self.unselected
+
+    def counts(self) -> dict[str, int]:
+        names = ("found", "new", "changed", "removed", "unchanged", "unselected")
+        return {name: getattr(self, name) for name in names}
+
+    def describe(self) -> list[str]:
+        found = self.findings
+        what = " and ".join(found.kinds) or "image"
+        text = f"{self.source}: found {self.found:,} images in {what} files"
+        if self.unselected:
+            text += f", and selected {self.found - self.unselected:,}"
+        if self.known:
+            text += f" ({self.new:,} new, {self.changed:,} changed, {self.removed:,} removed)"
+        lines = [text]
+        if found.columns:
+            lines.append("  using " + ", ".join(f"{k}: {v}" for k, v in found.columns.items()))
+        if found.skipped:
+            lines.append(f"  skipped {_list(found.skipped)}")
+        if self.example:
+            first = f"{printable(self.example.key)}: {self.example.error}"
+            lines.append(f"  {self.faults.total():,} cannot be read, such as {first}")
+        return lines + [f"  {printable(note)}" for note in found.notes[:10]]
+
+
+def compare(
+    recipe: Recipe, *, remember: bool = False, listing: Callable[[str], None] = lambda _: None
+) -> list[Changes]:
+    """For each source. `listing` hears the name of each as it is begun."""
+    # A source stays what it was found to be, so that one stray file cannot make it another thing.
+    formats = {
+        name: noted["format"]
+        for name, noted in recipe.store.scanned().items()
+        if name in recipe.sources and noted["path"] == recipe.sources[name].path
+    }
+
+    def members(changes: Changes) -> Iterator[tuple[str, Member]]:
+        listing(changes.source)
+        for member in recipe.open(changes.source, remember=remember).scan(changes.findings):
+            yield image_id(changes.source, member.key), member
+
+    found = [Changes(name, Findings(formats.get(name, ""))) for name in recipe.sources]
+    streams = [members(changes) for changes in found]
+    chosen = None
+    if recipe.config.select.limit:
+        lists = [list(stream) for stream in streams]
+        pairs = ((id, member.label) for id, member in itertools.chain(*lists))
+        chosen, streams = choose(pairs, recipe.config.select), [iter(each) for each in lists]
+    for changes, stream in zip(found, streams, strict=True):
+        _compare(recipe, changes, stream, chosen)
+    return found
+
+
+def _compare(
+    recipe: Recipe, changes: Changes, members: Iterator[tuple[str, Member]], chosen: set[str] | None
+) -> None:
+    known = _known(recipe, changes.source)
+    changes.known = len(known)
+    gone: Counter[str] = Counter()  # by file size
+    arrived: Counter[str] = Counter()
+    for id, member in members:
+        if member.label is not None:
+            changes.labels.add(member.label)
+        key, size, digest = known.pop(id, ("", "", None))
+        if not key:
+            arrived[member.signature.partition(":")[0]] += 1
+        elif member.signature == MISSING and size != MISSING:
+            gone[size] += 1
+        if member.error:
+            changes.faults[member.error] += 1
+            changes.example = changes.example or member
+        if chosen is not None and id not in chosen:
+            changes.unselected += 1
+        elif digest == hash(tuple(getattr(member, name) for name in _COMPARED)):
+            changes.unchanged += 1
+            continue
+        else:
+            changes.incoming.append((id, member))
+            changes.changed += bool(key)
+        if key:
+            changes.retired[key].append(id)
+    changes.removed = len(known)
+    for id, (key, size, _) in known.items():
+        changes.retired[key].append(id)
+        gone[size] += 1
+    changes.vanished = (gone - arrived).total()
+
+
+def _known(recipe: Recipe, source: str) -> dict[str, tuple[str, str, int | None]]:
+    """Each live image's shard, its file's size, and a hash of what a scan found of it."""
+    known = {}
+    for shard in (shard for shard in recipe.shards() if shard.source == source):
+        table = recipe.files.read_table(shard_file(shard.key), ["image_id", *_COMPARED])
+        # What changed while it was read is taken anew, even if it has changed back.
+        waiting = set((recipe.files.footer(recipe.resized_file(shard)) or {}).get("waiting", ()))
+        for id, *values in zip(*table.to_pydict().values(), strict=True):
+            if id not in shard.retired:
+                digest = None if id in waiting else hash(tuple(values))
+                known[id] = (shard.key, values[1].partition(":")[0], digest)
+    return known
+
+
+def check(recipe: Recipe, changes: Changes, allow_removals: bool) -> None:
+    source = recipe.sources[changes.source]
+    if changes.vanished * 2 > changes.known and not allow_removals:
+        raise UsageError(
+            f"{changes.vanished:,} of the {changes.known:,} images in {source.path} are gone. "
+            "If its disk is not mounted, mount it. If they were deleted, run again with "
+            "--allow-removals."
+        )
+    if changes.found == changes.faults.total() and changes.source not in recipe.store.scanned():
+        raise _no_images(source, changes)
+    names = recipe.labels[source.name]
+    if names and changes.labels and changes.labels.isdisjoint(names):
+        raise UsageError(
+            f"{source.labels} names none of the labels in {source.path}: it has "
+            f"{next(iter(names))!r}, and the images have {min(changes.labels)!r}. Put the "
+            'label first on each line, then a tab and its name, or drop the file with --labels "".'
+        )
+
+
+def preview(recipe: Recipe, source: schema.Source) -> None:
+    """Refuses a wrong source from its start, where that is enough to tell."""
+    names, changes = recipe.labels[source.name], Changes(source.name, Findings())
+    members = recipe.open(source.name).scan(changes.findings)
+    if not any(not m.error and (not names or m.label is None or m.label in names) for m in members):
+        changes = Changes(source.name, Findings())
+        found = recipe.open(source.name).scan(changes.findings)
+        _compare(recipe, changes, ((image_id(source.name, m.key), m) for m in found), None)
+        check(recipe, changes, allow_removals=True)
+
+
+def _no_images(source: schema.Source, changes: Changes) -> UsageError:
+    if example := changes.example:
+        fix = "Download or copy it again."
+        if example.signature == MISSING:
+            fix = "If the images lie elsewhere, give their folder with --image-root."
+        return UsageError(
+            f"Nothing in {source.path} can be read; "
+            f"{printable(example.key)}: {example.error}. {fix}"
+        )
+    seen = f"only {_list(changes.findings.skipped)}" if changes.findings.skipped else "nothing"
+    return UsageError(
+        f"There are no images in {source.path}: it holds {seen}. "
+        "Give a folder of images, tar, zip, Parquet or TFRecord files that hold them, "
+        "a CSV, JSON Lines or COCO file that names them, or a Hugging Face dataset."
+    )
+
+
+def _list(skipped: Counter[str]) -> str:
+    parts = [f"{count:,} {printable(reason)}" for reason, count in skipped.most_common(6)]
+    rest = skipped.total() - sum(count for _, count in skipped.most_common(6))
+    return ", ".join(parts + ([f"{rest:,} others"] if rest else []))

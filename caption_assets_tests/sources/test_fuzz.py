@@ -1,0 +1,138 @@
+"""Whatever the bytes, a reader gives rows or a clear error."""
+
+import contextlib
+import json
+import random
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from caption_assets.errors import UsageError
+from caption_assets.sources.base import printable
+from caption_assets.sources.labels import read_labels
+from caption_assets_tests.sources.test_archives import PACKED
+from caption_assets_tests.sources.test_manifest import CLEAN
+from caption_assets_tests.support.sources import (
+    JPEGS,
+    dataset,
+    example,
+    load,
+    tar_bytes,
+    tfrecord_bytes,
+    write_files,
+    zip_bytes,
+)
+
+SAMPLE = {
+    "a/0.jpg": b"\xff\xd8\xff",
+    "a/0.txt": "text",
+    "a/0.json": '{"label": 1}',
+    "b" * 120 + ".png": "x",
+}
+COCO = {
+    "images": [{"id": 1, "file_name": "img/a.jpg"}],
+    "annotations": [{"image_id": 1, "caption": "x"}],
+}
+SEEDS = {
+    **{name: PACKED[name] for name in ("a.tgz", "a.tar.zst", "a.tfrecord")},
+    "a.tar": tar_bytes(SAMPLE)[:6000],
+    "a.zip": zip_bytes(SAMPLE),
+    "piped.zip": zip_bytes(SAMPLE, 0, piped=True),
+    "a.csv": CLEAN.encode(),
+    "a.jsonl": b'{"path": "img/a.jpg", "text": ["x"], "label": 1.5}\n' * 3,
+    "a.json": json.dumps(COCO).encode(),
+}
+JSON = st.recursive(
+    st.none()
+    | st.floats()
+    | st.integers()
+    | st.sampled_from(["img/a.jpg", "\ud800.jpg", "", "\0"]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from([*COCO, "path", "id", "image_id", "caption", "label", "\udc80"]), inner
+        )
+    ),
+    max_leaves=12,
+)
+
+
+def mutate(data, seed):
+    rng, data = random.Random(seed), bytearray(data)
+    for _ in range(rng.randint(1, 4)):
+        at = rng.randrange(len(data) + 1)
+        patch = rng.choice(
+            [rng.randbytes(rng.randint(1, 4)), b"\xff" * 4, b"\0" * 4, b'"', b"\n", b","]
+        )
+        data[at : at + rng.choice([len(patch)] * 5 + [0, 9, len(data)])] = patch
+    return bytes(data)
+
+
+def survives(path):
+    with contextlib.suppress(UsageError):
+        found = load(path)
+        assert found.data.keys() | found.errors.keys() == found.members.keys()
+        for member in found.members.values():
+            assert isinstance(json.loads(member.metadata), dict)
+            texts = [printable(member.key), member.label, member.source_text, member.metadata]
+            pa.array([*texts, member.error], pa.string())  # so it can be stored
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_files(tmp_path_factory.mktemp("fuzz"), {"img/a.jpg": JPEGS[0]})
+
+
+@pytest.mark.parametrize("name", SEEDS)
+@settings(max_examples=150)
+@given(seed=st.integers(0, 10**9))
+def test_mutated_files(folder, name, seed):
+    survives(write_files(folder, {name: mutate(SEEDS[name], seed)}) / name)
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    made, where = (
+        dataset([b"\xff\xd8\xff"] * 3, label=[0, 1, -1]),
+        tmp_path_factory.mktemp("tables"),
+    )
+    made.to_parquet(where / "a.parquet")
+    made.save_to_disk(where)
+    return {file.suffix: file.read_bytes() for file in where.iterdir()}
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".arrow"])
+@settings(max_examples=150)
+@given(seed=st.integers(0, 10**9))
+def test_mutated_tables(folder, tables, suffix, seed):
+    survives(write_files(folder, {f"a{suffix}": mutate(tables[suffix], seed)}) / f"a{suffix}")
+
+
+@settings(max_examples=200)
+@given(seed=st.integers(0, 10**9))
+def test_mutated_examples_under_good_checksums(folder, seed):
+    record = example({"image": b"\xff\xd8\xff", "label": [1, -1], "x": 0.5, "text": "hi"})
+    records = [mutate(record, seed), record, mutate(record, seed + 1)]
+    survives(write_files(folder, {"a.record": tfrecord_bytes(records)}) / "a.record")
+
+
+@settings(max_examples=200)
+@given(value=JSON)
+def test_any_json_as_a_manifest_sidecar_or_labels_file(folder, value):
+    text = json.dumps(value)
+    survives(write_files(folder, {"b.json": text}) / "b.json")
+    survives(write_files(folder / "side", {"a.jpg": "", "a.json": text, "metadata.jsonl": text}))
+    with contextlib.suppress(UsageError):
+        pa.array(read_labels(str(folder / "b.json")).values(), pa.string())
+
+
+@settings(max_examples=200)
+@given(
+    parts=st.lists(st.sampled_from([*',;\t|"\n\r \0', "img/a.jpg", "path", "text", "n01", "sep="]))
+)
+def test_any_text_as_a_manifest_or_labels_file(folder, parts):
+    survives(write_files(folder, {"b.csv": "".join(parts)}) / "b.csv")
+    with contextlib.suppress(UsageError):
+        assert read_labels(str(folder / "b.csv"))
