@@ -15,6 +15,13 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from caption_assets.errors import UnreadableImage, describe
 
+try:
+    import cykooz_resizer as simd
+except ImportError:  # it has no wheels for Linux on ARM
+    simd = None
+
+Box = tuple[float, float, float, float]
+
 pillow_heif.register_heif_opener()
 # `max_pixels` below replaces Pillow's own limit, and damaged metadata is not worth a warning.
 Image.MAX_IMAGE_PIXELS = None
@@ -28,7 +35,7 @@ _MAGIC = re.compile(
     re.DOTALL,
 )
 # Pictures this large are decoded one at a time, so that memory does not grow with the cores.
-_HUGE_PIXELS, _HUGE = 60_000_000, threading.Lock()
+HUGE_PIXELS, _HUGE = 60_000_000, threading.Lock()
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -67,7 +74,7 @@ def resize(
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as original:
             _admit(original.size, max_pixels, min_side, max_aspect)
-            huge = original.width * original.height > _HUGE_PIXELS
+            huge = original.width * original.height > HUGE_PIXELS
             with _HUGE if huge else contextlib.nullcontext():
                 picture, (width, height) = _shrink(original, size, crop)
             turn = _TO_UPRIGHT.get(_orientation(original))
@@ -129,8 +136,20 @@ def _shrink(original: Image.Image, size: int, crop: bool) -> tuple[Image.Image, 
     else:
         box = (0, 0, right, bottom)
         target = (max(1, round(width * scale)), max(1, round(height * scale)))
-    picture = _to_eight_bits(original).resize(target, Image.Resampling.BICUBIC, box=box)
-    return picture, (width, height)
+    return _resample(_to_eight_bits(original), target, box), (width, height)
+
+
+def _resample(picture: Image.Image, size: tuple[int, int], box: Box) -> Image.Image:
+    """Bicubic. The SIMD resizer has Pillow's filter, at three times its speed."""
+    if simd is None or picture.mode != "RGB" or picture.size == size:
+        return picture.resize(size, Image.Resampling.BICUBIC, box=box)
+    left, top, right, bottom = box
+    options = simd.ResizeOptions(
+        resize_alg=simd.ResizeAlg.convolution(simd.FilterType.catmull_rom),
+        crop_box=simd.CropBox(left, top, right - left, bottom - top),
+    )
+    simd.Resizer().resize_pil(picture, resized := Image.new("RGB", size), options)
+    return resized
 
 
 def _to_eight_bits(picture: Image.Image) -> Image.Image:
@@ -166,15 +185,20 @@ def _orientation(picture: Image.Image) -> int:
 
 def _to_srgb(picture: Image.Image, profile: object) -> Image.Image:
     transform = _srgb_transform(profile, picture.mode) if isinstance(profile, bytes) else None
-    return transform.apply(picture) if transform else picture.convert("RGB")
+    if transform:
+        return transform.apply(picture)
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 @functools.lru_cache(maxsize=32)
 def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is damaged or made for another mode."""
+    """None for a profile that is sRGB itself, damaged or made for another mode."""
     try:
+        opened = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if opened.profile.profile_description == "sRGB IEC61966-2.1":
+            return None
         return ImageCms.buildTransform(
-            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
+            opened,
             ImageCms.createProfile("sRGB"),
             mode,
             "RGB",

@@ -11,7 +11,7 @@ from caption_assets import images
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import Findings
 from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.resize import resize_member
+from caption_assets.stages.resize_pool import resize_all
 
 Sample = list[tuple[str, dict[str, str | None]]]  # a resized file, and the values for its prompt
 
@@ -28,8 +28,9 @@ def draw_sample(recipe: Recipe, count: int, folder: Path) -> Sample:
         for name, group in itertools.groupby(chosen, lambda item: item[0]):
             members, names = [member for _, member in group], recipe.labels[name]
             reads = recipe.open(name).read((m.locator, m.signature) for m in members)
-            for member, read in zip(members, reads, strict=True):
-                if (row := resize_member(read, recipe.config.resize))["status"] == "ok":
+            rows = resize_all(reads, len(members), recipe.config.resize)
+            for member, row in zip(members, rows, strict=True):
+                if row["status"] == "ok":
                     file = folder / f"{len(sample)}.jpg"
                     file.write_bytes(row["image"]["bytes"])
                     label = member.label and names.get(member.label, member.label)

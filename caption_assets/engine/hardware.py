@@ -72,10 +72,11 @@ def has_fast_bf16(device: torch.device) -> bool:
 def keep_freed_memory() -> None:
     """Makes glibc reuse activation buffers; by default it maps and zeroes each one anew."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # M_* in malloc.h
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # M_* in malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(top_pad, 64 << 20)  # or a thread's heaps are unmapped whenever they are empty
 
 
 def _choose_device(device: str, index: int) -> torch.device:

@@ -41,7 +41,10 @@ def _plain(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: bool) 
     weight = hardware.place(weight)
 
     def run(x: Tensor) -> Tensor:
-        x = F.linear(x, weight, bias)
+        if x.is_cpu and x.dtype == torch.float32 and bias is not None:
+            x = F.linear(x, weight).add_(bias)  # else the bias is first copied to every row
+        else:
+            x = F.linear(x, weight, bias)
         return _gelu(x) if gelu else x
 
     return run

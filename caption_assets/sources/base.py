@@ -13,7 +13,7 @@ EXTENSIONS = frozenset(
     | {".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k", ".ppm", ".pgm", ".pbm", ".pnm"}
 )
 CLUTTER = "hidden or system files"
-MISSING = "missing"  # the signature of a file that a manifest names in vain
+MISSING, LOCKED, SPECIAL = "missing", "locked", "special"  # signatures of what cannot be read
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
 
 

@@ -1,12 +1,23 @@
 """Image files, with what lies beside them."""
 
+import functools
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from caption_assets.errors import UnreadableImage
-from caption_assets.sources.base import MISSING, Changed, Context, Member, is_image, too_large
+from caption_assets.sources.base import (
+    LOCKED,
+    MISSING,
+    SPECIAL,
+    Changed,
+    Context,
+    Member,
+    is_image,
+    too_large,
+)
 from caption_assets.sources.companions import annotate, is_companion
-from caption_assets.sources.tree import LOCKED, SPECIAL, Entry, Tree
+from caption_assets.sources.files import LocalFile
+from caption_assets.sources.tree import Entry, Tree
 
 # Each shows in the signature, so the image comes back when it is put right.
 _FAULTS = {
@@ -40,21 +51,21 @@ def list_folder(tree: Tree, entries: Iterable[Entry], context: Context) -> list[
     return members
 
 
-def read_file(tree: Tree, locator: bytes, signature: str, max_bytes: int) -> bytes:
-    name = locator.decode(errors="surrogateescape")
-    size = Entry(name, signature).size
-    data = None
+def file_reader(tree: Tree, locator: bytes, signature: str, max_bytes: int) -> Callable[[], bytes]:
+    entry = Entry(locator.decode(errors="surrogateescape"), signature)
+    if tree.local:
+        return LocalFile(tree.root, tree.path(entry.name), signature, max_bytes)
+    return functools.partial(_download, tree, entry, max_bytes)
+
+
+def _download(tree: Tree, entry: Entry, max_bytes: int) -> bytes:
+    """An object is replaced whole, so one of the right size needs no second look."""
+    if entry.size > max_bytes:
+        raise UnreadableImage(too_large(entry.size, max_bytes))
     try:
-        data = tree.read(name, size) if size <= max_bytes else None
-    except (FileNotFoundError, PermissionError, IsADirectoryError):
-        if not tree.fs.exists(tree.root) or tree.signature(name) == signature:
-            raise  # the disk or our access is gone, not the file
-    # An object is replaced whole, so one of the right size needs no second request.
-    settled = not tree.local and data is not None and len(data) == size
-    if not settled and tree.signature(name) != signature:
+        data = tree.read(entry.name, entry.size)
+    except FileNotFoundError:
+        raise Changed from None
+    if data is None or len(data) != entry.size:
         raise Changed
-    if data is None:
-        raise UnreadableImage(
-            too_large(size, max_bytes) if size > max_bytes else "it keeps growing"
-        )
     return data

@@ -10,15 +10,23 @@ from caption_assets.config import schema
 from caption_assets.errors import UnreadableImage, UsageError, describe
 from caption_assets.project import Project
 from caption_assets.sources import containers, hub
-from caption_assets.sources.base import MISSING, Context, Findings, Member, skip_reason
+from caption_assets.sources.base import (
+    LOCKED,
+    MISSING,
+    SPECIAL,
+    Context,
+    Findings,
+    Member,
+    skip_reason,
+)
 from caption_assets.sources.columns import NoImages, is_url
 from caption_assets.sources.detect import detect, saved_files
-from caption_assets.sources.folder import list_folder, read_file
+from caption_assets.sources.folder import file_reader, list_folder
 from caption_assets.sources.listings import Listings
 from caption_assets.sources.manifest import list_manifest, list_text_manifest
 from caption_assets.sources.streams import Payload, ReadFault
 from caption_assets.sources.tables import NamesFiles
-from caption_assets.sources.tree import LOCKED, SPECIAL, Entry, Tree
+from caption_assets.sources.tree import Entry, Tree
 from caption_assets.store.store import Pin, Store
 
 Read = Callable[[], bytes]  # raises UnreadableImage, Changed, or OSError if trying again may help
@@ -72,9 +80,7 @@ class Source:
             locators = [locator for locator, _ in group]
             if not container:
                 for locator in locators:
-                    yield functools.partial(
-                        read_file, self._tree, locator, signature, self._max_bytes
-                    )
+                    yield file_reader(self._tree, locator, signature, self._max_bytes)
                 continue
             try:
                 for name, payload in containers.read_container(
@@ -172,4 +178,4 @@ class Source:
         name = posixpath.join(self._settings.image_root or posixpath.dirname(container), payload)
         if (signature := self._tree.signature(name)) in (MISSING, LOCKED, SPECIAL):
             raise UnreadableImage(f"the row has no image, and its file {payload} cannot be opened")
-        return read_file(self._tree, name.encode(), signature, self._max_bytes)
+        return file_reader(self._tree, name.encode(), signature, self._max_bytes)()

@@ -32,7 +32,7 @@ class NamesFiles(Exception):
 class _Parquet:
     def __init__(self, file: Guarded) -> None:
         self._file = pq.ParquetFile(
-            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            file, buffer_size=8 << 20, pre_buffer=False, page_checksum_verification=True
         )
         self.schema: pa.Schema = self._file.schema_arrow
 

@@ -1,12 +1,10 @@
 """The files that a source's path names: a folder, one file, a glob or a brace range."""
 
 import datetime
-import errno
 import itertools
 import os
 import posixpath
 import re
-import stat
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -15,14 +13,13 @@ from braceexpand import braceexpand
 from fsspec.implementations.local import LocalFileSystem
 
 from caption_assets.errors import UsageError
-from caption_assets.sources.base import CLUTTER, MISSING, is_clutter
+from caption_assets.sources.base import CLUTTER, MISSING, SPECIAL, is_clutter
+from caption_assets.sources.files import local_signature
 from caption_assets.store.files import open_url
 
 _VERSION_FIELDS = ("blob_id", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
 _MAGIC = re.compile(r"[*?\[{]")
 _MOST_EXPANSIONS = 1_000_000
-_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-LOCKED, SPECIAL = "locked", "special"  # signatures of files that cannot be read
 
 
 class Entry(NamedTuple):
@@ -62,7 +59,9 @@ class Tree:
     def open(self, name: str) -> BinaryIO:
         if self.local:
             return open(self.path(name), "rb")
-        return self.fs.open(self.path(name), "rb", block_size=4 << 20)
+        # Parquet is read in exact ranges, and reading ahead would fetch the pixels between them.
+        cache = "none" if name.lower().endswith((".parquet", ".pq")) else "readahead"
+        return self.fs.open(self.path(name), "rb", block_size=4 << 20, cache_type=cache)
 
     def read(self, name: str, limit: int) -> bytes | None:
         """None if it has more than `limit` bytes."""
@@ -77,7 +76,7 @@ class Tree:
     def signature(self, name: str) -> str:
         """Of the file as it is now."""
         if self.local:
-            return _local_signature(self.path(name))
+            return local_signature(self.path(name))
         try:
             return _remote_signature(self.fs.info(self.path(name)))
         except FileNotFoundError:
@@ -105,7 +104,7 @@ class Tree:
         folder = self.path(prefix).rstrip("/") or "/"
         if self.local:
             names = sorted(os.listdir(folder))
-            return [Entry(prefix + name, _local_signature(f"{folder}/{name}")) for name in names]
+            return [Entry(prefix + name, local_signature(f"{folder}/{name}")) for name in names]
         # An object store may list a marker for the folder itself.
         infos = {info["name"].rstrip("/"): info for info in self.fs.ls(folder, detail=True)}
         return [
@@ -157,22 +156,6 @@ class Tree:
                 skipped["folders that you may not read"] += 1
             elif real not in self._exclude:
                 yield from self._walk(f"{entry.name}/", above | {real}, skipped)
-
-
-def _local_signature(path: str) -> str:
-    try:
-        found = os.stat(path)
-    except PermissionError:
-        return LOCKED
-    except ValueError:  # a NUL in the name
-        return MISSING
-    except OSError as error:
-        if error.errno in _NO_SUCH_FILE:
-            return MISSING
-        raise
-    if not stat.S_ISREG(found.st_mode):
-        return SPECIAL
-    return f"{found.st_size}:{found.st_mtime_ns}" if os.access(path, os.R_OK) else LOCKED
 
 
 def _remote_signature(info: Mapping[str, Any]) -> str:

@@ -2,24 +2,18 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
 
-from caption_assets import images
-from caption_assets.config.schema import Resize
-from caption_assets.cores import usable_cores
-from caption_assets.engine.prefetch import prefetch
-from caption_assets.errors import UnreadableImage
-from caption_assets.sources.base import Changed
-from caption_assets.sources.source import Read
 from caption_assets.stages.inventory import resized_tally
 from caption_assets.stages.progress import Outcome, Progress, failure
 from caption_assets.stages.recipe import Recipe
+from caption_assets.stages.resize_pool import resize_all
 from caption_assets.store import schemas
-from caption_assets.store.fingerprints import content_hash, resize_spec
+from caption_assets.store.fingerprints import resize_spec
 from caption_assets.store.store import Shard, shard_file
 
 
@@ -46,21 +40,6 @@ def resize_shard(recipe: Recipe, shard: Shard, attempts: int, progress: Progress
         attempt += 1
 
 
-def resize_member(read: Read, settings: Resize) -> dict[str, Any]:
-    """The columns of one resized row, but for its id."""
-    row: dict[str, Any] = {}
-    try:
-        data = read()
-        row["content_hash"] = content_hash(data)
-        resized = images.resize(data, **settings.model_dump(exclude={"max_bytes"}))
-    except Changed:
-        return {"status": "pending", "error": "it changed after the scan; the next run takes it"}
-    except UnreadableImage as error:
-        return row | {"status": "rejected", "error": str(error)}
-    image = {"bytes": resized.jpeg, "path": None}
-    return row | {"status": "ok", "image": image, "width": resized.width, "height": resized.height}
-
-
 def _write(recipe: Recipe, shard: Shard, advance: Callable[[int], None]) -> None:
     started = time.monotonic()
     wanted = ["image_id", "locator", "signature", "error"]
@@ -69,22 +48,17 @@ def _write(recipe: Recipe, shard: Shard, advance: Callable[[int], None]) -> None
         if member["image_id"] in shard.retired:
             member["error"] = "removed or changed before it was read"
 
-    def reads() -> Iterator[tuple[dict[str, Any], Read | None]]:
-        places = ((m["locator"], m["signature"]) for m in members if not m["error"])
-        calls = recipe.open(shard.source).read(places)
-        return ((member, None if member["error"] else next(calls)) for member in members)
-
-    def row_of(item: tuple[dict[str, Any], Read | None]) -> dict[str, Any]:
-        member, read = item
-        rejected = {"status": "rejected", "error": member["error"]}
-        row = resize_member(read, recipe.config.resize) if read else rejected
-        return row | {"image_id": member["image_id"]}
-
+    places = [(m["locator"], m["signature"]) for m in members if not m["error"]]
+    resized = resize_all(recipe.open(shard.source).read(places), len(places), recipe.config.resize)
+    rows = (
+        {"image_id": member["image_id"]}
+        | ({"status": "rejected", "error": member["error"]} if member["error"] else next(resized))
+        for member in members
+    )
     recipe.store.save_spec("resized", resize_spec(recipe.config.resize))
     footer: dict[str, Any] = {"ok": 0, "rejected": 0, "pending": 0, "waiting": []}
-    threads = usable_cores()  # Pillow and hashlib release the GIL
     with (
-        closing(prefetch(row_of, reads(), threads=threads, depth=8 * threads)) as rows,
+        closing(resized),
         recipe.files.table_writer(recipe.resized_file(shard), schemas.RESIZED, footer) as writer,
     ):
         while group := list(itertools.islice(rows, schemas.RESIZED_GROUP_ROWS)):

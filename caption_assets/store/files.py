@@ -166,7 +166,12 @@ class Files:
         with (
             self._commit(name) as stream,
             pq.ParquetWriter(
-                stream, schema, compression=compression, write_page_checksum=True
+                stream,
+                schema,
+                compression=compression,
+                use_dictionary=list(compression),
+                write_statistics=list(compression),
+                write_page_checksum=True,
             ) as writer,
         ):
             yield writer

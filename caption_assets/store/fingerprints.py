@@ -27,10 +27,6 @@ def image_id(source: str, key: str) -> str:
     return hashlib.sha256(f"{source}\0{key}".encode(errors="surrogatepass")).hexdigest()[:32]
 
 
-def content_hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
 def resize_spec(resize: Resize) -> Spec:
     """What changes pixels, and the filters and limits that are not at their defaults."""
     return resize.model_dump(include=_PIXELS) | resize.model_dump(exclude_defaults=True)

@@ -47,9 +47,7 @@ def test_prepare_beats_a_data_loader(cli, tmp_path, report):
     command = [sys.executable, "-c", DATA_LOADER, source, out, str(usable_cores())]
     theirs, _ = seconds(subprocess.Popen(command))
     ours, output = seconds(cli.start("prepare", source, "--size", 256, "--crop"))
-    report(
-        f"prepare {count / ours:.0f} images/s, DataLoader {count / theirs:.0f}: {theirs / ours:.2f}x"
-    )
+    report(f"prepare {count / ours:.0f}/s, DataLoader {count / theirs:.0f}: {theirs / ours:.2f}x")
     assert f"{count:,} ok" in output
     assert len(list(out.iterdir())) == count
     for folder in (out, cli.project):

@@ -6,8 +6,12 @@ import uuid
 
 import duckdb
 import pytest
+from PIL import Image
 
+from caption_assets.config.schema import Resize
+from caption_assets.sources.files import LocalFile
 from caption_assets.sources.tree import Tree
+from caption_assets.stages import resize_pool
 from caption_assets_tests.support.pictures import encode, picture, write_photos
 from caption_assets_tests.support.sources import JPEGS, tar_bytes, write_files
 
@@ -77,15 +81,15 @@ def test_a_mass_disappearance_needs_a_flag(cli, photos):
 
 
 def test_an_io_error_is_retried_and_never_stored(cli, photos, monkeypatch):
-    open_file, failures = Tree.open, {"ant/1.jpg": 1, "bee/1.jpg": 3}
+    read, failures = LocalFile.__call__, {f"{photos}/ant/1.jpg": 1, f"{photos}/bee/1.jpg": 3}
 
-    def flaky(self, name):
-        if failures.get(name):
-            failures[name] -= 1
+    def flaky(file):
+        if failures.get(file.path):
+            failures[file.path] -= 1
             raise OSError(5, "Input/output error")
-        return open_file(self, name)
+        return read(file)
 
-    monkeypatch.setattr(Tree, "open", flaky)
+    monkeypatch.setattr(LocalFile, "__call__", flaky)
     ran = cli("prepare", photos, "--shard-size", 4, code=1)
     assert "resize failed on shard 000001: OSError" in ran.err
     counts = "select status, count(*) from images group by 1"
@@ -138,17 +142,16 @@ def test_the_tables_are_rebuilt_under_a_reader_and_after_a_writer(cli, photos):
 
 
 def test_a_file_that_changes_while_it_is_read_waits_for_the_next_scan(cli, photos, monkeypatch):
-    file, read = photos / "ant/1.jpg", Tree.read
+    file = photos / "ant/1.jpg"
     before = file.stat()
 
-    def meddling(tree, name, limit):
-        data = read(tree, name, limit)
-        if name == "ant/1.jpg":
+    def meddling(path, mode):
+        if path == str(file):
             os.utime(file, (1, 1))
-        return data
+        return open(path, mode)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Tree, "read", meddling)
+        patch.setattr("caption_assets.sources.files.open", meddling, raising=False)
         assert "11 ok, 0 rejected, 1 pending" in cli("prepare", photos, code=1).out
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # even if it changes back
     assert json.loads(cli("status", "--json", code=1).out)["sources"]["photos"] == {
@@ -195,3 +198,13 @@ def test_a_stray_file_does_not_change_what_a_source_is(cli, tmp_path):
     cli("prepare", folder)
     write_files(folder, {"backup.tar": tar_bytes({"x.jpg": JPEGS[0]})})
     assert "skipped 1 .tar files" in cli("prepare").err
+
+
+def test_processes_and_threads_give_the_same_rows():
+    huge = encode(Image.new("1", (8000, 8000)), "PNG")
+    reads = [lambda data=data: data for data in [*JPEGS * 3, b"junk", huge, b""]]
+    for settings in (Resize(), Resize(max_pixels=61_000_000)):
+        rows = list(resize_pool.resize_all(reads, resize_pool.MANY, settings))
+        assert rows == list(resize_pool.resize_all(reads, 1, settings))
+    assert [row["status"] for row in rows] == ["ok"] * 36 + ["rejected"] * 3
+    assert "(61000000)" in rows[-2]["error"]

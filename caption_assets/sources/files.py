@@ -1,0 +1,50 @@
+"""A local image file, read by whichever process resizes it. Imports little, to start fast."""
+
+import errno
+import os
+import stat
+from dataclasses import dataclass
+
+from caption_assets.errors import UnreadableImage
+from caption_assets.sources.base import LOCKED, MISSING, SPECIAL, Changed, too_large
+
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+@dataclass(frozen=True, slots=True)
+class LocalFile:
+    root: str
+    path: str
+    signature: str  # at the scan
+    max_bytes: int
+
+    def __call__(self) -> bytes:
+        size, data = int(self.signature.partition(":")[0]), None
+        try:
+            if size <= self.max_bytes:
+                with open(self.path, "rb") as stream:
+                    data = stream.read(size)
+        except (FileNotFoundError, NotADirectoryError, PermissionError, IsADirectoryError):
+            if not os.path.exists(self.root) or local_signature(self.path) == self.signature:
+                raise  # the disk or our access is gone, not the file
+        if local_signature(self.path) != self.signature:
+            raise Changed
+        if data is None:
+            raise UnreadableImage(too_large(size, self.max_bytes))
+        return data
+
+
+def local_signature(path: str) -> str:
+    try:
+        found = os.stat(path)
+    except PermissionError:
+        return LOCKED
+    except ValueError:  # a NUL in the name
+        return MISSING
+    except OSError as error:
+        if error.errno in _NO_SUCH_FILE:
+            return MISSING
+        raise
+    if not stat.S_ISREG(found.st_mode):
+        return SPECIAL
+    return f"{found.st_size}:{found.st_mtime_ns}" if os.access(path, os.R_OK) else LOCKED

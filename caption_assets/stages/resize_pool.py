@@ -1,0 +1,65 @@
+"""Turns a stream of images to read into resized rows, on all cores."""
+
+import itertools
+import signal
+from collections.abc import Generator, Iterable
+from concurrent.futures import BrokenExecutor
+
+import loky
+
+from caption_assets.config.schema import Resize
+from caption_assets.cores import usable_cores
+from caption_assets.engine.prefetch import prefetch
+from caption_assets.errors import UnreadableImage, describe
+from caption_assets.sources.base import Changed
+from caption_assets.sources.files import LocalFile
+from caption_assets.sources.source import Read
+from caption_assets.stages.resize_rows import Input, Row, resize_ordinary, resize_row
+
+MANY = 500  # fewer images do not repay the start of processes
+_CHUNK = 32
+_CHUNK_BYTES = 16 << 20
+
+
+def resize_all(reads: Iterable[Read], count: int, settings: Resize) -> Generator[Row, None, None]:
+    """In order, the columns of each resized row but for its id.
+
+    Pillow's encoder holds the GIL, which would cap threads at about four cores, so processes do
+    the work. They read local files themselves; threads fetch anything else for them.
+    """
+    cores, options = usable_cores(), settings.model_dump(exclude={"max_bytes"})
+    pool = None
+    if count >= MANY and cores > 1:
+        ignore_ctrl_c = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}
+        pool = loky.get_reusable_executor(cores, timeout=5, reuse=True, **ignore_ctrl_c)
+
+    def convert(batch: list[Input]) -> list[Row]:
+        assert pool is not None
+        try:
+            rows = pool.submit(resize_ordinary, batch, options).result()
+        except BrokenExecutor as error:
+            raise OSError(f"a process that resizes images died: {describe(error)}") from None
+        # What was rejected is tried here again, with the real limit on pixels.
+        return [
+            r if r["status"] == "ok" else resize_row(s, options)
+            for r, s in zip(rows, batch, strict=True)
+        ]
+
+    def work(chunk: list[Read]) -> list[Row]:
+        if pool is None:
+            return [resize_row(read, options) for read in chunk]
+        rows: list[Row] = []
+        batch: list[Input] = []
+        for read in chunk:
+            try:
+                batch.append(read if isinstance(read, LocalFile) else read())
+            except (UnreadableImage, Changed):
+                rows, batch = [*rows, *convert(batch), resize_row(read, options)], []
+            if sum(len(data) for data in batch if isinstance(data, bytes)) > _CHUNK_BYTES:
+                rows, batch = rows + convert(batch), []
+        return rows + convert(batch)
+
+    source, size = iter(reads), _CHUNK if pool else 1
+    chunks = iter(lambda: list(itertools.islice(source, size)), [])
+    for rows in prefetch(work, chunks, threads=2 * cores, depth=2 * cores + 2):
+        yield from rows
