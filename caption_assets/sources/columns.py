@@ -155,7 +155,7 @@ def as_list(value: Any) -> list[Any]:
 def as_text(value: Any, separator: str = "") -> str | None:
     """None for what is blank, and for what is neither text nor a number."""
     parts = [v for v in as_list(value) if isinstance(v, str | int | float) and v == v]
-    text = separator.join(map(str, parts)).replace("\r\n", "\n").strip()
+    text = separator.join(map(str, parts)).replace("\r\n", "\n").replace("\0", "").strip()
     return printable(text) or None
 
 

@@ -36,6 +36,7 @@ def find_split(name: str, commit: str, settings: schema.Source) -> Split:
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.config.USE_PARQUET_EXPORT = False  # that service knows only the latest commit
     with explaining(name):
         try:
             builder = datasets.load_dataset_builder(name, settings.subset, revision=commit)
@@ -69,7 +70,7 @@ def explaining(name: str) -> Iterator[None]:
 
 
 def refusal(name: str, reason: str) -> UsageError:
-    if re.search(r"gated|restricted", reason, re.I):
+    if re.search(r"GatedRepoError|is a gated|access gated|is restricted", reason):
         return UsageError(
             f"{name} is gated. Accept its terms at https://huggingface.co/datasets/{name}, "
             "then run `hf auth login` or set HF_TOKEN."

@@ -20,7 +20,7 @@ def read_labels(url: str) -> dict[str, str]:
     fs, path = open_url(url)
     try:
         with fs.open(path, "rb") as stream:
-            text = decode_text(stream.read()).strip()
+            text = decode_text(stream.read()).replace("\0", "").strip()
     except OSError as error:
         raise UsageError(
             f"Cannot read the labels file {url}: {describe(error)}. Correct the path with --labels."

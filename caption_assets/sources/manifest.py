@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from caption_assets.errors import UsageError
 from caption_assets.sources import rows
 from caption_assets.sources.base import MISSING, Context, Member
-from caption_assets.sources.columns import as_list, choose_columns, fill, is_url
+from caption_assets.sources.columns import NoImages, as_list, choose_columns, fill, is_url
 from caption_assets.sources.companions import clean_path
 from caption_assets.sources.folder import file_member
 from caption_assets.sources.tree import Tree
@@ -24,6 +24,8 @@ def list_text_manifest(tree: Tree, name: str, context: Context) -> Iterator[Memb
 
 def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> Iterator[Member]:
     """An image that several rows name is one member, with the first row's values."""
+    if not table.rows:
+        raise NoImages(f"{name} has no rows. Give a file with one for each image.")
     sample = [row for _, row in table.rows[:200]]
     columns = choose_columns(context, name, table.names, sample)
     if (kind := f"{table.kind} manifest") not in context.findings.kinds:

@@ -41,7 +41,7 @@ def test_quick_commands_import_nothing_heavy(prepared, words, unwanted):
         (["ui"], "There is no project"),
         (["run", "nowhere"], "does not exist"),
         (["run", "texts"], "only 1 .txt files"),
-        (["run", "texts/names.txt"], "no column of images"),
+        (["run", "texts/names.txt"], "has no rows"),
         (["run", "photos/{ant,asp}"], "asp does not exist"),
         (["run", "photos", "--max-aspect", "0.5"], "1 or more"),
         (["run", "photos", "--prompt", "x" * 100_001], "max_prompt_chars"),
