@@ -7,11 +7,12 @@ import math
 import re
 import threading
 import warnings
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from caption_assets.errors import UnreadableImage, describe
 
@@ -25,6 +26,7 @@ Box = tuple[float, float, float, float]
 pillow_heif.register_heif_opener()
 # `max_pixels` below replaces Pillow's own limit, and damaged metadata is not worth a warning.
 Image.MAX_IMAGE_PIXELS = None
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 # Pillow opens more formats, but some of those run other programs (EPS) or are not pictures.
@@ -72,7 +74,7 @@ def resize(
     if not data:
         raise UnreadableImage("the file is empty")
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as original:
+        with Image.open(io.BytesIO(_without_damaged_notes(data)), formats=_FORMATS) as original:
             _admit(original.size, max_pixels, min_side, max_aspect)
             huge = original.width * original.height > HUGE_PIXELS
             with _HUGE if huge else contextlib.nullcontext():
@@ -103,6 +105,22 @@ def decode(jpeg: bytes) -> Image.Image:
 
 def looks_like_image(data: bytes) -> bool:
     return bool(_MAGIC.match(data))
+
+
+def _without_damaged_notes(data: bytes) -> bytes:
+    """Pillow refuses a PNG for a wrong checksum in an optional chunk before its pixels."""
+    if not data.startswith(b"\x89PNG"):
+        return data
+    kept, start = [data[:8]], 8
+    while start + 12 <= len(data) and (kind := data[start + 4 : start + 8]) != b"IDAT":
+        end = start + 12 + int.from_bytes(data[start : start + 4])
+        if (
+            kind[:1].isupper()
+            or zlib.crc32(data[start + 4 : end - 4]).to_bytes(4) == data[end - 4 : end]
+        ):
+            kept.append(data[start:end])
+        start = end
+    return data if sum(map(len, kept)) == start else b"".join([*kept, data[start:]])
 
 
 def _admit(size: tuple[int, int], max_pixels: int, min_side: int, max_aspect: float) -> None:

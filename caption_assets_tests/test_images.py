@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from caption_assets import images
 from caption_assets.errors import UnreadableImage
@@ -125,3 +125,11 @@ def test_the_real_awkward_files():
     assert 30 < deep.mean() < 225
     assert min(results["pil123rgba.png"].getpixel((0, 0))) > 245
     assert min(results["pil123p.png"].getpixel((0, 0))) > 245
+
+
+def test_a_pngs_huge_or_damaged_notes_cost_no_picture():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("history", "x" * 3_000_000, zip=True)
+    notes.add_text("comment", "whole")
+    data = encode(picture(), "PNG", pnginfo=notes).replace(b"whole", b"wrong")
+    assert resized(data) == resized(encode(picture(), "PNG"))

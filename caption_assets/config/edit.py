@@ -156,9 +156,21 @@ def _find_or_add_source(
         parts = ((keys.get(key), source.get(key)) for key in ("subset", "split"))
         if locate(source["path"]) == locate(path) and all(a == b for a, b in parts if a and b):
             return source
+    for source in sources:
+        old, new = _listed(locate(source["path"])), _listed(locate(path))
+        if old & new and len(old | new) > 1:  # a shell's expansions of one glob, at two times
+            if len(new) > 1:
+                source["path"] = path
+            return source
     name = _unique_name(path, (source["name"] for source in sources))
     sources.append(_table({"name": name, "path": path}))
     return sources[-1]
+
+
+def _listed(path: str) -> set[str]:
+    """The files of `folder/{a.tar,b.tar}`, or else the path itself."""
+    match = re.fullmatch(r"(.*/)\{([^{}/]+)\}", path)
+    return {match[1] + name for name in match[2].split(",")} if match else {path}
 
 
 def _replace_captioners(entries: AoT, models: list[str], identify: Callable[[str], str]) -> None:

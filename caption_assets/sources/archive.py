@@ -10,27 +10,34 @@ from caption_assets.sources.companions import annotate, byte_limit, is_companion
 
 
 class Archive:
-    def __init__(self, context: Context) -> None:
-        self.members: list[Member] = []
+    def __init__(self, context: Context, label: str | None = None) -> None:
+        self._label = label  # for members that get no other
+        self._finished: list[Member] = []
+        self._images: dict[str, Member] = {}
         self._context = context
         self._others: dict[str, bytes | None] = {}
 
     def add(self, name: str, size: int, place: Any, load: Callable[[], bytes]) -> Member | None:
         """`place` is what the reader needs to find it again. A name is never used as a path."""
         name = posixpath.normpath(f"/{name}").lstrip("/")
+        if name in self._images or (name in self._others and is_companion(name)):
+            self.finish()  # archives were joined, and each has its own sidecars
         if any(map(is_clutter, name.split("/"))):
             self._context.findings.skipped[CLUTTER] += 1
         elif is_image(name):
-            self.members.append(Member(name, json.dumps(place).encode()))
-            return self.members[-1]
+            self._images[name] = Member(name, json.dumps(place).encode(), label=self._label)
+            return self._images[name]
         else:
             wanted = is_companion(name) and size <= byte_limit(name, self._context)
             self._others[name] = load() if wanted else None
         return None
 
     def finish(self) -> list[Member]:
-        annotate(self.members, self._others, lambda name, _: self._others[name], self._context)
-        return self.members
+        members, others = list(self._images.values()), self._others
+        annotate(members, others, lambda name, _: others[name], self._context)
+        self._finished += members
+        self._images, self._others = {}, {}
+        return self._finished
 
 
 def rest(reason: str) -> Member:

@@ -132,7 +132,8 @@ def loose_columns(context: Context, row: Row) -> Columns:
 def fill(member: Member, row: Row, columns: Columns, context: Context) -> Member:
     """Every value of the row that JSON can hold passes through to the metadata."""
     if columns.label:
-        member.label = as_text(row.get(columns.label), ", ")
+        label = row.get(columns.label)
+        member.label = None if label == -1 else as_text(label, ", ")  # as test splits have it
     if columns.text:
         member.source_text = as_text(as_list(row.get(columns.text))[:1])
     values = json.loads(member.metadata) | _jsonable(row)

@@ -3,8 +3,9 @@
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
+from caption_assets.errors import UsageError
 from caption_assets.sources import rows
 from caption_assets.sources.base import Context, Member, extension, printable, skip_reason
 from caption_assets.sources.columns import (
@@ -41,7 +42,7 @@ def clean_path(path: str) -> str:
 
 
 def annotate(
-    members: Iterable[Member], others: Collection[str], load: Load, context: Context
+    members: Collection[Member], others: Collection[str], load: Load, context: Context
 ) -> None:
     """A member's key is its path. `others` are the files that are no images.
 
@@ -58,6 +59,7 @@ def annotate(
             sidecars.setdefault(_same(posixpath.splitext(name)[0]), {})[extension(name)] = name
 
     matched = set()
+    taken = {posixpath.splitext(member.key)[0] for member in members} if sidecars else set()
     for member in members:
         folder, _, leaf = member.key.rpartition("/")
         if context.settings.label_column != "none":
@@ -68,14 +70,10 @@ def annotate(
                 fill(member, *described[spelling], context)
                 break
         if sidecars:
-            # WebDataset's own rule cuts a name at its first dot.
-            stems = (
-                posixpath.join(folder, leaf.partition(".")[0]),
-                posixpath.splitext(member.key)[0],
-            )
-            found = {
-                k: v for s in (*stems, member.key) for k, v in sidecars.get(_same(s), {}).items()
-            }
+            # WebDataset's own rule cuts a name at its first dot. That may be another image's stem.
+            short = posixpath.join(folder, leaf.partition(".")[0])
+            stems = [short] * (short not in taken) + [posixpath.splitext(member.key)[0], member.key]
+            found = {k: v for stem in stems for k, v in sidecars.get(_same(stem), {}).items()}
             for kind in (kind for kind in _SIDECARS if kind in found):
                 unused.pop(found[kind], None)
                 _apply(member, kind, load(found[kind], byte_limit(found[kind], context)), context)
@@ -115,7 +113,10 @@ def _read_table(name: str, load: Load, context: Context) -> dict[str, tuple[Row,
     try:
         if (data := load(name, rows.MAX_BYTES)) is None:
             raise NoImages(f"{name} is over {rows.MAX_BYTES >> 30} GiB.")
-        table = rows.read_rows(name, data, context.settings.image_column)
+        try:
+            table = rows.read_rows(name, data, context.settings.image_column)
+        except UsageError as error:
+            raise NoImages(str(error)) from None
         columns = choose_columns(context, name, table.names, [row for _, row in table.rows[:200]])
     except NoImages as error:
         context.findings.notes.append(f"Not used: {error}")

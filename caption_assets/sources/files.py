@@ -34,6 +34,16 @@ class LocalFile:
         return data
 
 
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """An image that has been read already."""
+
+    data: bytes
+
+    def __call__(self) -> bytes:
+        return self.data
+
+
 def local_signature(path: str) -> str:
     try:
         found = os.stat(path)

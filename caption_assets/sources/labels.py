@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -13,6 +14,8 @@ from caption_assets.text_files import decode_text
 
 _FORMS = "Write one class to a line, as in `n01440764 tench`, or use CSV or a JSON object."
 _SYNSET = re.compile(r"n\d{8}")
+_ID = re.compile(r"n\d{8}|\d+")
+_HEADERS = {"name", "names", "label", "labels", "class", "classes", "class name", "class_name"}
 
 
 def read_labels(url: str) -> dict[str, str]:
@@ -72,5 +75,16 @@ def _line_pairs(text: str) -> Iterator[tuple[str, str]]:
     elif all(len(row) == 2 for row in spaced) and len(dict(spaced)) == len(spaced):
         rows = spaced
     else:  # one name a line, for classes numbered from 0
-        rows = [[str(number), line] for number, line in enumerate(lines)]
-    return ((row[0], row[1]) for row in rows if len(row) > 1)
+        top = text.split("\n", 2)
+        titled = len(top) > 2 and not top[1].strip() and "\n\n" not in top[2]
+        names = [
+            line for line in lines[titled:] if line.lower() not in _HEADERS or line != lines[titled]
+        ]
+        rows = [[str(number), line] for number, line in enumerate(names)]
+    for label, *rest in rows:
+        # A class may have both a number and a synset before its name.
+        if len(rest) == 1 and _SYNSET.fullmatch(label) and re.fullmatch(r"\d+ \S+", rest[0]):
+            rest = rest[0].replace("_", " ").split(" ", 1)  # ImageNet's map_clsloc.txt
+        more = list(itertools.takewhile(_ID.fullmatch, rest[:-1]))
+        if rest:
+            yield from ((id, rest[len(more)]) for id in [label, *filter(_SYNSET.fullmatch, more)])

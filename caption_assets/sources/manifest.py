@@ -93,7 +93,8 @@ def _place(root: str, path: str, signature: Callable[[str], str]) -> str:
     """The first spelling under which the file exists."""
     cleaned = clean_path(path)
     spellings = [cleaned] if path == cleaned else [cleaned, path]
-    if re.match(r"[A-Za-z]:/", cleaned):  # from a Windows machine: its last parts may be here
+    # From another machine, its last parts may be here. A root that the user gave is absolute.
+    if re.match(r"[A-Za-z]:/", cleaned) or (cleaned.startswith("/") and root.startswith("/")):
         parts = cleaned.split("/")
         spellings += ["/".join(parts[start:]) for start in range(1, len(parts))]
     places = [p if "://" in p else _join(root, p) for p in spellings]

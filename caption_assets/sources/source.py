@@ -21,10 +21,11 @@ from caption_assets.sources.base import (
 )
 from caption_assets.sources.columns import NoImages, is_url
 from caption_assets.sources.detect import detect, saved_files
+from caption_assets.sources.files import Loaded
 from caption_assets.sources.folder import file_reader, list_folder
 from caption_assets.sources.listings import Listings
 from caption_assets.sources.manifest import list_manifest, list_text_manifest
-from caption_assets.sources.streams import Payload, ReadFault
+from caption_assets.sources.streams import ReadFault
 from caption_assets.sources.tables import NamesFiles
 from caption_assets.sources.tree import Entry, Tree
 from caption_assets.store.store import Pin, Store
@@ -86,7 +87,10 @@ class Source:
                 for name, payload in containers.read_container(
                     self._tree, locators, signature, self._max_bytes
                 ):
-                    yield functools.partial(self._unwrap, name, payload)
+                    if isinstance(payload, bytes):
+                        yield Loaded(payload)
+                    else:
+                        yield functools.partial(self._unwrap, name, payload)
             except ReadFault as error:
                 raise OSError(str(error)) from error
 
@@ -123,7 +127,7 @@ class Source:
         findings, tree = context.findings, self._tree
         listings = Listings(self._store.files, context)
         empty: list[NoImages] = []
-        keys: set[str] = set()
+        keys: dict[str, bytes] = {}
         for entry in entries if self._dataset else saved_files(tree, entries, context):
             try:
                 if entry.signature in (MISSING, LOCKED):
@@ -136,16 +140,19 @@ class Source:
                     findings.skipped[skip_reason(entry.name)] += 1
                     continue
                 for member in members:
+                    if keys.get(member.key, member.locator) != member.locator:
+                        member.key = f"{entry.name}/{member.key}"  # one name, under another root
                     if member.key in keys:
                         findings.skipped["rows that repeat an image"] += 1
                     else:
-                        keys.add(member.key)
+                        keys[member.key] = member.locator
                         yield member
             except NoImages as error:
                 empty.append(error)
                 findings.skipped["files with no images"] += 1
         if empty and not keys:
             raise empty[0]
+        findings.notes += [f"Not used: {error}" for error in empty[:2]]
 
     def _list_container(
         self, entry: Entry, listings: Listings, context: Context
@@ -168,11 +175,9 @@ class Source:
         context.findings.add(listing[1])
         return listing[0]
 
-    def _unwrap(self, container: str, payload: Payload | Exception) -> bytes:
+    def _unwrap(self, container: str, payload: str | Exception) -> bytes:
         if isinstance(payload, Exception):
             raise payload
-        if isinstance(payload, bytes):
-            return payload
         if is_url(payload) or "://" in payload:
             raise UnreadableImage("the row has a URL and no image; download it with img2dataset")
         name = posixpath.join(self._settings.image_root or posixpath.dirname(container), payload)

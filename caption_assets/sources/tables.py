@@ -53,6 +53,22 @@ class _Parquet:
         batches = self.batches(group, paths[:1] or [column], _PIXEL_ROWS)
         return [n for batch in batches for n in pc.list_value_length(batch[0]).to_pylist()]
 
+    def lacks_bytes(self, column: str) -> bool:
+        """By the footer's counts of nulls."""
+        metadata = self._file.metadata
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        chunks = [
+            chunk
+            for group in groups
+            for chunk in map(group.column, range(group.num_columns))
+            if chunk.path_in_schema.startswith(f"{column}.")
+            and chunk.path_in_schema.endswith(".bytes")
+        ]
+        return bool(chunks) and all(
+            chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values
+            for chunk in chunks
+        )
+
 
 class _Arrow:
     """A local file is mapped, so that passing over a batch costs nothing."""
@@ -134,6 +150,14 @@ def _list(table: _Parquet | _Arrow, name: str, context: Context) -> Iterator[Mem
         rows = [row for n, (_, count) in enumerate(table.groups()) for row in rows_of(n, count)]
         raise NamesFiles(Rows("Parquet", light, list(enumerate(rows))))
 
+    if _names_files(table, first, columns.image):
+        rows = []
+        for n, (_, count) in enumerate(table.groups()):
+            for row, value in zip(rows_of(n, count), _values(table, n, columns.image), strict=True):
+                paths = [item and item["path"] for item in as_list(value.as_py())]
+                rows.append({**row, columns.image: paths})
+        raise NamesFiles(Rows("Parquet", [*light, columns.image], list(enumerate(rows))))
+
     listed, start = _is_list(schema.field(columns.image).type), 0
     for group, (block, count) in enumerate(table.groups()):
         try:
@@ -149,6 +173,13 @@ def _list(table: _Parquet | _Arrow, name: str, context: Context) -> Iterator[Mem
                 key = f"{start + index}/{item}" if listed else str(start + index)
                 yield fill(Member(key, place, block=block), row, columns, context)
         start += count
+
+
+def _names_files(table: _Parquet | _Arrow, group: int, column: str) -> bool:
+    """Whether its structs hold only paths, whose files must be watched as a manifest's are."""
+    if not isinstance(table, _Parquet) or not table.lacks_bytes(column):
+        return False
+    return any(isinstance(_payload(value, 0, 0), str) for value in _values(table, group, column))
 
 
 def read_table(file: Guarded, places: Sequence[Any], max_bytes: int) -> Iterator[Payload]:

@@ -15,7 +15,8 @@ _HEADER_BYTES = 1 << 20  # long names and extended headers are read whole
 
 
 def list_tar(file: Guarded, name: str, context: Context) -> list[Member]:
-    stream, archive = Stream(file, rows.MAX_BYTES), Archive(context)
+    synset = re.search(r"(?:^|/)(n\d{8})\.[^/]+$", name)
+    stream, archive = Stream(file, rows.MAX_BYTES), Archive(context, synset[1] if synset else None)
     faults: list[str] = []
     try:
         _walk(stream, "", archive, faults, context)
@@ -23,11 +24,9 @@ def list_tar(file: Guarded, name: str, context: Context) -> list[Member]:
             pass
     except (tarfile.TarError, RecursionError, *DAMAGE) as error:
         faults.append(describe(error))
-    synset = re.search(r"(?:^|/)(n\d{8})\.[^/]+$", name)
-    for member in archive.members:
+    for member in (members := archive.finish()):
         member.block = 0 if stream.compressed else None
-        member.label = synset[1] if synset else None
-    return archive.finish() + [rest(fault) for fault in faults[:1]]
+    return members + [rest(fault) for fault in faults[:1]]
 
 
 def _walk(

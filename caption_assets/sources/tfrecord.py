@@ -62,7 +62,8 @@ def _choose(context: Context, name: str, data: bytes, features: dict[str, list[A
         if values and isinstance(values[0], tuple) and looks_like_image(data[slice(*values[0])])
     ]
     usual = [key for key in features if key == "image/encoded"]  # beside it, others are masks
-    return choose_columns(context, name, list(features), [], usual or pictures)
+    named = [key for key in features if key in ("image", "image_raw")]  # if this one is damaged
+    return choose_columns(context, name, list(features), [], usual or pictures or named)
 
 
 def _members(

@@ -45,6 +45,8 @@ class Tree:
             self.root, last = posixpath.split(self.root)
             self._pattern = posixpath.join(last, self._pattern).rstrip("/")
         self._is_pattern = bool(self._pattern)
+        real = f"{os.path.realpath(self.root)}/"
+        self._exclude = {folder for folder in self._exclude if not real.startswith(f"{folder}/")}
         if not self._pattern and self.fs.isfile(self.root):
             self.root, self._pattern = posixpath.split(self.root)
 

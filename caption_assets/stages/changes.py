@@ -103,7 +103,7 @@ def _compare(
             changes.labels.add(member.label)
         key, size, digest = known.pop(id, ("", "", None))
         if not key:
-            arrived[member.signature.partition(":")[0]] += 1
+            arrived[member.signature.partition(":")[0]] += chosen is None or id in chosen
         elif member.signature == MISSING and size != MISSING:
             gone[size] += 1
         if member.error:

@@ -1,6 +1,7 @@
 """Takes shards through the stages, in the order of the asset graph."""
 
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 from caption_assets.config.schema import Captioner, Compute
@@ -10,7 +11,7 @@ from caption_assets.stages.inventory import resized_tally
 from caption_assets.stages.merge import merge_shard
 from caption_assets.stages.progress import Outcome, Progress, failure
 from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.resize import resize_shard
+from caption_assets.stages.resize import resize_shards
 from caption_assets.stages.scan import describe_shard
 from caption_assets.store.store import Shard
 
@@ -40,15 +41,16 @@ def process(
                 yield _raw(recipe, shard)
 
         unresized = {shard.key: shard for shard in live if resized_tally(recipe, shard) is None}
-        broken: dict[str, Shard] = {}
+        broken: list[str] = []
         if selection.resize or selection.captioners:
             if unresized:
                 progress.begin("Resizing", sum(shard.live for shard in unresized.values()))
-            for shard in live if selection.resize else unresized.values():
-                outcome = resize_shard(recipe, shard, compute.max_attempts, progress)
-                if outcome.error:
-                    broken[shard.key] = shard
-                yield outcome
+            chosen = live if selection.resize else unresized.values()
+            with closing(resize_shards(recipe, chosen, compute.max_attempts, progress)) as outcomes:
+                for outcome in outcomes:
+                    if outcome.error:
+                        broken.append(outcome.shard)
+                    yield outcome
 
         ready = {shard.key: shard for shard in live if shard.key not in broken}
         unmerged = {shard.key: shard for shard in live if selection.merge}

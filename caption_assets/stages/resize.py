@@ -1,13 +1,16 @@
 """Reads a shard's images on all cores and stores them upright, in sRGB and at one size."""
 
 import itertools
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import CancelledError
 from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
 
+from caption_assets.engine.prefetch import prefetch
 from caption_assets.stages.inventory import resized_tally
 from caption_assets.stages.progress import Outcome, Progress, failure
 from caption_assets.stages.recipe import Recipe
@@ -17,14 +20,34 @@ from caption_assets.store.fingerprints import resize_spec
 from caption_assets.store.store import Shard, shard_file
 
 
-def resize_shard(recipe: Recipe, shard: Shard, attempts: int, progress: Progress) -> Outcome:
+def resize_shards(
+    recipe: Recipe, shards: Iterable[Shard], attempts: int, progress: Progress
+) -> Generator[Outcome, None, None]:
+    """In order. Two are in flight, so that the cores stay busy while one is synced and reported."""
+    stopped, counting = threading.Event(), threading.Lock()
+
+    def advance(count: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        with counting:
+            progress.advance(count)
+
+    try:
+        yield from prefetch(
+            lambda s: _resize(recipe, s, attempts, advance), shards, threads=2, depth=2
+        )
+    finally:
+        stopped.set()
+
+
+def _resize(recipe: Recipe, shard: Shard, attempts: int, report: Callable[[int], None]) -> Outcome:
     """Does nothing if the shard is on disk. An I/O error is retried, never stored."""
     counted = 0
 
     def advance(count: int) -> None:
         nonlocal counted
         counted += count
-        progress.advance(count)
+        report(count)
 
     attempt = 1
     while True:

@@ -1,8 +1,7 @@
 """Turns a stream of images to read into resized rows, on all cores."""
 
-import itertools
 import signal
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
 
 import loky
@@ -12,7 +11,7 @@ from caption_assets.cores import usable_cores
 from caption_assets.engine.prefetch import prefetch
 from caption_assets.errors import UnreadableImage, describe
 from caption_assets.sources.base import Changed
-from caption_assets.sources.files import LocalFile
+from caption_assets.sources.files import Loaded, LocalFile
 from caption_assets.sources.source import Read
 from caption_assets.stages.resize_rows import Input, Row, resize_ordinary, resize_row
 
@@ -59,7 +58,20 @@ def resize_all(reads: Iterable[Read], count: int, settings: Resize) -> Generator
                 rows, batch = rows + convert(batch), []
         return rows + convert(batch)
 
-    source, size = iter(reads), _CHUNK if pool else 1
-    chunks = iter(lambda: list(itertools.islice(source, size)), [])
-    for rows in prefetch(work, chunks, threads=2 * cores, depth=2 * cores + 2):
+    for rows in prefetch(
+        work, _chunks(reads, _CHUNK if pool else 1), threads=2 * cores, depth=2 * cores + 2
+    ):
         yield from rows
+
+
+def _chunks(reads: Iterable[Read], size: int) -> Iterator[list[Read]]:
+    chunk: list[Read] = []
+    held = 0
+    for read in reads:
+        chunk.append(read)
+        held += len(read.data) if isinstance(read, Loaded) else 0
+        if len(chunk) >= size or held > _CHUNK_BYTES:
+            yield chunk
+            chunk, held = [], 0
+    if chunk:
+        yield chunk

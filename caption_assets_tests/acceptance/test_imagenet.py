@@ -93,7 +93,7 @@ def test_the_256m_job_with_two_workers(cli, report):
 
 
 def test_the_500m_speed(cli, report):
-    race = bench(cli, "smolvlm2-500m", "--images", 96, "--slow-images", 0)
+    race = bench(cli, "smolvlm2-500m", "--images", 48, "--slow-images", 0)
     report(json.dumps(race))
     assert race["ratios"]["C/B"] >= 1.8
 

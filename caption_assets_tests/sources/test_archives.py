@@ -183,3 +183,23 @@ def test_a_failing_disk_is_not_taken_for_damage(tmp_path, monkeypatch, name):
         list(source.read((member.locator, member.signature) for member in members))
     with pytest.raises(UsageError, match="connection broke"):
         list(source.scan(Findings()))
+
+
+def test_joined_tars_keep_their_own_sidecars(tmp_path):
+    joined = b"".join(
+        tar_bytes({"0.jpg": data, "0.txt": text}) for data, text in ((A, "a"), (B, "b"))
+    )
+    found = one(tmp_path, "x.tar", joined)
+    assert (list(found.data.values()), list(found.column("source_text").values())) == (
+        [A, B],
+        ["a", "b"],
+    )
+
+
+def test_a_bad_first_record_and_an_unlabelled_one(tmp_path):
+    records = [example({"image": data, "label": -1}) for data in (b"junk", A)]
+    found = one(tmp_path, "a.tfrecord", tfrecord_bytes(records))
+    assert (list(found.data.values()), list(found.column("label").values())) == (
+        [b"junk", A],
+        [None] * 2,
+    )

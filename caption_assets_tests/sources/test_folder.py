@@ -163,3 +163,22 @@ def test_a_file_that_changed_after_the_scan_is_not_read(tmp_path, name, content)
     [read] = source.read([(member.locator, member.signature)])
     with pytest.raises(Changed):
         read()
+
+
+def test_a_sidecar_belongs_to_one_stem(tmp_path):
+    found = load(write_files(tmp_path, {"fig1.png": A, "fig1.2.png": B, "fig1.txt": "One"}))
+    assert found.column("source_text") == {"fig1.png": "One", "fig1.2.png": None}
+
+
+@pytest.mark.parametrize(
+    "table", [{"metadata.jsonl": ""}, {"metadata.csv": 'file_name,text\na.jpg,"One'}]
+)
+def test_a_metadata_table_that_cannot_be_read_is_named(tmp_path, table):
+    found = load(write_files(tmp_path, {"a.jpg": A, **table}))
+    assert found.data == {"a.jpg": A}
+    assert found.findings.notes[0].startswith("Not used: metadata.")
+
+
+def test_a_source_may_lie_inside_the_project(tmp_path):
+    write_files(tmp_path, {"data/a.jpg": A, "store/b.jpg": B})
+    assert list(load(tmp_path / "*/*.jpg", project=tmp_path).data) == ["data/a.jpg"]

@@ -45,3 +45,18 @@ def test_a_list_of_names_counts_from_zero(tmp_path):
 def test_an_unusable_file_is_explained(tmp_path, data, reason):
     with pytest.raises(UsageError, match=reason):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("text", "label", "name"),
+    [
+        ("Class name\ntench\ngoldfish\n", "0", "tench"),
+        ("My fish\n\ntench\ngoldfish\n", "1", "goldfish"),
+        ("n02119789 1 kit_fox\nn02100735 2 English_setter\n", "n02119789", "kit fox"),
+        ("0,n01440764,tench\n1,n01443537,goldfish\n", "n01440764", "tench"),
+        ("0,n01440764,tench\n1,n01443537,goldfish\n", "1", "goldfish"),
+    ],
+)
+def test_titles_and_second_ids_are_not_names(tmp_path, text, label, name):
+    (tmp_path / "names.txt").write_text(text)
+    assert read_labels(str(tmp_path / "names.txt"))[label] == name

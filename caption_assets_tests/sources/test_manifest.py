@@ -145,3 +145,30 @@ def test_coco_finds_its_images_and_keeps_all_captions(tmp_path):
 def test_parquet_with_paths_is_a_manifest(folder):
     pq.write_table(pa.table({"file": ["img/a.jpg"], "text": ["One"]}), folder / "list.parquet")
     assert load(folder / "list.parquet").data == {"img/a.jpg": JPEGS[0]}
+
+
+def test_manifests_with_equal_names_under_other_roots_lose_nothing(tmp_path):
+    files = {
+        "train/0.jpg": JPEGS[0],
+        "test/0.jpg": JPEGS[1],
+        "train.csv": "0.jpg",
+        "test.csv": "0.jpg",
+    }
+    assert sorted(load(write_files(tmp_path, files) / "*.csv").data.values()) == sorted(JPEGS[:2])
+
+
+def test_absolute_paths_of_another_machine_are_found_under_the_image_root(folder):
+    found = manifest(folder, "/home/nobody/img/a.jpg", image_root=str(folder))
+    assert list(found.data.values()) == JPEGS[:1]
+
+
+def test_structs_that_hold_only_paths_are_watched_as_files(folder):
+    kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    images = pa.array([{"path": "img/a.jpg"}, {"path": "img/later.jpg"}], kind)
+    pq.write_table(pa.table({"image": images, "text": ["One", "Two"]}), folder / "a.parquet")
+    found = load(folder / "a.parquet")
+    assert found.data == {"img/a.jpg": JPEGS[0]}
+    assert (found.members["img/later.jpg"].signature, found.members["img/a.jpg"].source_text) == (
+        "missing",
+        "One",
+    )

@@ -208,3 +208,11 @@ def test_processes_and_threads_give_the_same_rows():
         assert rows == list(resize_pool.resize_all(reads, 1, settings))
     assert [row["status"] for row in rows] == ["ok"] * 36 + ["rejected"] * 3
     assert "(61000000)" in rows[-2]["error"]
+
+
+def test_a_glob_that_the_shell_expands_again_stays_one_source(cli, tmp_path):
+    for names in ("ab", "abc"):
+        tars = {f"{name}.tar": tar_bytes({"0.jpg": JPEGS[0]}) for name in names}
+        ran = cli("prepare", *sorted(write_files(tmp_path / "in", tars).iterdir()))
+    assert "found 3 images in tar files (1 new, 2 changed, 0 removed)" in ran.err
+    assert "3 images: 3 ok" in ran.out
