@@ -1,8 +1,9 @@
 """Turns a stream of images to read into resized rows, on all cores."""
 
 import signal
+import threading
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, Executor
 
 import loky
 
@@ -16,6 +17,7 @@ from caption_assets.sources.source import Read
 from caption_assets.stages.resize_rows import Input, Row, resize_ordinary, resize_row
 
 MANY = 500  # fewer images do not repay the start of processes
+_STARTING = threading.Lock()
 _CHUNK = 32
 _CHUNK_BYTES = 16 << 20
 
@@ -27,10 +29,7 @@ def resize_all(reads: Iterable[Read], count: int, settings: Resize) -> Generator
     the work. They read local files themselves; threads fetch anything else for them.
     """
     cores, options = usable_cores(), settings.model_dump(exclude={"max_bytes"})
-    pool = None
-    if count >= MANY and cores > 1:
-        ignore_ctrl_c = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}
-        pool = loky.get_reusable_executor(cores, timeout=5, reuse=True, **ignore_ctrl_c)
+    pool = _pool(cores) if count >= MANY and cores > 1 else None
 
     def convert(batch: list[Input]) -> list[Row]:
         assert pool is not None
@@ -62,6 +61,20 @@ def resize_all(reads: Iterable[Read], count: int, settings: Resize) -> Generator
         work, _chunks(reads, _CHUNK if pool else 1), threads=2 * cores, depth=2 * cores + 2
     ):
         yield from rows
+
+
+def _pool(cores: int) -> Executor:
+    """One for all shards. Its processes leave Ctrl-C to their parent, and end when idle."""
+    with _STARTING:  # two threads that ask before it has started would each get their own
+        pool = loky.get_reusable_executor(
+            cores,
+            timeout=5,
+            reuse=True,
+            initializer=signal.signal,
+            initargs=(signal.SIGINT, signal.SIG_IGN),
+        )
+        pool.submit(int)
+    return pool
 
 
 def _chunks(reads: Iterable[Read], size: int) -> Iterator[list[Read]]:

@@ -1,5 +1,6 @@
 """The speed of scanning and resizing. Each side is timed as a whole process."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,7 @@ def test_prepare_beats_a_data_loader(cli, tmp_path, report):
     count = 256 * copies
     command = [sys.executable, "-c", DATA_LOADER, source, out, str(usable_cores())]
     theirs, _ = seconds(subprocess.Popen(command))
+    os.sync()  # or our own syncs would wait for the other side's files
     ours, output = seconds(cli.start("prepare", source, "--size", 256, "--crop"))
     report(f"prepare {count / ours:.0f}/s, DataLoader {count / theirs:.0f}: {theirs / ours:.2f}x")
     assert f"{count:,} ok" in output
