@@ -27,6 +27,17 @@ ImageColumn = Annotated[str | None, Option(metavar="NAME", help="Holds the image
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="Holds the label; or none.")]
 TextColumn = Annotated[str | None, Option(metavar="NAME", help="Holds the source text; or none.")]
 ImageRoot = Annotated[str | None, Option(metavar="DIR", help="Where a manifest's paths start.")]
+Annotations = Annotated[
+    str | None,
+    Option(metavar="PATH", help='A list of captions or labels, or a folder of .txt; "" drops it.'),
+]
+Layout = Annotated[
+    Literal["auto", "plain"] | None,
+    Option(help="auto knows splits, masks, boxes and caption lists; plain knows none."),
+]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help='Of the text files, such as gbk; "" detects it.')
+]
 Subset = Annotated[
     str | None, Option("--subset", "--config", metavar="NAME", help="A Hub dataset's config.")
 ]

@@ -28,7 +28,10 @@ _RUNNING_KEYS = (
     *("api_key_env", "concurrency", "timeout"),
 )
 _PLAIN_SECTIONS = ("select", "resize", "compute", "schedule", "score")
-_REMOVABLE = ("labels", "endpoint", "subset", "split", "image_root", "cron")  # by an empty flag
+_REMOVABLE = (  # by an empty flag
+    *("labels", "endpoint", "subset", "split", "image_root", "cron"),
+    *("annotations", "encoding"),
+)
 _NOTES = {
     "model": "a preset, a Hub id or a folder",
     "prompt": "may use {label}, {source_text} and {metadata.NAME}",

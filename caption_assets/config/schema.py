@@ -36,10 +36,22 @@ class SourceSettings(Section):
     label_column: Text | None = None  # "none" for no label
     text_column: Text | None = None
     image_root: Text | None = None
+    annotations: Text | None = None
+    layout: Literal["auto", "plain"] | None = None  # None: as at the source's first scan
+    encoding: Text | None = None  # None: detected for each file
     subset: Text | None = None
     split: Text | None = None
     revision: Text = "main"
     max_record_bytes: int = Field(default=8 << 20, ge=1)
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_text_encoding(cls, value: str | None) -> str | None:
+        try:
+            b"text".decode(value or "utf-8", errors="replace")
+        except (LookupError, ValueError):
+            raise ValueError("give an encoding's name, such as utf-8, cp1252 or gbk") from None
+        return value
 
 
 class Select(Section):

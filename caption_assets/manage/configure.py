@@ -55,7 +55,7 @@ def draft(folder: Path, flags: Overrides) -> Draft:
     if "" in given or any(not model.strip() for model in models):
         raise UsageError("SOURCE and --model must not be empty.")
     sources = _gather([source_url(path, here) for path in given])
-    paths = {key: flags.source_keys.get(key) for key in ("labels", "image_root")}
+    paths = {key: flags.source_keys.get(key) for key in ("labels", "image_root", "annotations")}
     flags = dataclasses.replace(
         flags,
         source=next(iter(sources), None),
