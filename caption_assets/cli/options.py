@@ -81,6 +81,9 @@ Models = Annotated[
 Prompt = Annotated[
     str | None, Option(metavar="TEXT", help="May use {label}, {source_text} and {metadata.NAME}.")
 ]
+SystemPrompt = Annotated[
+    str | None, Option(metavar="TEXT", help='The system turn, sent as it is; "" drops it.')
+]
 MaxNewTokens = Annotated[int | None, Option(metavar="N", help="The longest caption, in tokens.")]
 FirstSentence = Annotated[
     bool | None,
@@ -127,6 +130,9 @@ Check = Annotated[
 Endpoint = Annotated[
     str | None,
     Option(metavar="URL", help='An OpenAI-compatible server, ending in /v1; "" drops it.'),
+]
+ExtraBody = Annotated[
+    str | None, Option(metavar="JSON", help='An object to merge into each request; "" drops it.')
 ]
 ApiKeyEnv = Annotated[
     str | None, Option(metavar="NAME", help="The variable with its key. Default: OPENAI_API_KEY.")

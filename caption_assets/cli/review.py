@@ -72,6 +72,7 @@ def redo(
     model: Annotated[str | None, Option(metavar="NAME", help="A preset, Hub id or folder.")] = None,
     name: Annotated[str | None, Option(help="Of the new captioner.")] = None,
     prompt: options.Prompt = None,
+    system_prompt: options.SystemPrompt = None,
     max_new_tokens: options.MaxNewTokens = None,
     first_sentence: options.FirstSentence = None,
     temperature: options.Temperature = None,
@@ -80,6 +81,7 @@ def redo(
     tiling: options.Tiling = None,
     check: options.Check = None,
     endpoint: options.Endpoint = None,
+    extra_body: options.ExtraBody = None,
     api_key_env: options.ApiKeyEnv = None,
 ) -> None:
     """Add a captioner for just the images that meet a condition now, and run it.

@@ -22,15 +22,15 @@ from caption_assets.config.schema import (
 
 # What the user asks of a model, as opposed to how one model is run. A new captioner takes these
 # from the first one, so that models are compared on the same task.
-_TASK_KEYS = ("prompt", "fallback_prompt", "max_new_tokens", "first_sentence")
+_TASK_KEYS = ("prompt", "fallback_prompt", "system_prompt", "max_new_tokens", "first_sentence")
 _RUNNING_KEYS = (
     *("dtype", "engine", "batch_size", "loader_workers", "decode_on_device", "check"),
     *("api_key_env", "concurrency", "timeout"),
 )
 _PLAIN_SECTIONS = ("select", "resize", "compute", "schedule", "score")
 _REMOVABLE = (  # by an empty flag
-    *("labels", "endpoint", "subset", "split", "image_root", "cron"),
-    *("annotations", "encoding"),
+    *("labels", "subset", "split", "image_root", "annotations", "encoding", "cron"),
+    *("endpoint", "system_prompt", "extra_body"),
 )
 _NOTES = {
     "model": "a preset, a Hub id or a folder",

@@ -1,12 +1,13 @@
 """The keys of `captions.toml`, with their defaults and limits."""
 
+import json
 import re
 import zoneinfo
 from collections import Counter
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from caption_assets.prompts import placeholders, prompt_over_limit
 
@@ -83,6 +84,7 @@ class CaptionerSettings(Section):
     revision: Text = "main"
     prompt: Text = DEFAULT_PROMPT
     fallback_prompt: Text = DEFAULT_PROMPT
+    system_prompt: Text | None = None
     max_prompt_chars: int = Field(default=100_000, ge=1)
     max_new_tokens: int = Field(default=128, ge=1, le=8192)
     first_sentence: bool = False
@@ -103,11 +105,15 @@ class CaptionerSettings(Section):
     decode_on_device: bool = False
     check: bool = True
     endpoint: str | None = None
+    extra_body: dict[str, JsonValue] | None = None  # merged into each request; null drops a field
     api_key_env: str = "OPENAI_API_KEY"
     concurrency: int = Field(default=16, ge=1, le=4096)
     timeout: float = Field(default=120, gt=0)  # seconds
     max_retries: int = Field(default=6, ge=0)
     only: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None  # the subset of a `redo`
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.model, self.prompt))  # pydantic's fails on a table
 
     @field_validator("name")
     @classmethod
@@ -128,6 +134,22 @@ class CaptionerSettings(Section):
             raise ValueError("give the server's base URL, such as http://localhost:8000/v1")
         path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         return f"{url.scheme}://{url.netloc}{path}"
+
+    @field_validator("extra_body", mode="before")
+    @classmethod
+    def _is_a_json_object(cls, value: object) -> object:
+        if value is None:
+            return None
+        try:
+            body = json.loads(value) if isinstance(value, str) else value
+            json.dumps(body, allow_nan=False, ensure_ascii=False).encode()  # as it is sent
+        except (ValueError, TypeError):
+            body = None
+        if not isinstance(body, dict):
+            raise ValueError("""give a table or a JSON object, such as '{"top_k": 20}'""")
+        if ours := sorted(body.keys() & {"messages", "model", "stream"}):
+            raise ValueError(f"remove {ours[0]}, which is set for each request")
+        return body or None
 
     @field_validator("api_key_env")
     @classmethod
