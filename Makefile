@@ -33,9 +33,9 @@ test: $(READY)
 quick: $(READY)
 	$(BOTH) -m 'not slow and not acceptance'
 
-# ONLY=part_of_a_name picks tests.
+# ONLY=part_of_a_name picks tests. RECORD=1 writes the measured figures into the docs.
 acceptance: $(READY)
-	$(BIN)/pytest -m acceptance --capture=no -k '$(ONLY)'
+	RECORD_FIGURES=$(RECORD) $(BIN)/pytest -m acceptance --verbose --durations=0 --durations-min=10 -k '$(ONLY)'
 
 # The tests, with every dependency at its lower bound.
 oldest: build/oldest.txt

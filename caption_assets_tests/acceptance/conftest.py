@@ -1,4 +1,19 @@
+import os
+
 import pytest
+
+from caption_assets_tests.acceptance.figures import Figures
+
+_FIGURES = pytest.StashKey[Figures]()
+
+
+@pytest.fixture(scope="session")
+def figures(pytestconfig):
+    import torch
+
+    cpu = "AVX-512" if torch.cpu._is_avx512_supported() else "AVX2"
+    pytestconfig.stash[_FIGURES] = Figures(cpu, recording=bool(os.environ.get("RECORD_FIGURES")))
+    return pytestconfig.stash[_FIGURES]
 
 
 @pytest.fixture
@@ -8,3 +23,24 @@ def report(capfd):
             print(f"\n{text}")
 
     return show
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A figure fails its test at the end, so that the test's other figures are measured too."""
+    figures = item.config.stash.get(_FIGURES, None)
+    try:
+        yield
+    finally:
+        failures = figures.take_failures() if figures else []
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if figures := config.stash.get(_FIGURES, None):
+        terminalreporter.section("figures")
+        terminalreporter.line("\n".join(figures.table()))
+        if figures.recording:
+            figures.record()
+            terminalreporter.line("These are written into the docs; `git diff docs` shows them.")
