@@ -20,7 +20,7 @@ OK = "select count(*) as n from captions where status = 'ok'"
 def running(cli, echo_flags, control):
     """A run whose two ranks are in the middle of one shard, with some of it committed."""
     control.set(delay=1.5)
-    process = cli.start("run", *echo_flags, "--shard-size", 100, "--workers", 2)
+    process = cli.start("run", *echo_flags[:5], "--shard-size", 100, "--workers", 2)
     try:
         wait_for(lambda: len(control.read("loads")) == 2 and cli.stamps("chunks/*/*/*.parquet"))
         control.set()
