@@ -4,13 +4,14 @@ import contextlib
 import os
 import re
 import subprocess
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from caption_assets.config.schema import Compute
 from caption_assets.system.cores import compute_cores
-from caption_assets.system.locks import hold
+from caption_assets.system.locks import Lock, waiting_for
 
 _LOCKS = Path("/tmp")  # not TMPDIR, on which users and jobs need not agree
 
@@ -44,20 +45,12 @@ class Layout:
 
 def visible_gpus() -> list[Gpu]:
     """NVIDIA GPUs, as limited by CUDA_VISIBLE_DEVICES. Its numbers are nvidia-smi's."""
-    query = [
-        "nvidia-smi",
-        "--query-gpu=uuid,memory.total,compute_cap,name",
-        "--format=csv,noheader,nounits",
-    ]
-    try:
-        output = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    rows = [line.split(", ", 3) for line in output.stdout.splitlines() if line.startswith("GPU-")]
     gpus = [
         Gpu(uuid, name, int(memory) if memory.isdigit() else 0, not re.match(r"[0-7]\.", level))
-        for uuid, memory, level, name in rows
+        for uuid, memory, level, name in _query("uuid", "memory.total", "compute_cap", "name")
     ]
+    # An old driver refuses the whole query, as it does not know compute_cap.
+    gpus = gpus or [Gpu(uuid, name, 0) for uuid, name in _query("uuid", "name")]
     if (wanted := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return gpus
     visible = []
@@ -75,6 +68,17 @@ def visible_gpus() -> list[Gpu]:
     return visible
 
 
+def _query(*fields: str) -> list[list[str]]:
+    """A row for each GPU. Only the last field may hold a comma."""
+    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    lines = [line for line in output.stdout.splitlines() if line.startswith("GPU-")]
+    return [line.split(", ", len(fields) - 1) for line in lines]
+
+
 def lay_out(compute: Compute, images: int) -> Layout:
     """One rank per GPU, or one on the CPU, unless `workers` says otherwise."""
     asked = compute.launcher == "local" or compute.slurm_asks_for_gpus
@@ -86,17 +90,33 @@ def lay_out(compute: Compute, images: int) -> Layout:
     return Layout(device, ranks, max(1, cores // ranks), tuple(gpus[:ranks]))
 
 
-def gpu_locks(layout: Layout) -> Iterator[tuple[Path, str]]:
-    """Each lock's file and who else could hold it. A Dagster pool counts slots, not devices."""
+def take_gpus(layout: Layout, held: contextlib.ExitStack) -> Iterator[list[str]]:
+    """Adds each GPU's lock to `held`. While it waits, it yields any notes for the user.
+
+    A Dagster pool would not do: it counts slots, not devices, and only within one project.
+    """
     for gpu in sorted(layout.gpus, key=lambda gpu: gpu.uuid):  # one order, so no deadlock
         path = _LOCKS / f"caption-assets-{gpu.uuid.replace('/', '-')}.lock"
-        yield path, f"another run on {gpu.name} ({gpu.uuid})"
+        try:
+            lock = held.enter_context(Lock(path))
+        except PermissionError:  # only its owner could delete it, so stopping would help nobody
+            yield [
+                f"Cannot open {path}, so this run does not wait for others on {gpu.name}. "
+                "The file's owner can delete it."
+            ]
+            continue
+        notes = [waiting_for(f"another run on {gpu.name} ({gpu.uuid})")]
+        while not lock.take():
+            yield notes
+            notes = []
 
 
 @contextlib.contextmanager
 def reserve(layout: Layout, note: Callable[[str], None]) -> Iterator[None]:
     """Waits until no other project uses these GPUs."""
-    with contextlib.ExitStack() as locks:
-        for path, holder in gpu_locks(layout):
-            locks.enter_context(hold(path, holder, note))
+    with contextlib.ExitStack() as held:
+        for notes in take_gpus(layout, held):
+            for text in notes:
+                note(text)
+            time.sleep(0.05)
         yield

@@ -4,10 +4,9 @@ import contextlib
 
 from caption_assets.config.schema import Compute
 from caption_assets.launch.base import Steps
-from caption_assets.launch.devices import Layout, gpu_locks, lay_out
+from caption_assets.launch.devices import Layout, lay_out, take_gpus
 from caption_assets.launch.torchrun import Torchrun
 from caption_assets.models.locate import ModelName
-from caption_assets.system.locks import Lock, waiting_for
 from caption_assets.worker.events import Event
 from caption_assets.worker.job import Job
 
@@ -20,12 +19,8 @@ def caption_on_node(job: Job, compute: Compute, model: ModelName, version: str) 
     here = {name: getattr(layout, name) for name in ("device", "ranks", "threads", "sharing")}
     job = job.model_copy(update={**here, "model": job.model or model.fetch(version)})
     with contextlib.ExitStack() as stack:
-        for path, holder in gpu_locks(layout):
-            lock = stack.enter_context(Lock(path))
-            if not lock.take():
-                yield [Event("note", message=waiting_for(holder))]
-                while not lock.take():
-                    yield []
+        for notes in take_gpus(layout, stack):
+            yield [Event("note", message=text) for text in notes]
         torchrun = stack.enter_context(Torchrun(job, layout.environment(), compute.stall_seconds))
         while torchrun.running:
             yield torchrun.poll()

@@ -1,22 +1,34 @@
-"""Locks between processes. The system frees them when their holder dies."""
+"""Locks between processes and between threads. The system frees them when their holder dies."""
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
+import filelock
+
+from caption_assets.errors import UsageError
+
 
 class Lock:
-    """Held from a successful `take` to the end of the block."""
+    """Held from a successful `take` to the end of the block, or else of the process.
+
+    It opens the file itself, because `filelock.FileLock` refuses another user's file in /tmp, and
+    any file that it may only read. Users share the lock of a GPU, and may share a project's.
+    """
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except PermissionError:  # another user's file in a shared folder can still be locked
+            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        except PermissionError:
+            if not path.exists():
+                raise
             self._descriptor = os.open(path, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # only its owner can
+            os.fchmod(self._descriptor, 0o666)  # whatever the umask: its folder decides who may
 
     def __enter__(self) -> Self:
         return self
@@ -26,10 +38,15 @@ class Lock:
 
     def take(self, *, wait: bool = False) -> bool:
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            return False
-        return True
+            return filelock.lock_descriptor(self._descriptor, blocking=wait)
+        except OSError as error:
+            mount = next(filter(os.path.ismount, self._path.resolve().parents))
+            raise UsageError(
+                f"Cannot lock {self._path}: the file system mounted at {mount} refuses flock "
+                f"({error.strerror}). Mount it with file locks (Lustre: -o flock; NFS: without "
+                "lockd, -o local_lock=flock), or use a folder on another: --project moves the "
+                "project, and $TMPDIR the temporary files."
+            ) from None
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """Shares a job's rows among its ranks: each takes the next few, so a slow one takes fewer."""
 
 import bisect
-import fcntl
 import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from caption_assets.store.schemas import RESIZED_GROUP_ROWS
 from caption_assets.worker.job import Job, ShardWork
@@ -18,7 +19,7 @@ def claims(job: Job, folder: Path, *, suspects: bool = False) -> Iterator[tuple[
     with open(folder / ("tried" if suspects else "claimed"), "a+b", buffering=0) as counter:
         while True:
             # The count of claimed rows is the file's size, which one call sets atomically.
-            fcntl.flock(counter, fcntl.LOCK_EX)
+            filelock.lock_descriptor(counter.fileno(), poll_interval=0.001)
             taken = os.fstat(counter.fileno()).st_size
             index = bisect.bisect_right(ends, taken)
             if index == len(spans):
@@ -30,5 +31,5 @@ def claims(job: Job, folder: Path, *, suspects: bool = False) -> Iterator[tuple[
             group_end = (start // RESIZED_GROUP_ROWS + 1) * RESIZED_GROUP_ROWS
             stop = min(start + size, rows.stop, group_end)
             counter.truncate(taken + stop - start)
-            fcntl.flock(counter, fcntl.LOCK_UN)
+            filelock.unlock_descriptor(counter.fileno())
             yield shard, range(start, stop)
