@@ -10,6 +10,7 @@ import typer
 from caption_assets import __version__
 from caption_assets.cli import bench, doctor, export, gc, plan, review, run, sql, status, ui
 from caption_assets.cli.output import err
+from caption_assets.cli.repeats import OneValueCommand
 from caption_assets.errors import DiskFull, Unavailable, UsageError, describe, is_disk_full
 
 app = typer.Typer(
@@ -28,7 +29,7 @@ for command in (
     *(gc.gc, bench.bench, doctor.doctor),
 ):
     summary = (command.__doc__ or "").partition("\n")[0]  # whole, where Typer would cut it
-    app.command(command.__name__.rstrip("_"), short_help=summary)(command)
+    app.command(command.__name__.rstrip("_"), cls=OneValueCommand, short_help=summary)(command)
 
 
 def _print_version(wanted: bool) -> None:
