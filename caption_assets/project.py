@@ -8,7 +8,7 @@ from typing import Self
 from caption_assets.config.parse import parse_document, validate
 from caption_assets.config.schema import Config
 from caption_assets.errors import UsageError
-from caption_assets.text_files import decode_text
+from caption_assets.text_files import decode
 
 PROJECT_VARIABLE = "CAPTION_ASSETS_PROJECT"
 CONFIG_NAME = "captions.toml"
@@ -30,7 +30,7 @@ def locate(path: str, base: Path) -> str:
 def read_config_text(folder: Path) -> str | None:
     """None if the folder holds no project yet."""
     try:
-        return decode_text((folder / CONFIG_NAME).read_bytes())
+        return decode((folder / CONFIG_NAME).read_bytes()).text
     except FileNotFoundError:
         return None
     except OSError as error:

@@ -1,36 +1,47 @@
 """Text as editors and spreadsheets save and read it."""
 
-import codecs
+import math
 import re
+from typing import NamedTuple
+
+from charset_normalizer import from_bytes
 
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The candidates, the likelier first, with the codec that reads each. A caption is too short to tell
+# code pages apart ("Müller" is good GBK), so Mac Roman, which fits any bytes, stands for all.
+_CODECS = {"ascii": "utf-8", "utf_8": "utf-8", "mac_roman": "cp1252"} | {
+    name: name.replace("_", "-")
+    for name in ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
+}
+_CANDIDATES = list(_CODECS)
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252 bytes as text with `\\n` line ends."""
-    text = data.decode(_encoding(data), errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a\0")
+class Decoded(NamedTuple):
+    text: str  # with `\n` line ends
+    encoding: str
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    head = data[:512]
-    if head.count(0) > len(head) // 4:  # UTF-16 with no mark: one half of each Latin letter is 0
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+def decode(data: bytes, encoding: str | None = None) -> Decoded:
+    """Bytes that the encoding does not have become U+FFFD."""
+    encoding = encoding or _CODECS[_detect(data)]
+    text = data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    return Decoded(text.lstrip("\ufeff").rstrip("\x1a\0"), encoding)
+
+
+def _detect(data: bytes) -> str:
+    # `best()` would read "café" and "5€" as two Chinese characters of UTF-16. Real UTF-16 without
+    # a mark is half zeros, so its text is shorter than its file.
+    matches = from_bytes(
+        data,
+        steps=1,
+        chunk_size=32,
+        threshold=math.inf,
+        cp_isolation=_CANDIDATES,
+        preemptive_behaviour=False,  # a caption may mention a charset
+    )
+    return min(
+        matches, key=lambda m: (min(len(m.output()), len(data)), _CANDIDATES.index(m.encoding))
+    ).encoding
 
 
 def guarded(text: str) -> str:

@@ -1,17 +1,20 @@
 """What a scan finds."""
 
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from caption_assets.config import schema
+from caption_assets.text_files import decode
 
 EXTENSIONS = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp", ".tif"}
     | {".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k", ".ppm", ".pgm", ".pbm", ".pnm"}
 )
+EXAMPLE_CHARS = 60
 CLUTTER = "hidden or system files"
 MISSING, LOCKED, SPECIAL = "missing", "locked", "special"  # signatures of what cannot be read
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
@@ -39,12 +42,44 @@ class Findings:
     columns: dict[str, str] = field(default_factory=dict)  # by role: image, label, text
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     notes: list[str] = field(default_factory=list)
+    layout: str = ""  # as the `layout` key has it
+    # By role (label, text) and then by where it came from: one image's key and its value.
+    examples: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    encodings: dict[str, list[str]] = field(default_factory=dict)  # one file, and a piece of it
+    declined: list[str] = field(default_factory=list)  # what the `auto` layout would have done
 
     def add(self, other: "Findings") -> None:
         self.kinds += [kind for kind in other.kinds if kind not in self.kinds]
         self.columns |= other.columns
         self.skipped.update(other.skipped)
-        self.notes += other.notes
+        self.notes += [note for note in other.notes if note not in self.notes]
+        for role, origins in other.examples.items():
+            self.examples[role] = origins | self.examples.get(role, {})
+        self.encodings = other.encodings | self.encodings
+        self.declined += [change for change in other.declined if change not in self.declined]
+
+    def example(self, role: str, origin: str, key: str, value: str | None) -> None:
+        """Keeps the first one of each origin."""
+        if value is not None and origin not in self.examples.setdefault(role, {}):
+            self.examples[role][origin] = [key, value[:EXAMPLE_CHARS]]
+
+    def origins(self) -> list[str]:
+        """Lines that say where labels and text came from, and how they were read."""
+        lines = [
+            f"{role} from {origin}, such as {value!r} for {key}"
+            for role in ("label", "text")
+            for origin, (key, value) in list(self.examples.get(role, {}).items())[:4]
+        ]
+        lines += [
+            f"read as {encoding}: {name}, with {piece!r}. If that is wrong, give --encoding NAME."
+            for encoding, (name, piece) in self.encodings.items()
+        ]
+        if self.declined:
+            lines.append(
+                f"The layout is plain. --layout auto would {'; '.join(self.declined[:6])}. "
+                "An image whose prompt changes is captioned again."
+            )
+        return list(map(printable, lines))
 
 
 @dataclass(frozen=True)
@@ -56,9 +91,33 @@ class Context:
     findings: Findings
     features: Mapping[str, Any] = field(default_factory=dict)  # for tables that note none
 
+    @property
+    def plain(self) -> bool:
+        """Files are taken as they are. Stored labels and text rely on those rules: keep them."""
+        return self.settings.layout == "plain"
+
+    def may(self, change: str) -> bool:
+        """Whether to follow a convention. If not, the scan tells of the `change` that it makes."""
+        if self.plain and change not in self.findings.declined:
+            self.findings.declined.append(change)
+        return not self.plain
+
+    def text(self, name: str, data: bytes) -> str:
+        return read_text(name, data, self.settings.encoding, self.findings)
+
 
 class Changed(Exception):
     """The file is not the one that was scanned. The image waits for the next scan."""
+
+
+def read_text(name: str, data: bytes, encoding: str | None, findings: Findings) -> str:
+    """Notes a file that is not UTF-8, with the piece of it that would show a wrong guess."""
+    text, taken = decode(data, encoding)
+    if taken not in findings.encodings and (taken != "utf-8" or (encoding and "\ufffd" in text)):
+        unusual = re.search("\ufffd", text) or re.search(r"[^\0-\x7f]", text)
+        start = max(0, unusual.start() - EXAMPLE_CHARS // 4) if unusual else 0
+        findings.encodings[taken] = [name, text[start : start + EXAMPLE_CHARS // 2]]
+    return text
 
 
 def extension(name: str) -> str:

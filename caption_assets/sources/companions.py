@@ -22,7 +22,7 @@ from caption_assets.sources.columns import (
     loose_columns,
     oversized,
 )
-from caption_assets.text_files import decode_text
+from caption_assets.text_files import decode
 
 _SIDECARS = (".json", ".cls", ".txt", ".caption")  # a later one overrides
 _TABLE = re.compile(r"(^|/)(metadata\.(jsonl|csv|tsv|parquet)|captions_\w+\.json)$", re.I)
@@ -94,7 +94,7 @@ def _apply(member: Member, kind: str, data: bytes | None, context: Context) -> N
     if data is None:
         oversized(member, context)
         return
-    text, settings, said = decode_text(data), context.settings, context.findings.columns
+    text, settings, said = decode(data).text, context.settings, context.findings.columns
     if kind == ".json":
         try:
             row = rows.parse_json(text)

@@ -10,7 +10,7 @@ from caption_assets.errors import UsageError, describe
 from caption_assets.sources.base import printable
 from caption_assets.sources.rows import parse_json
 from caption_assets.system.urls import as_os_errors, open_url
-from caption_assets.text_files import decode_text
+from caption_assets.text_files import decode
 
 _FORMS = "Write one class to a line, as in `n01440764 tench`, or use CSV or a JSON object."
 _SYNSET = re.compile(r"n\d{8}")
@@ -23,7 +23,7 @@ def read_labels(url: str) -> dict[str, str]:
     fs, path = open_url(url)
     try:
         with as_os_errors(fs), fs.open(path, "rb") as stream:
-            text = decode_text(stream.read()).replace("\0", "").strip()
+            text = decode(stream.read()).text.replace("\0", "").strip()
     except OSError as error:
         raise UsageError(
             f"Cannot read the labels file {url}: {describe(error)}. Correct the path with --labels."

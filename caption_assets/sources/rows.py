@@ -21,7 +21,7 @@ from caption_assets.sources.columns import (
     is_url,
     plain_name,
 )
-from caption_assets.text_files import decode_text
+from caption_assets.text_files import decode
 
 EXTENSIONS = frozenset({".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json"})
 MAX_BYTES = 4 << 30  # a file is parsed in memory
@@ -42,7 +42,7 @@ def read_rows(
     """`image_column` and other `headers` help to find a CSV's header."""
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{name} is a workbook, not text. Save it as CSV UTF-8.")
-    text = decode_text(data)
+    text = decode(data).text
     if extension(name) in (".json", ".jsonl", ".ndjson"):
         return _json(name, text)
     return _csv(name, text, PATH_NAMES | set(map(plain_name, [image_column or "path", *headers])))
