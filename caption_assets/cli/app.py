@@ -12,6 +12,7 @@ from caption_assets.cli import bench, doctor, export, gc, plan, review, run, sql
 from caption_assets.cli.output import err
 from caption_assets.cli.repeats import OneValueCommand
 from caption_assets.errors import DiskFull, Unavailable, UsageError, describe, is_disk_full
+from caption_assets.system.platforms import require_unix
 
 app = typer.Typer(
     help="Caption image datasets with small vision-language models.",
@@ -44,7 +45,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    pass
+    require_unix()
 
 
 def main() -> None:
