@@ -47,6 +47,10 @@ Limit = Annotated[int | None, Option(metavar="N", help="Take a seeded sample of 
 Stratify = Annotated[
     bool | None, Option("--stratify/--no-stratify", help="Sample the labels evenly.")
 ]
+ByContainer = Annotated[
+    bool | None,
+    Option("--by-container/--no-by-container", help="Sample from a few remote containers, or all."),
+]
 SampleSeed = Annotated[int | None, Option(metavar="N", help="Seeds the sample.")]
 MinSide = Annotated[int | None, Option(metavar="N", help="Reject images with a shorter side.")]
 MaxAspect = Annotated[

@@ -58,6 +58,7 @@ class SourceSettings(Section):
 class Select(Section):
     limit: int = Field(default=0, ge=0)  # 0: all
     stratify: bool = False
+    by_container: bool = False  # true in new projects
     seed: int = 0
 
 
