@@ -51,11 +51,9 @@ def edit(
     """Import corrections and exclusions. A blank cell takes an earlier one back."""
     from caption_assets.cli.progress import TerminalProgress
     from caption_assets.review.edits import import_edits
-    from caption_assets.stages.tables.build import build_tables
 
-    counts = import_edits(recipe := _recipe(project), file)
     with TerminalProgress() as progress:
-        build_tables(recipe, progress)
+        counts = import_edits(_recipe(project), file, progress)
     say(", ".join(f"{count:,} {effect}" for effect, count in counts.items()) or "It has no rows.")
 
 

@@ -32,7 +32,8 @@ def sql(
     from caption_assets.project import Project, project_folder
     from caption_assets.stages.tables import query as tables
 
-    if (opened := Project.open(project_folder(project))).unbuilt.exists():
+    opened = Project.open(project_folder(project))
+    if tables.left_unbuilt(opened):
         from caption_assets.cli.progress import TerminalProgress
         from caption_assets.stages.tables.build import catch_up
 

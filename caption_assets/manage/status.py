@@ -8,6 +8,7 @@ from caption_assets.errors import UsageError
 from caption_assets.stages.inventory import ShardState, shard_states
 from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.scanning.changes import check, compare
+from caption_assets.stages.tables.build import tables_are_current
 from caption_assets.store.store import merged_file
 
 # Above this, listing the sources would make `status` slow, so it is done only when asked for.
@@ -58,7 +59,7 @@ def status(recipe: Recipe, scan: bool | None = None) -> Status:
     stale = sum(not state.done for state in states)
     if stale and not result.next_run:
         result.next_run.append(f"merge {stale:,} shards again, with no model work")
-    if not result.next_run and not recipe.project.database.exists():
+    if not result.next_run and not tables_are_current(recipe):
         result.next_run.append("build the tables")
     return result
 

@@ -1,22 +1,49 @@
 """Imports a CSV of corrections and exclusions: all of it, or none."""
 
+import contextlib
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from caption_assets.errors import UsageError
 from caption_assets.sources.rows import read_rows
+from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.sql import read_sql
+from caption_assets.stages.tables.build import build_tables, editing, require_current_tables
 from caption_assets.stages.tables.query import records
-from caption_assets.store.edits import Edit, read_edits, save_edits
+from caption_assets.store.edits import Edit, next_edits_file, save_edits
 from caption_assets.text_files import unguarded
 
 _YES, _NO = {"true", "yes", "y", "1", "x"}, {"false", "no", "n", "0", ""}
 
 
-def import_edits(recipe: Recipe, file: Path) -> Counter[str]:
-    """Returns how many rows did what."""
+class Change(NamedTuple):
+    """One row. What the file has no column for is None, and stays as it was."""
+
+    caption: str | None
+    exclude: bool | None
+
+
+Changes = dict[tuple[str, str], Change]  # by image id and content hash
+
+
+def import_edits(recipe: Recipe, file: Path, progress: Progress) -> Counter[str]:
+    """Stores the edits and builds the tables. Returns how many rows did what."""
     rows = _read(file)
+    require_current_tables(recipe, progress)
+    changes = _changes(recipe, file, rows)
+    with editing(recipe.project, progress):
+        counts = None
+        while counts is None:
+            with contextlib.suppress(FileExistsError):  # another machine has just edited the store
+                counts = _store(recipe, changes)
+    build_tables(recipe, progress)
+    return counts
+
+
+def _changes(recipe: Recipe, file: Path, rows: list[tuple[int, dict[str, str]]]) -> Changes:
+    """Finds each row's image, and raises `UsageError` if any row is wrong."""
     ids = [row.get("image_id", "") for _, row in rows]
     keys = [spelling for _, row in rows for spelling in _spellings(row.get("key", ""))]
     known = defaultdict(list)
@@ -24,8 +51,7 @@ def import_edits(recipe: Recipe, file: Path) -> Counter[str]:
         known["image_id", image["image_id"]].append(image)
         known["key", image["key"]].append(image)
 
-    earlier = {(e["image_id"], e["content_hash"]): e for e in read_edits(recipe.store)}
-    edits: dict[tuple[str, str], Edit] = {}
+    changes: Changes = {}
     problems = []
     for line, row in rows:
         column = "image_id" if row.get("image_id") else "key"
@@ -41,23 +67,43 @@ def import_edits(recipe: Recipe, file: Path) -> Counter[str]:
         elif row.get("content_hash") not in (None, "", found[0]["content_hash"]):
             problems.append(f"line {line}: {found[0]['key']} has changed since; remove this row")
         else:
-            id = (found[0]["image_id"], found[0]["content_hash"])
-            # What the file has no column for stays as it was.
-            blank = Edit(image_id=id[0], content_hash=id[1], caption=None, exclude=False)
-            edit = earlier.get(id, blank).copy()
-            if "caption" in row:
-                edit["caption"] = row["caption"].strip() or None
-            if "exclude" in row:
-                edit["exclude"] = exclude in _YES
-            if edits.setdefault(id, edit) != edit:
+            change = Change(
+                row["caption"].strip() if "caption" in row else None,
+                exclude in _YES if "exclude" in row else None,
+            )
+            if (
+                changes.setdefault((found[0]["image_id"], found[0]["content_hash"]), change)
+                != change
+            ):
                 problems.append(f"line {line}: an earlier row says otherwise of {name!r}")
     if problems:
         more = f"\n  and {len(problems) - 10:,} more" if len(problems) > 10 else ""
         raise UsageError("\n  ".join([f"Nothing was imported. Fix {file}:", *problems[:10]]) + more)
+    return changes
 
-    counts = Counter(_effect(edit, earlier.get(id)) for id, edit in edits.items())
-    if changed := [e for id, e in edits.items() if _effect(e, earlier.get(id)) != "unchanged"]:
-        save_edits(recipe.store, changed)
+
+def _store(recipe: Recipe, changes: Changes) -> Counter[str]:
+    """Lays the changes over the edits that are stored at this moment."""
+    name = next_edits_file(recipe.store)  # before they are read, so that a later one is noticed
+    recipe.reload_decisions()
+    earlier = {(edit["image_id"], edit["content_hash"]): edit for edit in recipe.decisions.edits}
+    counts, edits = Counter[str](), []
+    for (id, content), change in changes.items():
+        old = earlier.get((id, content))
+        edit = (
+            old.copy()
+            if old
+            else Edit(image_id=id, content_hash=content, caption=None, exclude=False)
+        )
+        if change.caption is not None:
+            edit["caption"] = change.caption or None
+        if change.exclude is not None:
+            edit["exclude"] = change.exclude
+        counts[effect := _effect(edit, old)] += 1
+        if effect != "unchanged":
+            edits.append(edit)
+    if edits:
+        save_edits(recipe.store, name, edits)
     return counts
 
 

@@ -25,10 +25,8 @@ def search(recipe: Recipe, text: str, limit: int) -> list[dict[str, Any]]:
     query, best = _embed(recipe, text), list[tuple[float, str]]()
     for shard, scores in stored:
         table = recipe.files.read_table(scores.file, ["image_id", "embedding"])
-        pairs = tuples(table)
-        if live := {
-            id: embedding for id, embedding in pairs if embedding and id not in shard.retired
-        }:
+        hidden = shard.retired | recipe.decisions.excluded(shard)
+        if live := {id: vector for id, vector in tuples(table) if vector and id not in hidden}:
             matrix = np.frombuffer(b"".join(live.values()), np.float16).reshape(len(live), -1)
             best = heapq.nlargest(
                 limit,

@@ -5,6 +5,7 @@ import pyarrow as pa
 from caption_assets.config.schema import ROW_FLAGS, Flags
 from caption_assets.stages.sql import run_sql
 from caption_assets.store import schemas
+from caption_assets.store.captions import cleaned
 from caption_assets.worker.breaker import Breaker
 
 FLAGS = (
@@ -17,7 +18,7 @@ _JUDGED = 200  # rows of each chunk
 
 def with_flags(rows: pa.Table, settings: Flags) -> pa.Table:
     """`rows` are captions. What they lack of a merged row counts as null."""
-    for field in map(schemas.MERGED.field, ("score", "label", "source_text")):
+    for field in map(schemas.MERGED.field, ("score", "label", "source_text", "reply")):
         if field.name not in rows.column_names:
             rows = rows.append_column(field, pa.nulls(len(rows), field.type))
     limits = settings.model_dump(include=ROW_FLAGS)
@@ -34,7 +35,7 @@ class GarbageWatch:
 
     def judge(self, chunk: pa.Table) -> None:
         """Raises `Unavailable` once most of the latest captions are."""
-        rows = chunk[:_JUDGED]
+        rows = cleaned(chunk[:_JUDGED], one_sentence=False)
         for row in (
             with_flags(rows, self._settings).select(["status", "caption", "flags"]).to_pylist()
         ):

@@ -3,14 +3,15 @@
 import contextlib
 import functools
 from collections import Counter
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.stages.recipe import Recipe
-from caption_assets.store.captions import least_attempts
+from caption_assets.store.captions import Row, Stored, least_attempts
 from caption_assets.store.fingerprints import fingerprint
-from caption_assets.store.parquet import tuples
+from caption_assets.store.parquet import Footer, tuples
 from caption_assets.store.store import Shard, merged_file, shard_file
 
 
@@ -70,6 +71,8 @@ class ShardState:
 
 
 def shard_states(recipe: Recipe, shards: list[Shard]) -> list[ShardState]:
+    if shards:
+        recipe.decisions.excluded(shards[0])  # read once, before the threads ask
     with ThreadPoolExecutor(1 if recipe.files.local else 16) as pool:
         return list(pool.map(functools.partial(shard_state, recipe), shards))
 
@@ -93,6 +96,12 @@ def shard_state(recipe: Recipe, shard: Shard) -> ShardState:
             texts,
             versions,
             scores and scores.version,
+            sorted(recipe.decisions.excluded(shard)),
+            [
+                usable_ids(recipe, shard, c)
+                for c in recipe.config.captioners
+                if resized and _renamed_into(recipe, c, shard)
+            ],
         ]
     )
     footer = None
@@ -108,7 +117,7 @@ def _score_tally(recipe: Recipe, shard: Shard, inputs: str) -> Tally:
         if scores := recipe.scores(shard):
             footer = scores.footer() or {}
             version = fingerprint([footer.get("write_id"), scores.chunks()])
-            if footer.get("inputs") != inputs:
+            if footer.get("inputs") != inputs or not _still_excluded(recipe, shard, footer):
                 return Tally(pending=shard.live, version=version)
             ok, failed = footer["ok"], footer["failed"]
             return Tally(ok, failed, 0, version, not failed, footer["attempts"])
@@ -137,19 +146,18 @@ def caption_tally(
     try:
         if captioner.only and not (wanted := len(usable_rows(recipe, shard, captioner))):
             return Tally(done=True)
-        if captions is None:
-            return Tally(pending=wanted)
-        footer = captions.footer()
-        if footer and footer["ok"] + footer["failed"] == wanted and not shard.retired:
+        excluded = recipe.decisions.excluded(shard)
+        footer, chunks = (captions.footer(), captions.chunks()) if captions else (None, [])
+        if footer and _covers(recipe, captioner, shard, footer, wanted):
             if not footer["failed"]:
-                return Tally(wanted, version=footer["write_id"], done=True)
-            if not captions.chunks():
+                return Tally(footer["ok"], version=footer["write_id"], done=True)
+            if not chunks and not excluded:
                 counted = (footer["ok"], footer["failed"])
                 return Tally(*counted, version=footer["write_id"], attempts=footer["attempts"])
-        if footer is None and not captions.chunks():
+        if footer is None and not chunks and not excluded:
             return Tally(pending=wanted)
-        stored = captions.read()
-        ids = usable_ids(recipe, shard, captioner)
+        stored = captions.read() if captions else Stored()
+        ids, _ = split_skipped(recipe, shard, usable_ids(recipe, shard, captioner), stored.rows)
     except OSError:
         return Tally(pending=wanted)
     rows = [stored.rows.get(id, {"status": "pending"}) for id in ids]
@@ -158,17 +166,51 @@ def caption_tally(
         counts["ok"],
         counts["failed"],
         counts["pending"],
-        fingerprint([footer and footer["write_id"], stored.chunks]),
+        fingerprint([footer and footer["write_id"], stored.chunks]) if footer or chunks else "",
         done=counts["ok"] == len(ids) and not stored.chunks,
         attempts=least_attempts([row for row in rows if row["status"] == "failed"]),
     )
+
+
+def _covers(
+    recipe: Recipe, captioner: CaptionerSettings, shard: Shard, footer: Footer, wanted: int
+) -> bool:
+    """Whether the counts in a caption file's footer are of the images that are wanted today."""
+    return (
+        footer["ok"] + footer["failed"] + len(footer.get("skipped", ())) == wanted
+        and not shard.retired
+        and not _renamed_into(recipe, captioner, shard)
+        and _still_excluded(recipe, shard, footer)
+    )
+
+
+def _renamed_into(recipe: Recipe, captioner: CaptionerSettings, shard: Shard) -> bool:
+    """Whether the shard has images that came into this redo by a rename."""
+    only = captioner.only
+    return only is not None and shard.key in recipe.decisions.subset(only).moved_to
+
+
+def _still_excluded(recipe: Recipe, shard: Shard, footer: Footer) -> bool:
+    """Whether the images that a file was written without are still not wanted."""
+    return set(footer.get("skipped", ())) <= recipe.decisions.excluded(shard) | shard.retired
+
+
+def split_skipped(
+    recipe: Recipe, shard: Shard, ids: list[str], stored: Mapping[str, Row]
+) -> tuple[list[str], list[str]]:
+    """The ids that count, and those that are skipped: excluded, and with no result to keep."""
+    excluded = recipe.decisions.excluded(shard)
+    skipped = {id for id in excluded if stored.get(id, {}).get("status") != "ok"}
+    return [id for id in ids if id not in skipped], [id for id in ids if id in skipped]
 
 
 def _unresized(recipe: Recipe, captioner: CaptionerSettings, shard: Shard) -> int:
     if captioner.only:
         with contextlib.suppress(OSError):
             ids = recipe.files.read_table(shard_file(shard.key), ["image_id"])[0].to_pylist()
-            return len(recipe.subset(captioner.only).intersection(ids) - shard.retired)
+            return len(
+                recipe.decisions.subset(captioner.only).ids.intersection(ids) - shard.retired
+            )
     return shard.live
 
 
@@ -178,7 +220,7 @@ def usable_rows(
     """By row, the id and content hash of each ok image, or of those that this captioner is for."""
     columns = ["image_id", "content_hash", "status"]
     table = recipe.files.read_table(recipe.resized_file(shard), columns)
-    only = recipe.subset(captioner.only) if captioner and captioner.only else None
+    only = recipe.decisions.subset(captioner.only).ids if captioner and captioner.only else None
     return {
         row: (id, content)
         for row, (id, content, status) in enumerate(tuples(table))

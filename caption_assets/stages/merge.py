@@ -13,10 +13,11 @@ from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.retry import retried
 from caption_assets.stages.sql import run_sql
 from caption_assets.store import schemas
+from caption_assets.store.captions import cleaned
 from caption_assets.store.scores import text_id
 from caption_assets.store.store import Shard, merged_file, shard_file
 
-_RESULTS = schemas.CAPTIONS.append(pa.field("captioner", pa.string()))
+_RESULTS = pa.schema([*schemas.CAPTIONS, *map(schemas.MERGED.field, ("reply", "captioner"))])
 _CAPTIONERS = pa.schema(
     [
         ("captioner", pa.string()),
@@ -79,7 +80,7 @@ def merged_rows(recipe: Recipe, state: ShardState) -> pa.Table:
         captioners.append({"captioner": name, "rank": rank, "fingerprint": fingerprint, "ids": ids})
         captions = recipe.captions(captioner, state.shard)
         if captions and tally.ok + tally.bad:
-            table = captions.table(tally.done)
+            table = cleaned(captions.table(tally.done), captioner.first_sentence)
             results.append(table.append_column("captioner", pa.repeat(name, len(table))))
     tables = {
         "scores": (scores := _scores(recipe, state)),
@@ -130,6 +131,9 @@ def _image_rows(recipe: Recipe, state: ShardState, scores: pa.Table) -> pa.Table
             members["image_id"].to_pylist(), members["source_text"].to_pylist(), strict=True
         )
         columns["source_score"] = [known.get(id, {}).get(text_id(text or "")) for id, text in pairs]
+    if excluded := recipe.decisions.excluded(shard):
+        skipped = pc.is_in(members["image_id"], pa.array(list(excluded), pa.string()))
+        columns["skipped"] = pc.if_else(skipped, "excluded", None)
     table = pa.table(columns, schemas.IMAGES)
     retired = pc.is_in(table["image_id"], pa.array(shard.retired, pa.string()))
     return table.filter(pc.invert(retired))

@@ -81,6 +81,8 @@ def _stages(
                     broken.add(outcome.shard)
                 yield outcome
 
+    recipe.reload_decisions()  # renamed images are known by their content from here on
+    recipe.restore_specs()
     ready = [shard for shard in shards if shard.key not in broken]
     unmerged = {shard.key: shard for shard in shards if wanted.merge}
     scoring = wanted.score and recipe.scorer

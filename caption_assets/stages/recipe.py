@@ -1,8 +1,10 @@
 """What a project's configuration means in its store: shards, labels, models and fingerprints."""
 
 import functools
+import inspect
 from collections.abc import Callable
 
+from caption_assets import replies
 from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
 from caption_assets.models.catalog import effective
 from caption_assets.models.locate import ModelName
@@ -10,9 +12,9 @@ from caption_assets.project import Project
 from caption_assets.sources.labels import read_labels
 from caption_assets.sources.plugin import PluginSource, plugin_name
 from caption_assets.sources.source import Source
+from caption_assets.stages.decisions import Decisions
 from caption_assets.stages.sql import read_sql
 from caption_assets.store.captions import ShardCaptions
-from caption_assets.store.edits import read_subset
 from caption_assets.store.fingerprints import (
     Spec,
     caption_spec,
@@ -37,10 +39,14 @@ class Recipe:
         self.resize = fingerprint(resize_spec(self.config.resize))
         self.sources = {source.name: source for source in self.config.sources}
         self._pins: dict[CaptionerSettings, Pin | None] = {}
-        self.subset = functools.cache(functools.partial(read_subset, self.store))
+        self.decisions = Decisions(self.store, self.resize, self.sources)
         self._spec = functools.cache(self._make_spec)
         self._fingerprint = functools.cache(lambda *key: fingerprint(self._spec(*key)))
         self._opened: dict[tuple[str, bool], Source | PluginSource] = {}
+
+    def reload_decisions(self) -> None:
+        """For when edits, scans or resized images may have been added."""
+        self.decisions = Decisions(self.store, self.resize, self.sources)
 
     @functools.cached_property
     def labels(self) -> dict[str, dict[str, str]]:
@@ -66,7 +72,9 @@ class Recipe:
     @functools.cached_property
     def merge_version(self) -> str:
         limits = self.config.flags.model_dump(include=ROW_FLAGS)
-        return fingerprint([read_sql("merge"), read_sql("flags"), limits])
+        return fingerprint(
+            [read_sql("merge"), read_sql("flags"), inspect.getsource(replies), limits]
+        )
 
     def score_spec(self) -> Spec | None:
         version = self.scorer and self.version(self.scorer)
@@ -132,6 +140,20 @@ class Recipe:
     def fingerprint(self, captioner: CaptionerSettings, shard: Shard) -> str | None:
         pin = self.pinned(captioner)
         return self._fingerprint(captioner, pin, shard.source) if pin else None
+
+    def restore_specs(self) -> None:
+        """Writes again each lost spec.json of today's settings. Reuse finds captions by them."""
+        captioners = self.config.captioners
+        specs: dict[str, list[Spec | None]] = {
+            "resized": [resize_spec(self.config.resize)],
+            "captions": [self.spec(c, source) for c in captioners for source in self.sources],
+            "scores": [self.score_spec()],
+        }
+        for stage, todays in specs.items():
+            folders = self.files.names(stage)
+            for spec in todays:
+                if spec and f"{stage}/{fingerprint(spec)}" in folders:
+                    self.store.save_spec(stage, spec)
 
     def captions(self, captioner: CaptionerSettings, shard: Shard) -> ShardCaptions | None:
         folder = self.fingerprint(captioner, shard)

@@ -71,7 +71,7 @@ class Scoring(Dispatch):
         for shard in shards:
             stored = self._rows(shard).read().rows
             for id, content in usable_rows(self._recipe, shard).values():
-                if id not in stored:
+                if id not in stored and id not in self._recipe.decisions.excluded(shard):
                     found[content].append((shard, id))
         return found
 
@@ -89,17 +89,19 @@ class Scoring(Dispatch):
         recipe, scores = self._recipe, self._rows(shard)
         if self._done(shard):
             return self._work(shard, scores.fingerprint, [])
-        captions = sorted(
-            {f for c in recipe.config.captioners if (f := recipe.fingerprint(c, shard))}
-        )
+        captions = {
+            fingerprint: captioner.first_sentence
+            for captioner in recipe.config.captioners
+            if (fingerprint := recipe.fingerprint(captioner, shard))
+        }
         texts, stored = texts_to_score(recipe.files, shard.key, captions), scores.read().rows
-        rows = []
+        rows, excluded = [], recipe.decisions.excluded(shard)
         for row, (id, _) in usable_rows(recipe, shard).items():
             old = stored.get(id)
             if old and old["crashed"]:
                 self._blame.distrust(shard.key, row)
             known = old and old["status"] == "ok" and texts[id].keys() <= set(old["text_ids"])
-            if not known and (shard.key, row) not in self._isolated:
+            if not known and id not in excluded and (shard.key, row) not in self._isolated:
                 rows.append(row)
         return self._work(shard, scores.fingerprint, rows, captions=captions)
 
@@ -129,7 +131,9 @@ class Scoring(Dispatch):
     def _fold(self, shard: Shard) -> Outcome:
         scores, state = self._rows(shard), shard_state(self._recipe, shard)
         if not self._done(shard):
-            scores.fold(usable_ids(self._recipe, shard), scores.read(), inputs=state.score_inputs)
+            excluded = self._recipe.decisions.excluded(shard)
+            ids = [id for id in usable_ids(self._recipe, shard) if id not in excluded]
+            scores.fold(ids, scores.read(), inputs=state.score_inputs, skipped=sorted(excluded))
         footer = scores.footer() or {}
         if footer.get("failed"):
             error = next(row["error"] for row in scores.read().rows.values() if row["error"])

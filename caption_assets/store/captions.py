@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from caption_assets.replies import clean_reply
 from caption_assets.store import schemas
 from caption_assets.store.files import DamagedFile, Files
 from caption_assets.store.store import chunk_folder
@@ -75,7 +76,7 @@ class ShardCaptions:
             return file.read().to_pylist(), file.footer()["provenance"]
         return None
 
-    def fold(self, ids: list[str], stored: Stored, **notes: str) -> None:
+    def fold(self, ids: list[str], stored: Stored, **notes: object) -> None:
         """Replaces the chunks that were read with the shard's file, which must cover `ids`."""
         if missing := sum(image_id not in stored.rows for image_id in ids):
             raise OSError(f"{missing} of {len(ids)} captions for {self.file} were not committed")
@@ -98,6 +99,16 @@ class ShardCaptions:
         if folded:
             return self._files.read_table(self.file)
         return pa.Table.from_pylist(list(self.read().rows.values()), self.schema)
+
+
+def cleaned(rows: pa.Table, one_sentence: bool) -> pa.Table:
+    """Stored rows with the caption alone in `caption`, and in `reply` what differs from that."""
+    replies = rows["caption"].to_pylist()
+    captions = [reply and clean_reply(reply, one_sentence=one_sentence) for reply in replies]
+    changed = [None if a == b else a for a, b in zip(replies, captions, strict=True)]
+    place = rows.column_names.index("caption")
+    rows = rows.set_column(place, "caption", pa.array(captions, pa.string()))
+    return rows.append_column("reply", pa.array(changed, pa.string()))
 
 
 def least_attempts(failed: list[Row]) -> int:

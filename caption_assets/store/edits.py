@@ -1,10 +1,10 @@
 """What users have decided: corrections, exclusions, and the images that a `redo` is for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypedDict
 
 from caption_assets.errors import UsageError
-from caption_assets.store.files import DamagedFile, stamp
+from caption_assets.store.files import DamagedFile, stamp, time_of
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Store
 
@@ -18,23 +18,26 @@ class Edit(TypedDict):
     exclude: bool
 
 
-def save_edits(store: Store, edits: list[Edit]) -> None:
-    name = f"edits/{store.next_index('edits', 1):06d}.json"
+def next_edits_file(store: Store) -> str:
+    return f"edits/{store.next_index('edits', 1):06d}.json"
+
+
+def save_edits(store: Store, name: str, edits: list[Edit]) -> None:
+    """Raises `FileExistsError` if someone else has edited since the name was chosen."""
     store.files.create_json(name, {**stamp(), "edits": edits})
 
 
-def read_edits(store: Store) -> list[Edit]:
-    """The latest for each picture."""
-    latest: dict[tuple[str, str], Edit] = {}
+def read_edit_history(store: Store) -> Iterator[tuple[float, Edit]]:
+    """Every edit with its time, oldest first."""
     for name in store.files.names("edits"):
         try:
-            edits = store.files.read_json(name)["edits"]
+            imported = store.files.read_json(name)
         except DamagedFile as error:
             raise UsageError(
                 f"{error}. Restore it, or delete it and import its CSV again."
             ) from None
-        latest |= {(edit["image_id"], edit["content_hash"]): edit for edit in edits}
-    return [edit for edit in latest.values() if edit["caption"] or edit["exclude"]]
+        time = time_of(imported)
+        yield from ((time, edit) for edit in imported["edits"])
 
 
 def save_subset(store: Store, ids: Iterable[str]) -> str:

@@ -35,8 +35,12 @@ class DamagedFile(OSError):
 
 def stamp() -> dict[str, str]:
     """Who writes and when, so that the files of a faulty release can be found."""
-    time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    time = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
     return {"writer": __version__, "time": time}
+
+
+def time_of(stamped: Mapping[str, Any]) -> float:
+    return datetime.datetime.fromisoformat(stamped["time"]).timestamp()
 
 
 class Files:

@@ -90,6 +90,7 @@ IMAGES = pa.schema(
         ("metadata", pa.string()),
         ("phash", pa.int64()),
         ("source_score", pa.float64()),
+        ("skipped", pa.string()),  # why no model is called for it
     ]
 )
 
@@ -103,5 +104,6 @@ MERGED = pa.schema(
         ("flags", pa.list_(pa.string())),
         ("score", pa.float64()),
         *map(CAPTIONS.field, ("seconds", "wait_seconds", "engine")),
+        ("reply", pa.string()),  # as the model wrote it, if that differs from `caption`
     ]
 )

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Mapping
 
+from caption_assets.replies import clean_reply
 from caption_assets.store import schemas
 from caption_assets.store.captions import Row, ShardCaptions
 from caption_assets.store.files import Files
@@ -24,13 +26,21 @@ def text_id(text: str) -> str:
     return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 
 
-def texts_to_score(files: Files, key: str, fingerprints: list[str]) -> dict[str, dict[str, str]]:
-    """By image and `text_id`: the source's text, and the captions under these fingerprints."""
+def texts_to_score(
+    files: Files, key: str, captions: Mapping[str, bool]
+) -> dict[str, dict[str, str]]:
+    """By image and `text_id`: the source's text, and the cleaned captions.
+
+    `captions` has each fingerprint's `first_sentence` setting.
+    """
     members = files.read_table(shard_file(key), ["image_id", "source_text"]).to_pydict()
     pairs = list(zip(*members.values(), strict=True))
-    for fingerprint in fingerprints:
+    for fingerprint, one_sentence in captions.items():
         rows = ShardCaptions(files, fingerprint, key).read().rows
-        pairs += [(id, row["caption"]) for id, row in rows.items()]
+        pairs += [
+            (id, clean_reply(row["caption"] or "", one_sentence=one_sentence))
+            for id, row in rows.items()
+        ]
     texts: dict[str, dict[str, str]] = defaultdict(dict)
     for id, text in pairs:
         if text and text.strip():

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from caption_assets.errors import UsageError, describe
-from caption_assets.store.files import DamagedFile, Files, stamp
+from caption_assets.store.files import DamagedFile, Files, stamp, time_of
 from caption_assets.store.fingerprints import Spec, fingerprint
 
 FORMAT = 1
@@ -26,6 +26,14 @@ class Shard:
     @property
     def live(self) -> int:
         return self.size - len(self.retired)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The times of the scans that added each shard and retired each image."""
+
+    arrived: dict[str, float]  # by shard
+    retired: dict[tuple[str, str], float]  # by shard and image id
 
 
 @dataclass(frozen=True)
@@ -109,6 +117,15 @@ class Store:
         """What the latest scan that changed anything noted of each source."""
         return {name: found for scan in self._scans() for name, found in scan["sources"].items()}
 
+    def timeline(self) -> Timeline:
+        timeline = Timeline({}, {})
+        for scan in self._scans():
+            time = time_of(scan)
+            timeline.arrived.update((shard["key"], time) for shard in scan["shards"])
+            for key, ids in scan["retired"].items():
+                timeline.retired.update(((key, id), time) for id in ids)
+        return timeline
+
     def _scans(self) -> Iterator[dict[str, Any]]:
         """A damaged one is left out. The next scan then finds again what it had found."""
         for name in self.files.names("scans"):
@@ -154,6 +171,11 @@ class Store:
         if name not in self._saved and self.spec(stage, fingerprint(spec)) is None:
             self.files.write_json(name, spec)
         self._saved.add(name)
+
+    def specs(self, stage: str) -> dict[str, Spec | None]:
+        """By the fingerprint of each folder of results. None where its spec.json is lost."""
+        names = [folder.rpartition("/")[2] for folder in self.files.names(stage)]
+        return {name: self.spec(stage, name) for name in names}
 
     def spec(self, stage: str, its_fingerprint: str) -> Spec | None:
         with contextlib.suppress(DamagedFile):

@@ -15,7 +15,7 @@ class ShardWork(BaseModel):
     rows: list[tuple[int, int]]  # half-open ranges of the shard's rows to caption
     suspects: list[tuple[int, int]] = []  # and of those that are to run alone
     failed: dict[str, int] = {}  # how often, by id, for those that failed in earlier runs
-    captions: list[str] = []  # to score: their fingerprints
+    captions: dict[str, bool] = {}  # to score: `first_sentence`, by their fingerprint
 
     @property
     def count(self) -> int:

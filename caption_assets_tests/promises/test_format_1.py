@@ -91,7 +91,8 @@ def test_only_what_it_lacked_is_done(old, cli, control, monkeypatch, tmp_path):
 def test_its_containers_are_read_again_for_a_new_size(old, cli, control, monkeypatch):
     cli.edit("size = 16", "size = 20")
     assert inline.run(old, monkeypatch) == []
-    assert table(old, "select count(*) from captions where status = 'ok'") == [(6,)]
+    assert table(old, "select count(*) from captions where status = 'ok'") == [(5,)]
+    assert table(old, "select count(skipped) from images") == [(1,)]
 
 
 @pytest.mark.parametrize("command", ["run", "status", "gc", "report"])

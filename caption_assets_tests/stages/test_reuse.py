@@ -9,7 +9,7 @@ import pytest
 from caption_assets.worker.reader import Reader
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.pictures import write_photos
-from caption_assets_tests.support.projects import project, table
+from caption_assets_tests.support.projects import Notes, project, table
 from caption_assets_tests.support.sources import JPEGS, tar_bytes, write_files
 
 
@@ -140,3 +140,19 @@ def test_any_history_ends_as_a_fresh_project_would(tmp_path, control, monkeypatc
     assert inline.run(fresh := project(tmp_path / "fresh", source, **settings), monkeypatch) == []
     assert table(folder) == table(fresh)
     assert {row[5] for row in table(folder)} <= {"ok", None}
+
+
+def test_a_lost_spec_is_written_again_or_its_cost_is_named(cost, photos, tmp_path, monkeypatch):
+    folder = project(tmp_path / "project", photos, prompt="say it")
+    cost()
+    specs = {file: file.read_text() for file in folder.glob("store/*/*/spec.json")}
+    for file in specs:
+        file.unlink()
+    (photos / "ant").rename(photos / "ants")
+    assert cost() == []
+    assert {file: file.read_text() for file in specs} == specs
+
+    next(folder.glob("store/captions/*/spec.json")).unlink()
+    project(folder, photos, prompt="say more")
+    inline.run(folder, monkeypatch, progress=(notes := Notes()))
+    assert "has lost its spec.json" in notes.text

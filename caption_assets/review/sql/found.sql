@@ -1,3 +1,3 @@
 select image_id, source, images.key, label, caption
 from images left join final_captions using (image_id)
-where image_id in (select unnest($ids))
+where skipped is null and image_id in (select unnest($ids))

@@ -2,4 +2,4 @@
 select captions.*, images.* exclude (image_id, key, status, error), chosen_from
 from captions join images using (image_id)
 left join (select image_id, chosen_from from final_captions) using (image_id)
-anti join (from edits where exclude) using (image_id, content_hash)
+where skipped is null

@@ -52,6 +52,12 @@ class Captioning(Dispatch):
             ignored = ignored_options(self._captioner, pin.model_type)
             for sentence in [*ignored, *misspellings(self._captioner.prompt)]:
                 self._progress.note(sentence)
+            for name, spec in self._recipe.store.specs("captions").items():
+                if spec is None and self._recipe.files.names(f"captions/{name}"):
+                    self._progress.note(
+                        f"captions/{name} in the store has lost its spec.json, so its captions are "
+                        "not reused. One run with the settings that made them writes it again."
+                    )
             self._settings = effective(self._captioner, pin.model_type)
             self._needs = Needs(self._recipe, self._settings, self._most_attempts)
         self._reuse, self._parked = Reuse(self._needs, shards), []

@@ -1,7 +1,8 @@
 """Turns a shard's chunks of captions into its file, and says how the shard went."""
 
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.stages.inventory import usable_ids
+from caption_assets.replies import clean_reply
+from caption_assets.stages.inventory import split_skipped, usable_ids
 from caption_assets.stages.progress import Outcome, failure
 from caption_assets.stages.recipe import Recipe
 from caption_assets.store.parquet import tuples
@@ -12,10 +13,10 @@ def fold_shard(recipe: Recipe, captioner: CaptionerSettings, shard: Shard) -> Ou
     """For a shard that has all its rows. It fails if one of its images has."""
     captions = recipe.captions(captioner, shard)
     assert captions is not None  # the model is pinned
-    ids = usable_ids(recipe, shard, captioner)
     stored = captions.read()
+    ids, skipped = split_skipped(recipe, shard, usable_ids(recipe, shard, captioner), stored.rows)
     if stored.chunks or captions.footer() is None:
-        captions.fold(ids, stored)
+        captions.fold(ids, stored, skipped=skipped)
     if not stored.rows.keys() >= set(ids):
         raise OSError(f"{captions.file} lacks some of its images")
     rows = [stored.rows[id] for id in ids]
@@ -41,5 +42,11 @@ def fold_shard(recipe: Recipe, captioner: CaptionerSettings, shard: Shard) -> Ou
             "file": f"{recipe.files.url}/{captions.file}",
             **(stored.provenance[-1] if stored.provenance else {}),
         },
-        preview=[{"key": keys[row["image_id"]], "caption": row["caption"]} for row in rows[:5]],
+        preview=[
+            {
+                "key": keys[row["image_id"]],
+                "caption": clean_reply(row["caption"], one_sentence=captioner.first_sentence),
+            }
+            for row in rows[:5]
+        ],
     )

@@ -44,7 +44,7 @@ class Needs:
         failed = {id: row["attempts"] for id, row in stored.items() if row["status"] != "ok"}
         crashed = {id for id in failed if stored[id]["crashed"]}
         at_start = self._at_start.setdefault(shard.key, failed)
-        settled = stored.keys() - failed.keys()
+        settled = (stored.keys() - failed.keys()) | recipe.decisions.excluded(shard)
         settled |= {
             id for id, n in failed.items() if n > at_start.get(id, 0) or n >= self._most_attempts
         }

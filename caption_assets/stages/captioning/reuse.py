@@ -128,10 +128,10 @@ class Reuse:
         ours = recipe.spec(self._needs.settings, next(iter(self._shards.values())).source)
         assert ours is not None  # the model is pinned
         wanted = model_work(ours)
-        for folder in recipe.files.names("captions"):
-            name = folder.rpartition("/")[2]
-            if (spec := recipe.store.spec("captions", name)) and model_work(spec) == wanted:
-                yield from (n for n in recipe.files.names(folder) if n.endswith(".parquet"))
+        for name, spec in recipe.store.specs("captions").items():
+            if spec and model_work(spec) == wanted:
+                names = recipe.files.names(f"captions/{name}")
+                yield from (each for each in names if each.endswith(".parquet"))
                 yield from recipe.files.names(chunk_folder("captions", name))
 
 

@@ -53,9 +53,11 @@ select * exclude (_text, _asked, _empty, _words, _again, _instruction, _own), if
         or (length(_instruction) >= 20 and contains(_text, right(rtrim(_instruction, '.!?'), 50)))
     ), 'prompt_echo', null),
     -- The captioner's own count stands in for the trainer's tokenizer, which adds a start token.
-    -- A server may count hidden reasoning too, so the text's length bounds it.
+    -- It counts reasoning too, so a cleaned reply goes by its words, and a server's by its length.
     if($token_window > 0 and $token_window < 1 + least(
-        coalesce(output_tokens, ceil(1.3 * len(_words)) + 1), strlen(_text) // 2 + 1
+        output_tokens,
+        if(output_tokens is null or reply is not null, ceil(1.3 * len(_words)) + 1, null),
+        strlen(_text) // 2 + 1
     ), 'too_long', null)
 ], lambda flag: flag is not null)) as flags
 from counted

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from caption_assets.config.schema import Config
-from caption_assets.errors import DiskFull, describe, is_disk_full
+from caption_assets.errors import DiskFull, UsageError, describe, is_disk_full
 from caption_assets.project import Project
 from caption_assets.stages.flags import FLAGS
 from caption_assets.stages.inventory import shard_state, shard_states
@@ -23,8 +23,7 @@ from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.sql import read_sql
 from caption_assets.stages.tables.alike import group_alike
-from caption_assets.stages.tables.query import records
-from caption_assets.store.edits import read_edits
+from caption_assets.stages.tables.query import edit_marker, left_unbuilt, records
 from caption_assets.store.files import DamagedFile
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Shard, merged_file
@@ -48,48 +47,100 @@ def build_tables(
     """
     project, files = recipe.project, recipe.files
     with contextlib.ExitStack() as stack:
-        lock = project.scratch / "tables.lock"
-        stack.enter_context(hold(lock, "another build of the tables", progress.note))
+        stack.enter_context(_building(project, progress))
         progress.begin("Building the tables")
         for draft in project.folder.glob(f".{project.database.name}*"):  # a killed build's
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         files.forget()
+        recipe.reload_decisions()
+        inputs = _inputs(recipe)  # first, so that what changes from here on makes them stale
         shards = recipe.shards()
         if alone := stack.enter_context(Lock(project.run_lock)).take():
             stack.enter_context(files.repairing(progress.note))
             for name in set(files.names("merged")) - {merged_file(s.key) for s in shards}:
                 files.remove(name)
+            with contextlib.suppress(PermissionError):  # the stages report that
+                recipe.restore_specs()
         try:
-            quality = _write(recipe, shards, alone, stop or threading.Event())
+            quality = _write(recipe, shards, inputs, alone, stop or threading.Event())
         except (OSError, duckdb.Error) as error:
             if is_disk_full(error):
                 raise DiskFull.at(project.folder) from None
             raise
+        edit_marker(project).unlink(missing_ok=True)
         if alone:
             project.unbuilt.unlink(missing_ok=True)
+        for sentence in _lapses(recipe, shards):
+            progress.note(sentence)
         return quality
 
 
+def _building(project: Project, progress: Progress) -> contextlib.AbstractContextManager[None]:
+    return hold(project.scratch / "tables.lock", "another build of the tables", progress.note)
+
+
+@contextlib.contextmanager
+def editing(project: Project, progress: Progress) -> Iterator[None]:
+    """For storing edits. If the process dies before it builds the tables, the next reader does."""
+    with _building(project, progress):
+        edit_marker(project).touch()
+        yield
+
+
+def _lapses(recipe: Recipe, shards: list[Shard]) -> Iterator[str]:
+    """A sentence on the edits, and one on each redo, whose pictures are gone."""
+    if not all(recipe.files.exists(recipe.resized_file(shard)) for shard in shards):
+        return  # they may yet turn up under another name
+    if lapsed := recipe.decisions.lapsed:
+        excluded = sum(edit["exclude"] for edit in lapsed)
+        yield (
+            f"{len(lapsed):,} edits have lapsed, as their pictures are gone or changed "
+            f"({len(lapsed) - excluded:,} corrections, {excluded:,} exclusions). "
+            "The `edits` table keeps them."
+        )
+    for captioner in recipe.config.captioners:
+        if captioner.only and (gone := recipe.decisions.subset(captioner.only).gone):
+            yield f"The redo {captioner.name} has lapsed for {gone:,} images that are gone."
+
+
 def catch_up(project: Project, progress: Progress) -> None:
-    """Builds them if a run was killed before it could, and we may write."""
-    if project.unbuilt.exists() and os.access(project.folder, os.W_OK):
+    """Builds them if a run or an edit was stopped before it could, and we may write."""
+    if left_unbuilt(project) and os.access(project.folder, os.W_OK):
         with Lock(project.run_lock) as lock:
             idle = lock.take()
-        if idle:
+        if idle or edit_marker(project).exists():
             build_tables(Recipe(project), progress)
 
 
 def require_current_tables(recipe: Recipe, progress: Progress) -> None:
-    """Builds them if the configuration has changed since they were built."""
+    """Builds them if the settings, the edits or the sources' scans have changed since."""
     catch_up(recipe.project, progress)
-    built = "select comment from duckdb_tables() where table_name = 'quality'"
-    if records(recipe.project, built) != [{"comment": _settings(recipe)}]:
+    if _built_from(recipe.project) != _inputs(recipe):
         build_tables(recipe, progress)
 
 
-def _settings(recipe: Recipe) -> str:
+def tables_are_current(recipe: Recipe) -> bool:
+    """Whether they have all that is in the store, under today's settings."""
+    try:
+        return not left_unbuilt(recipe.project) and _built_from(recipe.project) == _inputs(recipe)
+    except UsageError:  # there are none, or they cannot be opened
+        return False
+
+
+def _built_from(project: Project) -> str | None:
+    rows = records(project, "select comment from duckdb_tables() where table_name = 'quality'")
+    return rows[0]["comment"] if rows else None
+
+
+def _inputs(recipe: Recipe) -> str:
+    """A hash of all that the tables are made from, but for a run's results."""
+    config, files = recipe.config, recipe.files
+    settings = config.model_dump(exclude={"compute", "schedule", "checks", "shard_size"})
     queries = [recipe.merge_version, *map(read_sql, ("tables", "quality", "final"))]
-    return fingerprint([recipe.config.model_dump(), recipe.label_digests, queries])
+    stored = [files.names("scans"), files.names("edits")]
+    return fingerprint(
+        [settings, config.compute.price_per_hour, recipe.label_digests, queries, stored]
+    )
 
 
 @contextlib.contextmanager
@@ -117,7 +168,7 @@ def refreshing_tables(project: Project, progress: Progress) -> Iterator[None]:
 
 
 def _write(
-    recipe: Recipe, shards: list[Shard], alone: bool, stop: threading.Event
+    recipe: Recipe, shards: list[Shard], inputs: str, alone: bool, stop: threading.Event
 ) -> list[dict[str, Any]]:
     project = recipe.project
     if not recipe.files.local:
@@ -141,6 +192,7 @@ def _write(
                     if sum(map(len, tables)) >= _BATCH_ROWS or shard is shards[-1]:
                         _insert(database, name, tables)
             _summarize(database, recipe)
+            database.execute(f"comment on table quality is '{inputs}'")
             quality = database.table("quality").to_arrow_table().to_pylist()
         # A log left by someone who wrote to the old file would be replayed onto the new one.
         Path(f"{project.database}.wal").unlink(missing_ok=True)
@@ -163,7 +215,7 @@ def set_variables(database: duckdb.DuckDBPyConnection, config: Config, **more: o
 
 def _summarize(database: duckdb.DuckDBPyConnection, recipe: Recipe) -> None:
     edits = pa.Table.from_pylist(
-        read_edits(recipe.store), database.table("edits").to_arrow_table().schema
+        recipe.decisions.edits, database.table("edits").to_arrow_table().schema
     )
     _insert(database, "edits", [edits])
     hashes = database.sql("select distinct phash from images where phash is not null").fetchnumpy()
@@ -174,7 +226,6 @@ def _summarize(database: duckdb.DuckDBPyConnection, recipe: Recipe) -> None:
     rates = ", ".join(f"flag_rate(flags, '{flag}') as {flag}_rate" for flag in FLAGS)
     database.execute(read_sql("quality").replace("{flag_rates}", rates))
     database.execute(f"create table final_captions as {read_sql('final')}")
-    database.execute(f"comment on table quality is '{_settings(recipe)}'")
 
 
 def _insert(database: duckdb.DuckDBPyConnection, name: str, tables: list[pa.Table]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -17,6 +18,16 @@ class Answer:
     columns: list[str]
     types: list[str]
     rows: Iterator[tuple[Any, ...]]
+
+
+def edit_marker(project: Project) -> Path:
+    """Exists from just before an edit is stored until the tables have it."""
+    return project.scratch / "edited"
+
+
+def left_unbuilt(project: Project) -> bool:
+    """Whether a run or an edit has begun that the tables lack. Needs no store."""
+    return project.unbuilt.exists() or edit_marker(project).exists()
 
 
 def connect(project: Project) -> duckdb.DuckDBPyConnection:
