@@ -5,14 +5,15 @@ import io
 import math
 import re
 import warnings
-import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from caption_assets.errors import UnreadableImage, describe
+from caption_assets.images import colour, damage, deep
 
 try:
     import cykooz_resizer as simd
@@ -29,6 +30,7 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 
 # Pillow opens more formats, but some of those run other programs (EPS) or are not pictures.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
+_JPEG, _TIFF = ("JPEG", "MPO"), (b"II*\0", b"II+\0", b"MM\0*", b"MM\0+")
 _MAGIC = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|BM|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|.{4}jP  |\xff\x4f\xff\x51"
     rb"|.{4}ftyp(avi[fs]|hei[cx]|m[is]f1)|P[1-6]\s",
@@ -75,12 +77,14 @@ def resize(
     """
     if not data:
         raise UnreadableImage("the file is empty")
+    admit = functools.partial(
+        _admit, max_pixels=max_pixels, min_side=min_side, max_aspect=max_aspect
+    )
     try:
-        with Image.open(io.BytesIO(_without_damaged_notes(data)), formats=_FORMATS) as original:
-            _admit(original.size, max_pixels, min_side, max_aspect)
-            picture, (width, height) = _shrink(original, size, crop)
+        original, data = _open(data, admit)
+        with original:
+            picture, (width, height) = _shrink(original, data, size, crop)
             turn = _TO_UPRIGHT.get(_orientation(original))
-            picture = _to_srgb(picture, original.info.get("icc_profile"))
         if turn is not None:
             picture = picture.transpose(turn)
             if turn not in (_TO_UPRIGHT[2], _TO_UPRIGHT[3], _TO_UPRIGHT[4]):
@@ -104,19 +108,20 @@ def decode(jpeg: bytes) -> Image.Image:
 
 
 def plain_extension(data: bytes) -> str | None:
-    """For a JPEG, PNG or WebP that needs no turning or flattening; else None."""
-    with Image.open(io.BytesIO(_without_damaged_notes(data)), formats=_FORMATS) as picture:
-        plain = picture.mode in ("RGB", "L") and not picture.has_transparency_data
+    """For a JPEG, PNG or WebP that Pillow alone opens as it was captioned; else None."""
+    if data.startswith(_TIFF) or deep.is_deep_png(data):
+        return None
+    picture, mended = _open(data, lambda size: None)
+    with picture:
         plain = (
-            plain
+            mended is data
+            and picture.mode in ("RGB", "L")
+            and not picture.has_transparency_data
             and _orientation(picture) not in _TO_UPRIGHT
-            and _without_damaged_notes(data) is data
+            and colour.code_points(picture, data) is None
         )
-        return (
-            {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}.get(picture.format or "")
-            if plain
-            else None
-        )
+    extensions = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}
+    return extensions.get(picture.format or "") if plain else None
 
 
 def _perceptual_hash(picture: Image.Image) -> int | None:
@@ -132,20 +137,22 @@ def looks_like_image(data: bytes) -> bool:
     return bool(_MAGIC.match(data))
 
 
-def _without_damaged_notes(data: bytes) -> bytes:
-    """Pillow refuses a PNG for a wrong checksum in an optional chunk before its pixels."""
-    if not data.startswith(b"\x89PNG"):
-        return data
-    kept, start = [data[:8]], 8
-    while start + 12 <= len(data) and (kind := data[start + 4 : start + 8]) != b"IDAT":
-        end = start + 12 + int.from_bytes(data[start : start + 4])
-        if (
-            kind[:1].isupper()
-            or zlib.crc32(data[start + 4 : end - 4]).to_bytes(4) == data[end - 4 : end]
-        ):
-            kept.append(data[start:end])
-        start = end
-    return data if sum(map(len, kept)) == start else b"".join([*kept, data[start:]])
+def _open(data: bytes, admit: Callable[[tuple[int, int]], None]) -> tuple[Image.Image, bytes]:
+    """The picture and its bytes, mended if need be. No pixel is decoded before `admit` agrees."""
+    if data.startswith(b"\x89PNG"):
+        data = damage.without_damaged_chunks(data)
+    try:
+        picture = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        if not data.startswith(_TIFF):
+            raise
+        return deep.read_tiff(data, admit), data
+    admit(picture.size)
+    if isinstance(picture, TiffImagePlugin.TiffImageFile) and not deep.pillow_reads(picture):
+        return deep.read_tiff(data, admit), data
+    if picture.format in _JPEG and (ended := damage.with_end_marker(data)) is not data:
+        return Image.open(io.BytesIO(ended), formats=_FORMATS), ended
+    return picture, data
 
 
 def _admit(size: tuple[int, int], max_pixels: int, min_side: int, max_aspect: float) -> None:
@@ -163,9 +170,11 @@ def _admit(size: tuple[int, int], max_pixels: int, min_side: int, max_aspect: fl
         )
 
 
-def _shrink(original: Image.Image, size: int, crop: bool) -> tuple[Image.Image, tuple[int, int]]:
-    """The picture at its final size, and the size that it had."""
-    if original.format not in ("JPEG", "MPO"):
+def _shrink(
+    original: Image.Image, data: bytes, size: int, crop: bool
+) -> tuple[Image.Image, tuple[int, int]]:
+    """The picture in sRGB at its final size, and the size that it had."""
+    if original.format not in _JPEG:
         original.load()  # a TIFF turns itself upright here, which can swap its sides
     width, height = original.size
     scale = size / min(width, height) if crop else min(1.0, size / max(width, height))
@@ -179,7 +188,20 @@ def _shrink(original: Image.Image, size: int, crop: bool) -> tuple[Image.Image, 
     else:
         box = (0, 0, right, bottom)
         target = (max(1, round(width * scale)), max(1, round(height * scale)))
-    return _resample(_to_eight_bits(original), target, box), (width, height)
+    if original.format in _JPEG:
+        damage.require_no_grey_fill(data, original)
+    return _to_srgb(original, data, target, box), (width, height)
+
+
+def _to_srgb(original: Image.Image, data: bytes, size: tuple[int, int], box: Box) -> Image.Image:
+    """The `box` of it at `size`. Colours are converted last if they can be, as that is cheaper."""
+    code, profile = colour.code_points(original, data), original.info.get("icc_profile")
+    picture = deep.eight_bits(original, data, exact=bool(code))
+    if code is None:
+        return colour.from_profile(_resample(_flatten(picture), size, box), profile)
+    if picture.has_transparency_data:  # the white behind it is sRGB's
+        return _resample(_flatten(colour.from_code_points(picture, code)), size, box)
+    return colour.from_code_points(_resample(_flatten(picture), size, box), code)
 
 
 def _resample(picture: Image.Image, size: tuple[int, int], box: Box) -> Image.Image:
@@ -195,10 +217,8 @@ def _resample(picture: Image.Image, size: tuple[int, int], box: Box) -> Image.Im
     return resized
 
 
-def _to_eight_bits(picture: Image.Image) -> Image.Image:
+def _flatten(picture: Image.Image) -> Image.Image:
     """As L, RGB or CMYK, with transparency on white."""
-    if picture.mode.startswith(("I", "F")):
-        return _stretch(picture)
     if picture.has_transparency_data:
         canvas = Image.new("RGBA", picture.size, "white")
         canvas.alpha_composite(picture.convert("RGBA"))
@@ -208,44 +228,8 @@ def _to_eight_bits(picture: Image.Image) -> Image.Image:
     return picture.convert("L" if picture.mode == "1" else "RGB")
 
 
-def _stretch(picture: Image.Image) -> Image.Image:
-    """Deep grey to 8 bits over the range that it uses: sensors rarely fill all 16."""
-    values = np.array(picture, dtype=np.float32)
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    if low == high:
-        low, high = 0.0, 1.0 if picture.mode == "F" else 65535.0
-    values = (np.nan_to_num(values, nan=low, posinf=high, neginf=low) - low) * (255 / (high - low))
-    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
-
-
 def _orientation(picture: Image.Image) -> int:
     try:
         return int(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # damaged metadata must not cost a good picture
         return 1
-
-
-def _to_srgb(picture: Image.Image, profile: object) -> Image.Image:
-    transform = _srgb_transform(profile, picture.mode) if isinstance(profile, bytes) else None
-    if transform:
-        return transform.apply(picture)
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
-
-
-@functools.lru_cache(maxsize=32)
-def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is sRGB itself, damaged or made for another mode."""
-    try:
-        opened = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if opened.profile.profile_description == "sRGB IEC61966-2.1":
-            return None
-        return ImageCms.buildTransform(
-            opened,
-            ImageCms.createProfile("sRGB"),
-            mode,
-            "RGB",
-            flags=ImageCms.Flags.NOCACHE,  # its one-pixel cache is not safe across threads
-        )
-    except (OSError, ImageCms.PyCMSError):
-        return None
