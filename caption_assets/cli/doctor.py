@@ -44,5 +44,5 @@ def doctor(project: options.ProjectFolder = None, as_json: options.Json = False)
     for name, use in found["missing"].items():
         out(f"Missing, and optional: {name}, for {use}")
     for problem in found["problems"]:
-        out(f"Problem: {problem}.", style="red")
+        out(f"Problem: {problem.removesuffix('.')}.", style="red")
     raise typer.Exit(1 if found["problems"] else 0)

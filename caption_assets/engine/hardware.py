@@ -8,7 +8,8 @@ from typing import Literal
 
 import torch
 
-from caption_assets.errors import UsageError
+from caption_assets.engine.requirements import OR_THE_CPU, cuda_advice, require_kernels
+from caption_assets.errors import UsageError, describe
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,22 @@ def choose_hardware(device: str = "auto", dtype: str = "auto", index: int = 0) -
     return Hardware(chosen, getattr(torch, dtype))
 
 
+def require_cuda(index: int | None = None) -> None:
+    """That this build of torch can compute on the GPU, or with no `index` on all visible ones."""
+    if not torch.cuda.is_available():
+        reason = ""
+        try:
+            torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:  # the second from a build without CUDA
+            reason = f" ({describe(error).partition('. ')[0][:200]})"
+        advice = cuda_advice(torch.__version__, torch.version.cuda)
+        raise UsageError(f"torch finds no CUDA device{reason}. {advice}. {OR_THE_CPU}")
+    count = torch.cuda.device_count()
+    for gpu in range(count) if index is None else [index % count]:
+        name, capability = torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)
+        require_kernels(name, capability, torch.cuda.get_arch_list())
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -86,13 +103,14 @@ def _choose_device(device: str, index: int) -> torch.device:
     }
     if device == "auto":
         device = next(name for name, check in available.items() if check())
-    elif not available[device]():
+    elif device == "mps" and not available[device]():
         raise UsageError(
-            f"The device is set to {device}, but torch {torch.__version__} finds none. "
-            "Check the driver and the torch build, or use --device auto."
+            f"The device is set to mps, but torch {torch.__version__} finds none. "
+            "Check the torch build, or use --device auto."
         )
     if device != "cuda":
         return torch.device(device)
+    require_cuda(index)
     chosen = torch.device("cuda", index % torch.cuda.device_count())
     torch.cuda.set_device(chosen)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours vary

@@ -12,7 +12,8 @@ import torch
 from caption_assets.engine import probes
 from caption_assets.engine.hardware import Hardware, has_fast_bf16
 from caption_assets.engine.model import Model
-from caption_assets.errors import describe
+from caption_assets.engine.requirements import require_int8
+from caption_assets.errors import UsageError, describe
 
 _MIN_GAIN = 1.1
 
@@ -34,18 +35,22 @@ class Kernels:
         self._warn = warn
 
     def choose(self, quantize: str = "none", attention: str = "auto") -> None:
-        """All that must be settled before the weights are loaded."""
-        device, dtype = self.hardware.device, self.hardware.dtype
-        if device.type == "cpu":
+        """All that must be settled before the weights are loaded. int8 is used or refused."""
+        device = self.hardware.device.type
+        if quantize == "int8":
+            require_int8(device, self.hardware.describe()["dtype"])
+        if device == "cpu":
             self._choose_for_cpu()
-        elif device.type == "cuda":
+        elif device == "cuda":
             self._choose_for_cuda(attention)
-        if quantize != "int8":
-            return
-        if device.type != "cpu" or dtype == torch.float16:
-            self._drop("quantize", "int8", "it is for CPUs, in float32 or bfloat16")
-        else:
-            self.offer("quantize", "int8", probes.linear, 0.05, timed_rows=512)
+        if quantize == "int8" and not self.offer_int8():
+            raise UsageError(
+                f"quantize = int8 does not work on this CPU: {self.verdicts[-1].reason}. "
+                "Give --quantize none."
+            )
+
+    def offer_int8(self) -> bool:
+        return self.offer("quantize", "int8", probes.linear, 0.05, timed_rows=512)
 
     def choose_decode(self, model: Model, path: str = "graphs") -> None:
         if self.hardware.device.type == "cuda" or path == "static":
@@ -64,7 +69,8 @@ class Kernels:
     ) -> bool:
         """Uses the path if the probe's relative error with it stays within `tolerance`.
 
-        With `timed_rows`, a product of so many rows must also be faster with it.
+        With `timed_rows`, a product of so many rows must also be faster with it. A slow
+        `quantize` only gets a warning, since captions must be made as their fingerprint says.
         """
         tolerance = tolerance or (1e-4 if self.hardware.dtype == torch.float32 else 0.02)
         fast = dataclasses.replace(self.hardware, **{kernel: path})  # type: ignore[arg-type]
@@ -87,9 +93,10 @@ class Kernels:
             seconds = [probes.product_seconds(each, timed_rows) for each in (self.hardware, fast)]
             reason = f"it is {seconds[0] / seconds[1]:.1f} times as fast here"
             if seconds[0] < _MIN_GAIN * seconds[1]:
-                # Only what the user asked for is worth a warning.
-                (self._drop if kernel == "quantize" else self._skip)(kernel, path, reason)
-                return False
+                if kernel != "quantize":
+                    self._skip(kernel, path, reason)
+                    return False
+                self._warn(f"quantize = {path} gains nothing: {reason}.")
         self.hardware = fast
         self.verdicts.append(Verdict(kernel, path, True, reason))
         return True

@@ -87,7 +87,8 @@ def lay_out(compute: Compute, images: int) -> Layout:
     gpus = visible_gpus() if device in ("auto", "cuda") else []
     ranks = max(1, min(compute.workers or len(gpus) or 1, images))
     cores = min(compute_cores(), compute.cpus_per_node or compute_cores())
-    return Layout(device, ranks, max(1, cores // ranks), tuple(gpus[:ranks]))
+    # With "auto", a rank that cannot use its GPU would go on with the CPU.
+    return Layout("cuda" if gpus else device, ranks, max(1, cores // ranks), tuple(gpus[:ranks]))
 
 
 def take_gpus(layout: Layout, held: contextlib.ExitStack) -> Iterator[list[str]]:

@@ -5,39 +5,36 @@ import platform
 from importlib import metadata
 from typing import Any
 
-from caption_assets.launch.devices import visible_gpus
+from caption_assets.config.schema import Compute
+from caption_assets.launch.preflight import gpu_problem
 from caption_assets.system.children import run_module
 from caption_assets.system.cores import compute_cores
+from caption_assets.system.packages import OPTIONAL, install_command
 
 _NEEDED = ("torch", "torchvision", "transformers", "dagster", "duckdb")
-_OPTIONAL = {
-    "flash-attn": "faster attention on a GPU: pip install 'caption-assets[flash-attn]'",
-    "s3fs": "s3:// sources and stores: pip install 'caption-assets[s3]'",
-    "submitit": "the Slurm launcher: pip install 'caption-assets[slurm]'",
-    "ray": "the Ray launcher: pip install 'caption-assets[ray]'",
-    "gcsfs": "gs:// sources and stores: pip install gcsfs",
-}
 
 
 def examine() -> dict[str, Any]:
     """`problems` keep something that is here from being used; `missing` is only optional."""
-    versions = {name: _version(name) for name in (*_NEEDED, *_OPTIONAL)}
+    versions = {name: _version(name) for name in (*_NEEDED, *OPTIONAL)}
     found = _ask_torch()
     problems = found["problems"]
     problems += [
         f"{n} is not installed: reinstall caption-assets" for n in _NEEDED if not versions[n]
     ]
-    gpus = visible_gpus()
-    if gpus and found["devices"] and not any("cuda" in d["device"] for d in found["devices"]):
-        build = found["cuda_build"]
-        fix = f"update the driver for CUDA {build}" if build else "install a CUDA build of torch"
-        problems.append(f"nvidia-smi shows {gpus[0].name}, but torch cannot use it: {fix}")
+    on_cuda = any("cuda" in device["device"] for device in found["devices"])
+    if not problems and not on_cuda and (problem := gpu_problem(Compute())):
+        problems.append(problem)
     return {
         "python": platform.python_version(),
         "cores": compute_cores(),
         "versions": {name: version for name, version in versions.items() if version},
         "devices": found["devices"],
-        "missing": {name: use for name, use in _OPTIONAL.items() if not versions[name]},
+        "missing": {
+            name: f"{use}: {install_command(name)}"
+            for name, (use, _) in OPTIONAL.items()
+            if not versions[name]
+        },
         "problems": problems,
     }
 

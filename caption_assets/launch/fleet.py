@@ -11,6 +11,7 @@ from typing import Generic, Self, TypeVar
 from caption_assets.config.schema import Compute
 from caption_assets.errors import UsageError, describe
 from caption_assets.launch.base import Launch, Launcher, Task
+from caption_assets.system.packages import install_command
 from caption_assets.worker.events import FATAL, Event
 
 LAUNCHERS = {
@@ -91,9 +92,10 @@ class Fleet(Generic[T]):
             try:
                 factory = pkgutil.resolve_name(LAUNCHERS[name])
             except ImportError as error:
+                package = {"slurm": "submitit", "ray": "ray"}[name]
                 raise UsageError(
                     f"The {name} launcher is not installed ({describe(error)}). "
-                    f"Install it with: pip install 'caption-assets[{name}]'"
+                    f"Install it with: {install_command(package)}"
                 ) from None
             self._launcher = factory(self._compute, self._scratch)
         return self._launcher

@@ -99,11 +99,11 @@ def int8_seconds(monkeypatch):
     )
 
 
-def test_int8_is_kept_only_where_it_is_faster(small_smolvlm, int8_seconds):
+def test_int8_that_is_slow_is_used_with_a_warning(small_smolvlm, int8_seconds):
     int8_seconds(1.25)
     native = load(small_smolvlm, quantize="int8", warn=(warnings := []).append)
-    assert native.provenance["quantize"] == "none"
-    assert warnings == ["Not using quantize = int8: it is 0.8 times as fast here."]
+    assert native.provenance["quantize"] == "int8"
+    assert warnings == ["quantize = int8 gains nothing: it is 0.8 times as fast here."]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
