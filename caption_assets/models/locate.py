@@ -5,11 +5,12 @@ import difflib
 import hashlib
 import io
 import os
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from caption_assets import plugins
 from caption_assets.config.schema import CaptionerSettings
@@ -26,6 +27,20 @@ from caption_assets.store.store import Pin
 
 PLUGIN_PREFIX = "python:"
 _SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
+_WEIGHTS = (".safetensors", ".bin")
+FOLDER_VERSION_PREFIX = "sha256@"
+
+
+class PinnedFolder(NamedTuple):
+    path: str
+    modified: int  # of its newest file, in ns
+
+
+def folder_of_pin(pin_key: str) -> PinnedFolder | None:
+    """Reads a folder's `ModelName.pin_key`. None for any other key."""
+    if not (parts := re.fullmatch(r"folder:(.*):(\[\(.*)", pin_key, re.DOTALL)):
+        return None
+    return PinnedFolder(parts[1], max(map(int, re.findall(r", (-?\d+)\)", parts[2]))))
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,15 @@ class ModelName:
             return ENDPOINT
         return preset.model_type if (preset := preset_of(self.name)) else None
 
+    def is_missing(self) -> bool:
+        """Whether this is a folder that is gone, or holds no model."""
+        if self.kind == "folder":
+            try:
+                self._files()
+            except UsageError:
+                return True
+        return False
+
     def pin_key(self) -> str:
         """Equal for as long as `resolve()` need not be asked again."""
         if self.kind != "folder":
@@ -86,7 +110,7 @@ class ModelName:
             with file.open("rb") as stream:
                 digest.update(os.fsencode(file.name))
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
-        return Pin(f"sha256@{digest.hexdigest()}", model_type(Path(self.name)))
+        return Pin(FOLDER_VERSION_PREFIX + digest.hexdigest(), model_type(Path(self.name)))
 
     def fetch(self, version: str, report: Callable[[str], None] = lambda _: None) -> str:
         """What a captioner is loaded from: a local folder, downloaded if need be, or a plug-in."""
@@ -94,6 +118,8 @@ class ModelName:
             return PLUGIN_PREFIX + self.name
         if self.kind == "endpoint":
             return self.name
+        if self.kind == "folder":
+            self._files()  # says what is missing
         folder = Path(self.name if self.kind == "folder" else self._download(version, report))
         if model_type(folder) == MOONDREAM:
             moondream_release.require_release(folder)
@@ -134,10 +160,23 @@ class ModelName:
 
     def _files(self) -> list[Path]:
         folder = Path(self.name)
-        if not folder.is_dir():
-            raise UsageError(f"The model folder {folder} does not exist. Correct the model's path.")
+        fix = "Restore it, mount its disk, or correct the model's path."
+        try:
+            named = [path for path in folder.iterdir() if path.suffix in (*_SUFFIXES, *_WEIGHTS)]
+            files = sorted(path for path in named if path.is_file())
+        except (FileNotFoundError, NotADirectoryError):
+            raise UsageError(f"The model folder {folder} does not exist. {fix}") from None
+        except OSError as error:
+            raise UsageError(
+                f"Cannot read the model folder {folder}: {error.strerror}. {fix}"
+            ) from None
+        if not any(file.suffix in _WEIGHTS for file in files):
+            raise UsageError(
+                f"The model folder {folder} has no weights: it needs .safetensors files and a "
+                f"config.json. {fix}"
+            )
         model_type(folder)
-        return sorted(path for path in folder.iterdir() if path.suffix in (*_SUFFIXES, ".bin"))
+        return files
 
     def _snapshot(self) -> Path:
         """The folder in the Hub's cache, which is named for the commit. Holds config.json."""
