@@ -1,90 +1,112 @@
-"""Takes the caption out of a model's reply. The store keeps the reply, and its readers clean it."""
+"""Takes the caption out of a model's reply. The store keeps the reply, and its readers clean it.
+
+A true caption may quote any of what is removed here, so each rule asks where its text stands.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-# What opens and closes reasoning, in each family's spelling.
+_TAGS = ("think", "thinking", "thought", "reasoning", "seed:think", "mm:think")
+# What opens and closes reasoning.
 _REASONING = {
-    **{
-        f"<{tag}>": f"</{tag}>"
-        for tag in ("think", "thinking", "thought", "reasoning", "seed:think", "mm:think")
-    },
-    "◁think▷": "◁/think▷",  # Kimi-VL
+    **{f"<{tag}>": f"</{tag}>" for tag in _TAGS},
+    "◁think▷": "◁/think▷",  # Kimi
     "[THINK]": "[/THINK]",  # Mistral
     "<|channel>": "<channel|>",  # Gemma 4
     "<unused94>": "<unused95>",  # MedGemma
     "<|START_THINKING|>": "<|END_THINKING|>",  # Command A
-    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|begin_of_thought|>": "<|end_of_thought|>",  # OpenThinker
     "<|channel|>analysis": "<|channel|>final<|message|>",  # gpt-oss
     "Here are my reasoning steps:": "[BEGIN FINAL RESPONSE]",  # Apriel
 }
 _END_TOKENS = (
-    *(
-        "<eos>",
-        "</s>",
-        "<|im_end|>",
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-    ),
-    *("<end_of_utterance>", "<end_of_turn>", "<turn|>", "<|end|>", "<|return|>", "<|user|>"),
-    *("<|eot|>", "<|eos|>", "<|im_start|>", "<|END_OF_TURN_TOKEN|>", "<seed:eos>"),
-    *("<\uff5cend\u2581of\u2581sentence\uff5c>", "[END FINAL RESPONSE]"),
+    *("<eos>", "</s>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|end|>", "<|return|>"),
+    *("<end_of_utterance>", "<end_of_turn>", "<turn|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
+    *("<|eos|>", "<|user|>", "<|END_OF_TURN_TOKEN|>", "<seed:eos>", "[END FINAL RESPONSE]"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
+_QUOTED = r'```(?s:.*?)```|`[^`\n]+`|(?<![\w.!?])"[^"\n]*+"'
 
 
 def _any_of(spellings: Iterable[str]) -> str:
     return "|".join(map(re.escape, spellings))
 
 
-_OPENS = re.compile(_any_of(_REASONING), re.I)
-_THINKS = re.compile(f"(?P<opens>{_OPENS.pattern})|{_any_of(_REASONING.values())}", re.I)
-_ENDS = re.compile(rf"(?:{_any_of(_END_TOKENS)})(?!<\|start\|>)", re.I)  # gpt-oss goes on
-_BOX = re.compile(r"<\|(?:(?:begin|end)_of_(?:box|solution)|(?:START|END)_RESPONSE)\|>")
-_ANSWER = re.compile(r"<(answer|final_answer|caption|conclusion)>", re.I)
-_FENCE = re.compile(r"(`{3,}+|~{3,}+(?=\w*\s*?\n))(?:[\w+-]*+[ \t\r]*+\n)?")
+def _unquoted(marker: str) -> re.Pattern[str]:
+    """Quotations and code match too, so that a search passes over the markers in them."""
+    return re.compile(f"(?P<marker>{marker})|{_QUOTED}", re.I)
 
-# A marker is only spoken of if it stands within a sentence, or in quotes.
-_BEFORE_MENTION = re.compile(r"""(?:[\w,:] |(?<!\w)(?<![.!?])["'`\u201c\u2018(])\Z""")
-_AFTER_MENTION = re.compile(r"""[.,;:!?)"'`\u201d\u2019]| [a-z(]""")
 
-_ASSENT = r"(?:sure(?: thing)?|certainly|of course|absolutely)"
+_OPENER = re.compile(_any_of(_REASONING), re.I)
+_CLOSER = re.compile(_any_of(_REASONING.values()), re.I)
+_THOUGHT = _unquoted(f"{_OPENER.pattern}|{_CLOSER.pattern}")
+_END_TOKEN = _unquoted(rf"(?:{_any_of(_END_TOKENS)})(?!<\|start\|>)")  # there, gpt-oss goes on
+_ANSWER = _unquoted("<(?:final_)?answer>")
+_BOX = _unquoted(r"<\|(?:(?:begin|end)_of_(?:box|solution)|(?:start|end)_response)\|>")
+_WRAPPED = re.compile(r"<(caption|s)>([^<]*)</\1>|\\boxed\{(?:\\text\{([^{}]*)\}|([^{}]*))\}", re.I)
+_FENCE = re.compile(r"(`{3,}+|~{3,}+(?=\w*+\r?\n))(?:[\w+-]*+[ \t\r]*+\n)?")
+
+# Around a marker that a caption speaks of.
+_NAMED_BEFORE = re.compile(r"\b(?:the|an?|and|is|with|tags?|tokens?|text|word|reads|says):? \Z")
+_NAMED_AFTER = re.compile(r" (?:tags?|tokens?|markers?|elements?|and|or|is|appears)\b")
+_SENTENCE_BEFORE = re.compile(r"""(?:[\w,:] |(?<![\w.!?])['\u201c\u2018(])\Z""")
+_SENTENCE_AFTER = re.compile(r"""[.,;:!?)'\u201d\u2019]| (?!an? |the )[a-z(]""")
+_BLOCK_BEFORE = re.compile(r"(?:\A|[\n.!?>\u3002])[ \t]*\Z")
+
+_ASSENT = r"(?:sure(?: thing)?|certainly|of course|absolutely|okay|alright)"
 _HERE = r"(?:here(?: is| are|['\u2019]s)|below is)"
-_A_CAPTION = (
-    rf"{_HERE} (?:[\w,-]+ ){{1,6}}?(?:caption|description|alt[ -]text|summary|sentence)s?\b"
+_TEXT = r"(?:caption|description|alt[ -]text|summary|sentence)s?\b"
+_A_CAPTION = rf"{_HERE} (?:(?:an?|the|your|my|one|some|two|three) )(?:[\w,-]+ ){{0,4}}?{_TEXT}"
+_THE_IMAGE = r"(?:the|this|your) (?:\w+ )?(?:image|picture|photo(?:graph)?)"
+_OF_THE_IMAGE = rf"(?:of|for|describing|(?:that )?describes|based on) {_THE_IMAGE}"
+_LEAD_INS = (
+    rf"(?:{_ASSENT}|ok)[!,.]\s+{_HERE}[^:\n]{{0,160}}:",  # Sure, here is what I see:
+    rf"{_A_CAPTION}(?: for you| you (?:asked for|requested)|,? as requested)?:",
+    rf"{_A_CAPTION}[\w ,-]{{0,30}}? {_OF_THE_IMAGE}\b[^:.\n]{{0,80}}:",
+    rf"{_A_CAPTION} {_OF_THE_IMAGE}[.!](?=\s+\S)",
+    rf"{_A_CAPTION}[^:.\n]{{0,160}}:(?=\**[ \r]*\n)",  # on a line of its own
+    rf"{_HERE} what (?:i (?:can )?see(?: in {_THE_IMAGE})?|{_THE_IMAGE} shows):",
+    r"(?<=\*\*)(?:image )?caption(?::(?=\*\*)|\*\*:)",
+    r"""caption:(?=\s*["\u201c][^"\u201d]*["\u201d]\Z)""",  # else it is an opener, in final.sql
 )
-_THE_IMAGE = r"(?:the|this|your) (?:\w+ )?(?:image|picture|photo(?:graph)?)\b"
-_LEAD_IN = re.compile(
-    rf"""(?:\*\*)?(?:
-        (?:{_ASSENT}|okay|ok|alright)[!,.]\s+(?:i[^:\n]{{0,80}}?[.!]\s+)?{_HERE}[^:\n]{{0,160}}:
-        |{_A_CAPTION}(?:[^:\n]{{0,40}}?{_THE_IMAGE}[^:\n]{{0,80}})?:
-        |{_A_CAPTION}[^:\n]{{0,160}}:(?=\**\s*\n)
-    )(?:\*\*(?=\s))?""".replace("\n    ", "").replace("    ", ""),
+_LEAD_IN = re.compile(rf"(\*\*)?(?:{'|'.join(_LEAD_INS)})(?(1)(?:\*\*)?)", re.I)
+_PLEASANTRY = re.compile(
+    rf"{_ASSENT}(?:[!.]|[!,.] i(?: can|'d be (?:happy|glad) to) (?:help|do that)[\w ]{{0,30}}[!.])"
+    r"\s++(?-i:(?![a-z]))(?=\S)",
     re.I,
 )
-_QUOTES = {'"': '"', "\u201c": "\u201d", "'": "'"}
+_SIGN_OFF = re.compile(r"\n(?:Let me know|Would you like|Do you want|I hope th)[^\n]*\Z")
+_QUOTES = {'"': '"', "\u201c": "\u201d", "'": "'", "**": "**"}
+# How reasoning starts where the server's chat template has opened it, and so hides the marker.
+_MUSING = re.compile(
+    r"\s*(?:(?:okay|ok|alright|so|got it|hmm|well|first)[,.!]? )*"
+    r"(?:let(?:'s| me| us)|(?:i|we) (?:need|have) to|the user (?:wants|is asking|asks|has))\b",
+    re.I,
+)
 
 # A full stop ends a sentence only if space follows it, which "3.5" and "example.com" lack.
-_END = re.compile(
-    r"""(?<![.!?])[.!?]++["')\]\u201d\u2019]*+(?=\s)|[\u3002\uff01\uff1f](?=.)""", re.DOTALL
+_SENTENCE_END = re.compile(
+    r"""[.!?](?<![.!?].)[.!?]*+["')\]\u201d\u2019]*+(?=\s)|[\u3002\uff01\uff1f](?=.)""", re.DOTALL
 )
 _ABBREVIATION = re.compile(
     r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Ft|Jr|Sr|No|vs|approx|[A-Z]|(?:[A-Za-z]\.)+[A-Za-z])"
     r"|^\s*\d+)$"
 )
-_MOST_LAYERS = 12
+_NEAR = 16  # characters before a marker or a full stop that say what it is
+_MOST_LAYERS = 12  # a reply with more is a loop, and is left for the flags
 
 
 def clean_reply(reply: str, *, one_sentence: bool = False) -> str:
     """The caption alone. A reply that holds nothing else comes back as it is, white space too."""
     text = reply
     for _ in range(_MOST_LAYERS):
-        bare = text.strip()
-        inner = _peel(bare)
-        if inner == bare and one_sentence:
-            inner = first_sentence(bare) or bare
-        if inner == bare:
+        outer = text.strip()
+        inner = _without_markers(outer) if "<" in outer or "[" in outer or "◁" in outer else outer
+        if inner == outer:
+            inner = _unwrapped(outer)
+        if inner == outer and one_sentence:
+            inner = first_sentence(outer) or outer
+        if inner == outer:
             return text
         text = inner.strip()
     return reply
@@ -92,41 +114,103 @@ def clean_reply(reply: str, *, one_sentence: bool = False) -> str:
 
 def first_sentence(text: str) -> str | None:
     """The first sentence, once something follows it."""
-    for end in _END.finditer(text):
-        if end[0] != "." or not _ABBREVIATION.search(text, max(0, end.start() - 16), end.start()):
+    for end in _SENTENCE_END.finditer(text):
+        if end[0] != "." or not _precedes(_ABBREVIATION, end):
             return text[: end.end()]
     return None
 
 
-def _is_mention(text: str, marker: re.Match[str]) -> bool:
-    before = _BEFORE_MENTION.search(text, max(0, marker.start() - 2), marker.start())
-    return bool(before and _AFTER_MENTION.match(text, marker.end()))
+def is_complete(reply: str, *, one_sentence: bool) -> bool:
+    """Whether a reply that is cut off here already holds its whole caption."""
+    if _end_token(reply):
+        return True
+    caption = clean_reply(f"{reply}X" if reply[-1:].isspace() else reply)  # X: the next word
+    return one_sentence and first_sentence(caption) is not None and not _MUSING.match(caption)
 
 
-def _peel(text: str) -> str:
-    if "<" in text or "[" in text or "◁" in text:
-        for end in _ENDS.finditer(text):
-            if not _is_mention(text, end) and not (end[0] == "</s>" and "<s>" in text):
-                return text[: end.start()]
-        if _OPENS.match(text):
-            closers = (m for m in _THINKS.finditer(text) if not m["opens"])
-            return next((text[m.end() :] for m in closers if not _is_mention(text, m)), "")
-        for marker in _THINKS.finditer(text):
-            if marker["opens"]:
-                break
-            if not _is_mention(text, marker):
-                return text[marker.end() :]
-        if tag := _ANSWER.match(text):
-            return text[tag.end() :].removesuffix(f"</{tag[1]}>")
-        if _BOX.search(text):
-            return _BOX.sub("", text)
-    if fence := _FENCE.match(text):
-        inside, _, after = text[fence.end() :].partition(fence[1])
-        return text if after else inside
-    if lead_in := _LEAD_IN.match(text):
-        rest = text[lead_in.end() :].lstrip()
-        if closer := _QUOTES.get(rest[:1]):
-            inside, _, after = rest[1:].partition(closer)
-            return rest if after else inside
+def is_marker(token: str) -> bool:
+    """Whether `clean_reply` needs this special token, which decoding must therefore keep."""
+    return bool(_OPENER.fullmatch(token) or _CLOSER.fullmatch(token))
+
+
+def opened_reasoning(prompt: str) -> str:
+    """The marker with which a rendered chat template ends, if the reply starts as reasoning."""
+    return next((opener for opener in _REASONING if prompt.rstrip().endswith(opener)), "")
+
+
+def _without_markers(text: str) -> str:
+    """Removes one kind of marker, with the text that it sets apart."""
+    if end := _end_token(text):
+        return text[: end.start()]
+    if (rest := _without_reasoning(text)) != text:
         return rest
+    for tag in _markers(_ANSWER, text):
+        if _precedes(_BLOCK_BEFORE, tag):
+            return text[tag.end() :].partition(tag[0].replace("<", "</"))[0]
+    return _BOX.sub(lambda match: "" if match["marker"] else match[0], text)
+
+
+def _end_token(text: str) -> re.Match[str] | None:
+    is_html = "<s>" in text
+    ends = (end for end in _markers(_END_TOKEN, text) if not (is_html and end[0] == "</s>"))
+    return next(ends, None)
+
+
+def _without_reasoning(text: str) -> str:
+    kept, start = [], 0
+    while marker := next(_markers(_THOUGHT, text, start), None):
+        if _CLOSER.match(marker[0]):  # the prompt opened it
+            if _OPENER.search(text, start, marker.start()):
+                break  # no: it closes one that the caption speaks of
+            kept, start = [], marker.end()
+        elif _precedes(_BLOCK_BEFORE, marker) or marker.start() == start:
+            kept.append(text[start : marker.start()])
+            start = _end_of_reasoning(text, marker.end())
+        else:
+            break
+    return " ".join(filter(None, map(str.strip, [*kept, text[start:]])))
+
+
+def _end_of_reasoning(text: str, start: int) -> int:
+    """Reasoning may speak of its own closer. Unclosed, it runs to the end."""
+    end = len(text)
+    for closer in _CLOSER.finditer(text, start):
+        if not _is_spoken_of(closer):
+            return closer.end()
+        if not _NAMED_AFTER.match(text, closer.end()):
+            end = closer.end()  # unless a surer one follows
+    return end
+
+
+def _markers(pattern: re.Pattern[str], text: str, start: int = 0) -> Iterator[re.Match[str]]:
+    return (m for m in pattern.finditer(text, start) if m["marker"] and not _is_spoken_of(m))
+
+
+def _is_spoken_of(marker: re.Match[str]) -> bool:
+    text, end = marker.string, marker.end()
+    if _precedes(_NAMED_BEFORE, marker) or _NAMED_AFTER.match(text, end):
+        return True
+    return _precedes(_SENTENCE_BEFORE, marker) and bool(_SENTENCE_AFTER.match(text, end))
+
+
+def _precedes(pattern: re.Pattern[str], match: re.Match[str]) -> bool:
+    return bool(pattern.search(match.string, max(0, match.start() - _NEAR), match.start()))
+
+
+def _unwrapped(text: str) -> str:
+    """Removes one fence, pair of tags or lead-in."""
+    if fence := _FENCE.match(text):
+        return _inside(text, fence.end(), fence[1])
+    if wrapped := _WRAPPED.fullmatch(text):
+        return wrapped[wrapped.lastindex or 0]
+    if lead_in := _LEAD_IN.match(text) or _PLEASANTRY.match(text):
+        rest = _SIGN_OFF.sub("", text[lead_in.end() :].lstrip()).rstrip()
+        quote = next((quote for quote in _QUOTES if rest.startswith(quote)), None)
+        return _inside(rest, len(quote), _QUOTES[quote]) if quote else rest
     return text
+
+
+def _inside(text: str, start: int, closer: str) -> str:
+    """What lies between `start` and `closer` or the end, if that is all that the text holds."""
+    inside, _, after = text[start:].partition(closer)
+    return text if after else inside

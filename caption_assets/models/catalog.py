@@ -89,6 +89,9 @@ def effective(settings: CaptionerSettings, kind: str | None) -> CaptionerSetting
         return settings
     has = FAMILIES[kind].options if kind in FAMILIES else ("tiling", "pixel_budget")
     ignored = [key for key in _PARTICULAR if key not in has]
+    ignored.append("extra_body")
+    if kind == MOONDREAM:  # its prompts have no turns
+        ignored.append("system_prompt")
     if kind == ENDPOINT:
         ignored = [*_PARTICULAR, *_LOCAL]
     elif kind not in FAMILIES or settings.engine == "transformers":
@@ -114,4 +117,6 @@ def ignored_options(settings: CaptionerSettings, kind: str | None) -> list[str]:
             if key == "prompt":
                 why = f"mode {used.mode} has its own; --mode prompt uses yours"
             sentences.append(f"{settings.name} ignores the {key} setting: {why}.")
+    if kind is None and settings.system_prompt:
+        sentences.append(f"{settings.name} is a plug-in: system_prompt acts only if it reads that.")
     return sentences

@@ -21,6 +21,8 @@ def of(version="m@1", resize=None, labels=None, **settings):
         {"temperature": 0.5},
         {"first_sentence": True},
         {"tiling": True},
+        {"system_prompt": "Be brief."},
+        {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}},
         {"dtype": "float32"},
     ],
     ids=lambda change: next(iter(change)),
@@ -31,7 +33,7 @@ def test_what_changes_the_result_changes_the_fingerprint(change):
 
 def test_provenance_and_unused_settings_do_not():
     assert of(name="b", model="/moved", engine="transformers", batch_size=3) == of()
-    assert of(seed=7, top_p=0.5) == of()
+    assert of(seed=7, top_p=0.5, extra_body={}) == of()
     assert of(seed=7, temperature=1) != of(temperature=1)
     assert of(prompt="plain", labels={"a": "b"}, fallback_prompt="x") == of(prompt="plain")
 
