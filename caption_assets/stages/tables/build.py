@@ -23,17 +23,22 @@ from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.sql import read_sql
 from caption_assets.stages.tables.alike import group_alike
-from caption_assets.stages.tables.query import edit_marker, left_unbuilt, records
+from caption_assets.stages.tables.query import (
+    THREAD_BYTES,
+    edit_marker,
+    fit_threads,
+    left_unbuilt,
+    records,
+)
 from caption_assets.store.files import DamagedFile
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Shard, merged_file
 from caption_assets.system.atomic import replacing
 from caption_assets.system.locks import Lock, hold
 
-_SETTINGS = {
-    "storage_compatibility_version": "v1.0.0",  # clients from 1.1 on can open it
-    "memory_limit": "640MB",  # beyond it, DuckDB spills beside the file
-}
+_SETTINGS = {"storage_compatibility_version": "v1.0.0"}  # clients from 1.1 on can open it
+_MOST_THREADS = 8  # reading the shards takes one, and is most of a build
+_CAPTION_BYTES = 160  # of memory; beyond its limit, DuckDB spills beside the file
 _BATCH_ROWS = 122_880  # DuckDB writes a row group of this size straight to the file
 _LEAST_REST = 10  # times as long as a refresh took, before the next
 
@@ -175,6 +180,7 @@ def _write(
         shard_states(recipe, shards)  # fetches an object store's footers side by side
     with replacing(project.database) as draft:
         with duckdb.connect(str(draft), config=dict(_SETTINGS)) as database:
+            _limit_memory(database, sum(s.live for s in shards) * len(recipe.config.captioners))
             database.execute(read_sql("tables"))
             for rank, captioner in enumerate(recipe.config.captioners):
                 row = [captioner.name, rank, captioner.model, recipe.version(captioner)]
@@ -197,6 +203,13 @@ def _write(
         # A log left by someone who wrote to the old file would be replayed onto the new one.
         Path(f"{project.database}.wal").unlink(missing_ok=True)
     return quality
+
+
+def _limit_memory(database: duckdb.DuckDBPyConnection, captions: int) -> None:
+    """To what its threads and the project's size need, as it shares the machine with a run."""
+    threads, available = fit_threads(database, _MOST_THREADS)
+    needed = max(max(2, threads) * THREAD_BYTES, captions * _CAPTION_BYTES)
+    database.execute(f"set memory_limit = '{min(needed, available)}B'")
 
 
 def set_variables(database: duckdb.DuckDBPyConnection, config: Config, **more: object) -> None:

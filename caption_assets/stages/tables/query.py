@@ -12,6 +12,8 @@ import duckdb
 from caption_assets.errors import UsageError
 from caption_assets.project import Project
 
+THREAD_BYTES = 320_000_000  # of memory, for each of DuckDB's threads: it cannot spill their buffers
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -30,6 +32,19 @@ def left_unbuilt(project: Project) -> bool:
     return project.unbuilt.exists() or edit_marker(project).exists()
 
 
+def fit_threads(database: duckdb.DuckDBPyConnection, most: int | None = None) -> tuple[int, int]:
+    """Lowers DuckDB's threads to those that its memory can feed. Returns them, and that memory.
+
+    It starts from DuckDB's own defaults, which follow a container's or a Slurm job's limits.
+    """
+    [(threads, memory)] = database.sql(
+        "select current_setting('threads'), parse_formatted_bytes(current_setting('memory_limit'))"
+    ).fetchall()
+    threads = max(1, min(threads, most or threads, memory // THREAD_BYTES))
+    database.execute(f"set threads = {threads}")
+    return threads, memory
+
+
 def connect(project: Project) -> duckdb.DuckDBPyConnection:
     """To the tables as they are now, for as long as it is open."""
     if not project.database.exists():
@@ -38,7 +53,7 @@ def connect(project: Project) -> duckdb.DuckDBPyConnection:
             "or name another project with --project."
         )
     # By its path, DuckDB would give the old file for as long as this process has that open.
-    database = duckdb.connect()
+    fit_threads(database := duckdb.connect())
     try:
         path = str(project.database).replace("'", "''")  # ATTACH takes no parameter
         database.execute(f"attach '{path}' as captions (read_only); use captions")
