@@ -1,6 +1,7 @@
 """Zip archives. A member is read from its own header, so no shard parses the directory again."""
 
 import contextlib
+import functools
 import struct
 import zipfile
 import zlib
@@ -10,10 +11,13 @@ from typing import Any, NamedTuple
 from caption_assets.errors import UnreadableImage, describe
 from caption_assets.sources.archive import Archive, rest
 from caption_assets.sources.base import Context, Member, too_large
+from caption_assets.sources.names import decode_name
 from caption_assets.sources.streams import DAMAGE, Guarded, Payload
+from caption_assets.sources.unsupported import JOIN_ZIP
 
 _HEADER = struct.Struct("<4s2xHH4xIIIHH")
-_MARK, _DESCRIPTOR = b"PK\x03\x04", b"PK\x07\x08"
+_MARK, _DESCRIPTOR, _END = b"PK\x03\x04", b"PK\x07\x08", b"PK\x05\x06"
+_END_BYTES, _UNICODE_PATH = 22 + 0xFFFF, 0x7075  # the end record with its comment; an extra field
 _ENCRYPTED, _SIZES_FOLLOW, _UTF8 = 0x1, 0x8, 0x800
 _STEP = 1 << 16
 
@@ -25,32 +29,39 @@ class Place(NamedTuple):
     crc: int
 
 
+class Header(NamedTuple):
+    name: bytes
+    flags: int
+    extra: bytes
+    place: Place
+    part: int = 0  # of a split zip
+
+
 def list_zip(file: Guarded, name: str, context: Context) -> list[Member]:
-    archive, lost = Archive(context), []
+    archive, lost, last_part = Archive(context), [], _last_part(file)
     try:
-        with zipfile.ZipFile(file) as directory:
-            entries = [
-                (
-                    _name(e.orig_filename, e.flag_bits),
-                    Place(e.header_offset, e.compress_size, e.file_size, e.CRC),
-                )
-                for e in sorted(directory.infolist(), key=lambda entry: entry.header_offset)
-            ]
+        headers = _directory(file)
     except (zipfile.BadZipFile, NotImplementedError, *DAMAGE) as error:
-        entries, lost = [], [rest(f"its directory cannot be read ({error})")]
+        if last_part:
+            return [Member("", error=f"it is the last part of a split zip; {JOIN_ZIP}")]
+        headers, lost = [], [rest(f"its directory cannot be read ({error})")]
         with contextlib.suppress(*DAMAGE):
-            for entry in _salvage(file):
-                entries.append(entry)
+            for header in _salvage(file):
+                headers.append(header)
 
     def load(place: Place) -> bytes:
         if isinstance(data := _read(file, place, place.size), bytes):
             return data
-        context.findings.skipped["damaged text files"] += 1
+        reason = "text files in other parts of a split zip" if last_part else "damaged text files"
+        context.findings.skipped[reason] += 1
         return b""
 
-    for path, place in entries:
+    for header in headers:
+        path, place = _name(header, context).replace("\\", "/"), header.place
         if not path.endswith("/"):
-            archive.add(path, place.size, place, lambda place=place: load(place))  # type: ignore[misc]
+            member = archive.add(path, place.size, place, functools.partial(load, place))
+            if member and header.part < last_part and not _begins_here(file, header):
+                member.error = f"it is in another part of a split zip; {JOIN_ZIP}"
     return archive.finish() + lost
 
 
@@ -58,11 +69,55 @@ def read_zip(file: Guarded, places: Sequence[Any], max_bytes: int) -> Iterator[P
     return (_read(file, Place(*place), max_bytes) for place in places)
 
 
-def _name(name: str, flags: int) -> str:
-    if not flags & _UTF8:
-        with contextlib.suppress(UnicodeError):  # macOS and Linux write UTF-8 and do not say so
-            name = name.encode("cp437").decode()
-    return name.replace("\\", "/")
+def _last_part(file: Guarded) -> int:
+    """0 unless this file ends a split zip. Only the members that begin in it can be read."""
+    file.seek(max(0, file.size - _END_BYTES))
+    _, found, end = file.read().rpartition(_END)
+    if not found or len(end) != 18 + int.from_bytes(end[16:18], "little"):
+        return 0
+    return int.from_bytes(end[:2], "little") % 0xFFFF  # some Zip64 writers fill every field
+
+
+def _begins_here(file: Guarded, header: Header) -> bool:
+    """Some writers number the one part of a whole zip wrongly."""
+    file.seek(max(0, header.place.offset + _HEADER.size))
+    return file.read(len(header.name)) == header.name
+
+
+def _directory(file: Guarded) -> list[Header]:
+    with zipfile.ZipFile(file) as directory:
+        return [
+            Header(
+                e.orig_filename.encode("utf-8" if e.flag_bits & _UTF8 else "cp437"),
+                e.flag_bits,
+                e.extra,
+                Place(e.header_offset, e.compress_size, e.file_size, e.CRC),
+                e.volume,
+            )
+            for e in sorted(directory.infolist(), key=lambda entry: entry.header_offset)
+        ]
+
+
+def _name(header: Header, context: Context) -> str:
+    with contextlib.suppress(UnicodeError):
+        if header.flags & _UTF8:
+            return header.name.decode()
+        if (name := _unicode_path(header)) != header.name and context.may(
+            "take a zip's Unicode names"
+        ):
+            return name.decode()
+    return decode_name(header.name, context, "cp437")  # macOS and Linux write UTF-8, unflagged
+
+
+def _unicode_path(header: Header) -> bytes:
+    """The UTF-8 name that Info-ZIP and WinRAR add, unless the member was renamed since."""
+    extra, start = header.extra, b"\x01" + zlib.crc32(header.name).to_bytes(4, "little")
+    while len(extra) >= 4:
+        kind, size = struct.unpack_from("<HH", extra)
+        field, extra = extra[4 : 4 + size], extra[4 + size :]
+        if kind == _UNICODE_PATH and field.startswith(start):
+            return field.removeprefix(start) or header.name
+    return header.name
 
 
 def _read(file: Guarded, place: Place, max_bytes: int) -> Payload:
@@ -87,13 +142,12 @@ def _read(file: Guarded, place: Place, max_bytes: int) -> Payload:
     return data
 
 
-def _salvage(file: Guarded) -> Iterator[tuple[str, Place]]:
+def _salvage(file: Guarded) -> Iterator[Header]:
     """The directory is at the end, so a cut archive is walked from header to header."""
     offset = file.seek(0)
     while (head := file.read(_HEADER.size)).startswith(_MARK):
         _, flags, method, crc, packed, size, name_size, extra_size = _HEADER.unpack(head)
-        name = file.read(name_size).decode("utf-8" if flags & _UTF8 else "cp437")
-        extra, start = file.read(extra_size), file.tell()
+        name, extra, start = file.read(name_size), file.read(extra_size), file.tell()
         wide = extra.startswith(b"\x01\x00")  # Zip64
         if flags & _SIZES_FOLLOW:
             packed = _deflated_size(file) if method == zipfile.ZIP_DEFLATED else _stored_size(file)
@@ -106,7 +160,7 @@ def _salvage(file: Guarded) -> Iterator[tuple[str, Place]]:
             if wide and packed == 0xFFFFFFFF:
                 size, packed = struct.unpack_from("<QQ", extra, 4)
             file.seek(start + packed)
-        yield _name(name, flags), Place(offset, packed, size, crc)
+        yield Header(name, flags, extra, Place(offset, packed, size, crc))
         offset = file.tell()
 
 
