@@ -3,31 +3,62 @@
 import heapq
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import Findings, Member
 from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.resizing.pool import resize_all
 from caption_assets.stages.resizing.rows import Row
+from caption_assets.stages.scanning.selection import ContainerSample
 
 Drawn = tuple[str, Member, Row]  # its source, and its resized row
 
 
-def draw(recipe: Recipe, count: int, seed: int = 0) -> Iterator[Drawn]:
-    """Up to `count` readable images from all over the sources, with their labels' names."""
-    scanned = ((name, m) for name in recipe.sources for m in recipe.open(name).scan(Findings()))
-    rng = random.Random(seed)
-    # With spares for those that turn out to be unreadable.
-    lots = ((rng.random(), index, item) for index, item in enumerate(scanned) if not item[1].error)
-    found = {index: item for _, index, item in heapq.nsmallest(4 * count + 1000, lots)}
-    order = list(found)
+class _Lot(NamedTuple):
+    rank: float  # the lowest is drawn first
+    place: tuple[int, int]  # in its source
+    source: str
+    member: Member
+
+
+def draw(
+    recipe: Recipe, count: int, seed: int = 0, note: Callable[[str], None] = lambda _: None
+) -> Iterator[Drawn]:
+    """Up to `count` readable images from all over the sources, with their labels' names.
+
+    Of remote containers only a few are opened, and `note` hears how many.
+    """
+    samples: dict[str, ContainerSample] = {}
+    most = 4 * count + 1000  # with spares for those that turn out to be unreadable
+
+    def listed() -> Iterator[tuple[str, Member]]:
+        for name in recipe.sources:
+            scan = recipe.open(name).scan(Findings())
+            if sample := ContainerSample.of(name, scan, seed):
+                samples[name] = sample
+            else:
+                yield from ((name, member) for member in scan)
+
+    def lots_of(name: str) -> Iterator[_Lot]:
+        picks = (pick for pick in samples[name].draw() if not pick.member.error)
+        return (_Lot(pick.rank, pick.place, name, pick.member) for pick in picks)
+
+    rng, sources = random.Random(seed), list(recipe.sources)
+    lots = (
+        _Lot(rng.random(), (0, index), name, member)
+        for index, (name, member) in enumerate(listed())
+        if not member.error
+    )
+    best = heapq.nsmallest(most, lots)
+    order = itertools.islice(heapq.merge(best, *map(lots_of, samples), key=lambda x: x.rank), most)
     wanted = count
-    while order and wanted:
+    while chosen := list(itertools.islice(order, wanted)):
         # In the source's own order, which is the only fast one for a container.
-        chosen, order = [found[index] for index in sorted(order[:wanted])], order[wanted:]
-        for name, group in itertools.groupby(chosen, lambda item: item[0]):
-            members, names = [member for _, member in group], recipe.labels[name]
+        chosen.sort(key=lambda lot: (sources.index(lot.source), lot.place))
+        for name, group in itertools.groupby(chosen, lambda lot: lot.source):
+            members, names = [lot.member for lot in group], recipe.labels[name]
             reads = recipe.open(name).read((m.locator, m.signature) for m in members)
             rows = resize_all(reads, len(members), recipe.config.resize)
             for member, row in zip(members, rows, strict=True):
@@ -35,6 +66,10 @@ def draw(recipe: Recipe, count: int, seed: int = 0) -> Iterator[Drawn]:
                     wanted -= 1
                     member.label = member.label and names.get(member.label, member.label)
                     yield name, member, row
+    for name, sample in samples.items():
+        sample.finish()
+        if sample.unopened:
+            note(f"{name}: {sample.describe()}. The sample comes from those that were listed.")
     if wanted == count:
         raise UsageError("There is no readable image to draw. Give a folder of photos.")
 

@@ -11,12 +11,15 @@ from caption_assets.stages.dispatching.dispatch import loading
 from caption_assets.stages.inventory import shard_states
 from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.scanning.changes import compare
+from caption_assets.stages.scanning.changes import Changes, compare
 from caption_assets.stages.score import TITLE as SCORING
 from caption_assets.stages.tables.query import records
 from caption_assets.system.cores import usable_cores
+from caption_assets.system.hub_retries import announcing_waits
 
 _LEAST_ERROR = 0.15  # machines drift, whatever the sample says
+_LEAST_COUNT_ERROR = 0.05  # a few containers may agree by chance
+_MOST_ERROR = 0.9
 _START_SECONDS = 8  # of a run: Dagster, the scan and the tables
 
 
@@ -45,6 +48,7 @@ class Estimate:
     hours: list[float]
     cost: list[float] | None
     disk_bytes: list[float]
+    extrapolated: bool  # the counts of images, from a few remote containers
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class _Left:
     resize: int
     captions: dict[str, int]  # by captioner
     score: int
+    unlisted: int  # of each of those, how many are only expected in unlisted containers
+    error: float  # of that figure, relative
 
 
 def estimate(
@@ -64,13 +70,15 @@ def estimate(
     here = max(1, len(cards))
     gpus = gpus or here
     progress.begin("Counting what is left")
-    left, steps, size = _left(recipe), list[Step](), 0
-    if left.resize or left.score or any(left.captions.values()):
-        steps, size = _measure(
-            recipe, left, count or (2048 * here if cards else 32), gpus / here, progress
-        )
+    with announcing_waits(progress.note):
+        left, steps, size = _left(recipe, progress), list[Step](), 0
+        if left.resize or left.score or any(left.captions.values()):
+            steps, size = _measure(
+                recipe, left, count or (2048 * here if cards else 32), gpus / here, progress
+            )
+    miscount = left.error * left.unlisted / max(1, left.resize)
     seconds = sum(step.seconds for step in steps) + _START_SECONDS * bool(steps)
-    slack = sum(step.seconds * step.error for step in steps)
+    slack = sum(step.seconds * min(_MOST_ERROR, step.error + miscount) for step in steps)
     hours = [(seconds + sign * slack) / 3600 for sign in (-1, 0, 1)]
     disk = sum(step.images * step.bytes_per_image for step in steps)
     return Estimate(
@@ -80,12 +88,18 @@ def estimate(
         gpus,
         hours,
         None if price is None else [each * gpus * price for each in hours],
-        [disk * (1 + sign * _LEAST_ERROR) for sign in (-1, 0, 1)],
+        [disk * (1 + sign * min(_MOST_ERROR, _LEAST_ERROR + miscount)) for sign in (-1, 0, 1)],
+        extrapolated=bool(left.unlisted and left.error),
     )
 
 
-def _left(recipe: Recipe) -> _Left:
-    incoming = sum(len(changes.incoming) for changes in compare(recipe))
+def _left(recipe: Recipe, progress: Progress) -> _Left:
+    found = compare(recipe, extrapolate=True)
+    for changes in found:
+        if changes.partial:
+            progress.note(f"{changes.source}: {changes.partial.describe()}.")
+    unlisted, error = _unlisted(found, recipe.config.select.limit)
+    incoming = unlisted + sum(len(changes.incoming) for changes in found)
     states = shard_states(recipe, recipe.shards())
     resize = incoming + sum(s.shard.live for s in states if not s.resized)
     captions = {}
@@ -95,14 +109,28 @@ def _left(recipe: Recipe) -> _Left:
         captions[captioner.name] = new + sum(tally.pending + tally.bad for tally in tallies)
     unscored = incoming + sum(s.shard.live for s in states if not (s.scores and s.scores.done))
     score = max(unscored, resize, *captions.values()) if recipe.scorer else 0
-    return _Left(resize, captions, score)
+    return _Left(resize, captions, score, unlisted, error)
+
+
+def _unlisted(found: list[Changes], limit: int) -> tuple[int, float]:
+    """How many images a run would take from the containers that were not listed, and its error.
+
+    The error is 0 where the limit settles the count.
+    """
+    samples = [changes.partial for changes in found if changes.partial]
+    expected = round(sum(sample.total() - sample.count() for sample in samples))
+    room = limit - sum(changes.found - changes.unselected for changes in found)
+    done = sum(changes.unchecked for changes in found)
+    if limit and room < expected:
+        return max(0, room - done), 0
+    return max(0, expected - done), max([_LEAST_COUNT_ERROR, *(s.error() for s in samples)])
 
 
 def _measure(
     recipe: Recipe, left: _Left, count: int, scale: float, progress: Progress
 ) -> tuple[list[Step], int]:
     progress.begin("Drawing the sample")
-    sample = list(draw(recipe, count))
+    sample = list(draw(recipe, count, recipe.config.select.seed))  # from the same containers
     captioners = [c for c in recipe.config.captioners if left.captions[c.name]]
     takes = [
         Take(

@@ -13,6 +13,7 @@ from caption_assets.sources.base import printable
 from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.tables.query import records
+from caption_assets.system.hub_retries import announcing_waits
 
 
 @dataclass
@@ -48,7 +49,8 @@ def try_out(
     for sentence in prompts.misspellings(" ".join(templates)):
         progress.note(sentence)
     progress.begin("Drawing the sample")
-    sample = list(draw(recipe, count, seed))
+    with announcing_waits(progress.note):
+        sample = list(draw(recipe, count, seed, progress.note))
     variants = [{c.name: text or c.prompt for c in captioners} for text in templates or [""]]
     takes = [
         Take(

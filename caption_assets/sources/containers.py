@@ -59,7 +59,7 @@ def kind_by_bytes(file: Guarded) -> str | None:
 
 @contextmanager
 def opened(tree: Tree, entry: Entry) -> Iterator[Guarded]:
-    with tree.open(entry.name) as file:
+    with tree.open_container(entry) as file:
         yield Guarded(file, entry.size, tree.path(entry.name) if tree.local else None)
 
 
@@ -83,6 +83,12 @@ def adopt(members: Iterable[Member], kind: str, entry: Entry) -> list[Member]:
 def container_of(locator: bytes) -> bytes:
     """Empty for a file of its own."""
     return locator.rpartition(b"\0")[0]
+
+
+def container_name(locator: bytes) -> str:
+    """Empty for a file of its own."""
+    prefix = container_of(locator)
+    return json.loads(prefix[1:])[1] if prefix.startswith(b'\0["') else ""
 
 
 def read_container(

@@ -18,7 +18,6 @@ from caption_assets.sources.base import (
 from caption_assets.sources.companions import annotate, is_companion
 from caption_assets.sources.files import LocalFile
 from caption_assets.sources.tree import Entry, Tree
-from caption_assets.system.urls import as_os_errors
 
 # Each shows in the signature, so the image comes back when it is put right.
 _FAULTS = {
@@ -64,10 +63,7 @@ def _download(tree: Tree, entry: Entry, max_bytes: int) -> bytes:
     if entry.size > max_bytes:
         raise UnreadableImage(too_large(entry.size, max_bytes))
     try:
-        with as_os_errors(tree.fs):
-            # With no range, clients first ask for the size. One more byte shows that it has grown.
-            span = {"start": 0, "end": entry.size + 1} if entry.size else {}
-            data = tree.fs.cat_file(tree.path(entry.name), **span)
+        data = tree.fetch(entry)
     except FileNotFoundError:
         raise Changed from None
     if len(data) != entry.size:

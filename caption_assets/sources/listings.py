@@ -1,10 +1,13 @@
 """Remembers what each container holds, so that a rescan opens only those that changed."""
 
+import contextlib
 from collections import Counter
+from typing import Any, Literal
 
 import pyarrow as pa
 
 from caption_assets.sources.base import Context, Findings, Member
+from caption_assets.sources.columns import NoImages
 from caption_assets.sources.tree import Entry
 from caption_assets.store import schemas
 from caption_assets.store.files import DamagedFile, Files
@@ -15,24 +18,64 @@ _READERS = 1  # raise it when a reader lists the same file differently
 _SETTINGS = {"image_column", "label_column", "text_column", "max_record_bytes"}
 
 
-class Listings:
-    def __init__(self, files: Files, context: Context) -> None:
-        self._files = files
-        self._source = context.settings.name
-        settings = context.settings.model_dump(include=_SETTINGS)
-        self._basis = fingerprint([_READERS, settings, context.max_bytes, context.features])
+class ListingFiles:
+    """One source's files under `listings/`, by container."""
+
+    def __init__(self, files: Files, source: str, new: Literal["write", "hold", "drop"]) -> None:
+        """`new` says what `put` does. What it holds stays in memory until `write_held`."""
+        self._files, self._source, self._new = files, source, new
+        self._held: dict[str, tuple[pa.Table, dict[str, Any]]] = {}
         self._stored = set(files.names("listings"))
+
+    def footer(self, container: str) -> dict[str, Any] | None:
+        if (name := listing_file(self._source, container)) in self._held:
+            return self._held[name][1]
+        return self._files.footer(name) if name in self._stored else None
+
+    def table(self, container: str) -> pa.Table | None:
+        if (name := listing_file(self._source, container)) in self._held:
+            return self._held[name][0]
+        with contextlib.suppress(FileNotFoundError, DamagedFile):
+            return self._files.read_table(name) if name in self._stored else None
+        return None
+
+    def put(self, container: str, table: pa.Table, footer: dict[str, Any]) -> None:
+        name = listing_file(self._source, container)
+        if self._new != "drop":
+            self._held[name] = table, footer
+        if self._new == "write":
+            self.write_held()
+
+    def write_held(self) -> None:
+        while self._held:
+            name, (table, footer) = self._held.popitem()
+            self._files.write_table(name, table, footer)
+            self._stored.add(name)
+
+
+class Listings:
+    def __init__(self, files: ListingFiles, context: Context) -> None:
+        self._files = files
+        settings = context.settings.model_dump(include=_SETTINGS)
+        # Left out at their first values, so that listings which were stored without them hold.
+        if context.settings.encoding:
+            settings["encoding"] = context.settings.encoding
+        if not context.plain:
+            settings["layout"] = context.settings.layout
+        self._basis = fingerprint([_READERS, settings, context.max_bytes, context.features])
+
+    def has(self, entry: Entry) -> bool:
+        return self._footer(entry) is not None
 
     def get(self, entry: Entry) -> tuple[list[Member], Findings] | None:
         """None unless it was listed as it is now, and with these settings."""
-        name = listing_file(self._source, entry.name)
-        footer = self._files.footer(name) if name in self._stored else None
-        if footer is None or footer["basis"] != [self._basis, entry.signature]:
+        if (footer := self._footer(entry)) is None:
             return None
-        try:
-            rows = self._files.read_table(name).to_pylist()
-        except (FileNotFoundError, DamagedFile):
+        if "no_images" in footer:
+            raise NoImages(footer["no_images"])
+        if (table := self._files.table(entry.name)) is None:
             return None
+        rows = table.to_pylist()
         for row in rows:
             row["key"] = row["key"].decode(errors="surrogatepass")
         findings = Findings(**footer["findings"])
@@ -43,6 +86,15 @@ class Listings:
     def put(self, entry: Entry, members: list[Member], findings: Findings) -> None:
         columns = {name: [getattr(m, name) for m in members] for name in schemas.LISTING.names}
         columns["key"] = [key.encode(errors="surrogatepass") for key in columns["key"]]
-        footer = {"basis": [self._basis, entry.signature], "findings": vars(findings)}
-        name = listing_file(self._source, entry.name)
-        self._files.write_table(name, pa.table(columns, schemas.LISTING), footer)
+        self._put(entry, pa.table(columns, schemas.LISTING), findings=vars(findings))
+
+    def put_empty(self, entry: Entry, error: NoImages) -> None:
+        """`get` raises the error again."""
+        self._put(entry, schemas.LISTING.empty_table(), no_images=str(error))
+
+    def _put(self, entry: Entry, table: pa.Table, **noted: Any) -> None:
+        self._files.put(entry.name, table, {"basis": [self._basis, entry.signature], **noted})
+
+    def _footer(self, entry: Entry) -> dict[str, Any] | None:
+        footer = self._files.footer(entry.name)
+        return footer if footer and footer["basis"] == [self._basis, entry.signature] else None

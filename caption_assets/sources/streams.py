@@ -6,13 +6,15 @@ import io
 import lzma
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from caption_assets.errors import UnreadableImage, describe
 from caption_assets.sources.base import too_large
+from caption_assets.sources.ranges import RangeFile
 
 # What decoders raise on bad bytes. The file's own errors become `ReadFault` before they get here.
 DAMAGE = (OSError, EOFError, ValueError, OverflowError, struct.error, zlib.error, lzma.LZMAError)
@@ -32,7 +34,9 @@ class ReadFault(Exception):
 
 
 class Guarded(io.RawIOBase):
-    def __init__(self, file: BinaryIO, size: int, local_path: str | None = None) -> None:
+    def __init__(
+        self, file: BinaryIO | RangeFile, size: int, local_path: str | None = None
+    ) -> None:
         self.size = size
         self.local_path = local_path
         self._file = file
@@ -61,15 +65,28 @@ class Guarded(io.RawIOBase):
         left = max(0, self.size - self._position)
         if (size := left if size is None or size < 0 else min(size, left)) == 0:
             return b""
-        try:
+        with _faults():
             self._file.seek(self._position)
             data = self._file.read(size)
-        except MemoryError:
-            raise
-        except Exception as error:  # each remote file system has its own
-            raise ReadFault(describe(error)) from error
         self._position += len(data)
         return data
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Of a remote file, gets these half-open ranges side by side, for the reads to come."""
+        if isinstance(self._file, RangeFile):
+            ranges = list(ranges)  # an error in working them out is no fault of the network
+            with _faults():
+                self._file.prefetch(ranges)
+
+
+@contextmanager
+def _faults() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # each remote file system has its own
+        raise ReadFault(describe(error)) from error
 
 
 class Stream:

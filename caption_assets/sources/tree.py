@@ -1,29 +1,38 @@
 """The files that a source's path names: a folder, one file, a glob or a brace range."""
 
 import datetime
+import functools
+import io
 import itertools
 import os
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from braceexpand import braceexpand
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import CLUTTER, MISSING, SPECIAL, is_clutter
 from caption_assets.sources.files import local_signature
+from caption_assets.sources.ranges import Blocks, Fetch, RangeFile
 from caption_assets.system.urls import as_os_errors, open_url
+
+if TYPE_CHECKING:
+    from caption_assets.sources.copies import Copies
 
 _VERSION_FIELDS = (
     *("blob_id", "ETag", "etag", "mtime"),
     *("LastModified", "last_modified", "Last-Modified", "created"),
 )
 _MAGIC = re.compile(r"[*?\[{]")
-_OBJECT_STORES = frozenset({"s3", "gs", "az"})
+_OBJECT_STORES = frozenset({"s3", "gs", "az", "hf"})
 _MOST_EXPANSIONS = 1_000_000
+_KEPT_BYTES = 64 << 20  # of remote containers, so that listing and then reading fetches once
 
 
 class Entry(NamedTuple):
@@ -35,6 +44,15 @@ class Entry(NamedTuple):
         size = self.signature.partition(":")[0]
         return int(size) if size.isdigit() else 0
 
+    @property
+    def is_file(self) -> bool:
+        return ":" in self.signature
+
+    @property
+    def is_versioned(self) -> bool:
+        """Whether its signature shows more than its size."""
+        return bool(self.signature.partition(":")[2])
+
 
 class Tree:
     def __init__(self, url: str, exclude: Collection[str] = ()) -> None:
@@ -42,6 +60,9 @@ class Tree:
         self.url = url
         self.fs, path = open_url(url)
         self.local = isinstance(self.fs, LocalFileSystem)
+        self.copies: Copies | None = None  # while a remote source is scanned
+        self._kept: dict[Entry, Blocks] = {}
+        self._room = _KEPT_BYTES
         self._exclude = {os.path.realpath(open_url(folder)[1]) for folder in exclude}
         self.fs.invalidate_cache()  # the Hub's file system remembers listings whatever it is told
         with as_os_errors(self.fs):
@@ -63,6 +84,10 @@ class Tree:
     def is_folder(self) -> bool:
         return not self._pattern
 
+    @property
+    def _protocols(self) -> tuple[str, ...]:
+        return (self.fs.protocol,) if isinstance(self.fs.protocol, str) else self.fs.protocol
+
     def path(self, name: str) -> str:
         """An absolute name or a URL stays as it is."""
         return name if re.match(r"\w+://", name) else posixpath.join(self.root, name)
@@ -70,12 +95,54 @@ class Tree:
     def open(self, name: str) -> BinaryIO:
         if self.local:
             return open(self.path(name), "rb")
-        # Parquet is read in exact ranges, and reading ahead would fetch the pixels between them.
-        cache = "none" if name.lower().endswith((".parquet", ".pq")) else "readahead"
-        return self.fs.open(self.path(name), "rb", block_size=4 << 20, cache_type=cache)
+        return self.fs.open(self.path(name), "rb")
+
+    @contextmanager
+    def open_container(self, entry: Entry) -> Iterator[BinaryIO | RangeFile]:
+        if self.local:
+            with self.open(entry.name) as file:
+                yield file
+        elif self.copies and (data := self.copies.get(entry)) is not None:
+            yield io.BytesIO(data)
+        else:
+            if entry not in self._kept and entry.size <= self._room:
+                self._kept[entry] = []
+                self._room -= entry.size
+            # Parquet is read in exact ranges, and reading ahead would fetch the pixels between.
+            exact = entry.name.lower().endswith((".parquet", ".pq"))
+            with as_os_errors(self.fs):
+                file = self.fs.open(self.path(entry.name), "rb", cache_type="none")
+            with file:
+                fetch = self._fetcher(entry.name, file)
+                yield RangeFile(fetch, entry.size, not exact, self._kept.get(entry))
+
+    def _fetcher(self, name: str, file: BinaryIO) -> Fetch:
+        # An open file is tied to one version on S3. Over HTTP it would insist on ranges.
+        if isinstance(file, AbstractBufferedFile) and "http" not in self._protocols:
+            return file._fetch_range
+        return functools.partial(self.fs.cat_file, self.path(name))
 
     def read(self, name: str, limit: int) -> bytes | None:
         """None if it has more than `limit` bytes."""
+        return self.copies.read(name, limit) if self.copies else self._stream(name, limit)
+
+    def download(self, entry: Entry, limit: int) -> bytes | None:
+        """As `read`, of a remote file, in one request."""
+        if entry.size > limit:
+            return None
+        with as_os_errors(self.fs):
+            if entry.size and len(data := self.fetch(entry)) == entry.size:
+                return data
+            return b"" if entry.signature[:2] == "0:" else self._stream(entry.name, limit)
+
+    def fetch(self, entry: Entry) -> bytes:
+        """A remote file, which has changed if this is not of the entry's size."""
+        # With no range, clients first ask for the size. One more byte shows that it has grown.
+        span = {"start": 0, "end": entry.size + 1} if entry.size else {}
+        with as_os_errors(self.fs):
+            return self.fs.cat_file(self.path(entry.name), **span)
+
+    def _stream(self, name: str, limit: int) -> bytes | None:
         with self.open(name) as stream:
             data = stream.read(min(limit, 1 << 20) + 1)  # a buffer of `limit` is made up front
             while len(data) <= limit and (
@@ -97,7 +164,12 @@ class Tree:
     def entries(self, skipped: Counter[str]) -> Iterator[Entry]:
         """In a stable order."""
         with as_os_errors(self.fs):
-            yield from self._entries(skipped)
+            yield from map(self._noted, self._entries(skipped))
+
+    def _noted(self, entry: Entry) -> Entry:
+        if self.copies:
+            self.copies.listed(entry)
+        return entry
 
     def _entries(self, skipped: Counter[str]) -> Iterator[Entry]:
         if self.is_folder:
@@ -128,7 +200,7 @@ class Tree:
         # An object store may list a marker for the folder itself.
         infos = {info["name"].rstrip("/"): info for info in self.fs.ls(folder, detail=True)}
         return [
-            Entry(prefix + posixpath.basename(path), _remote_signature(infos[path]))
+            self._noted(Entry(prefix + posixpath.basename(path), _remote_signature(infos[path])))
             for path in sorted(infos.keys() - {folder})
         ]
 
@@ -165,7 +237,7 @@ class Tree:
 
     def _lister(self) -> Callable[[str], list[Entry]]:
         """An object store lists all its folders in one pass, a thousand objects to a call."""
-        if _OBJECT_STORES.isdisjoint(self.fs.protocol):
+        if _OBJECT_STORES.isdisjoint(self._protocols):
             return self.children
         folders: dict[str, dict[str, str]] = defaultdict(dict)
         found = self.fs.find(self.root, detail=True)

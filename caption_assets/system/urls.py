@@ -8,12 +8,15 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from caption_assets.errors import UsageError, describe
+from caption_assets.system.hub_retries import retry_hub_requests
 
 
 def open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """The file system of a URL or absolute path, and the path within it."""
     if "://" not in url:
         return LocalFileSystem(), url  # fsspec would read "::" in a folder's name as a chain
+    if url.startswith("hf://"):
+        retry_hub_requests()
     try:
         # Other processes write while we read, so fsspec must not remember listings.
         return fsspec.core.url_to_fs(url, use_listings_cache=False)

@@ -1,28 +1,34 @@
 """Compares the sources with the store, and refuses what looks like a mistake. Commits nothing."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from caption_assets.config import schema
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import MISSING, Findings, Member, printable
+from caption_assets.sources.containers import container_name
+from caption_assets.sources.source import Source
+from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.scanning.selection import choose
+from caption_assets.stages.scanning.selection import ContainerSample, choose
 from caption_assets.store.files import DamagedFile
 from caption_assets.store.fingerprints import image_id
 from caption_assets.store.parquet import tuples
 from caption_assets.store.store import shard_file
 
 COMPARED = ["locator", "signature", "label", "source_text", "metadata", "error"]
+_FEW_CONTAINERS = 3
 
 
 class _Known(NamedTuple):
     """A live image, as the store has it."""
 
     shard: str
+    container: str
     size: str  # of its file
     digest: int | None  # of what a scan found of it; None if it must be taken anew
 
@@ -43,6 +49,13 @@ class Changes:
     labels: set[str] = field(default_factory=set)
     faults: Counter[str] = field(default_factory=Counter)  # what the scan itself rejects
     example: Member | None = None  # of those
+    sample: ContainerSample | None = None  # if only some remote containers may have been listed
+    unchecked: int = 0  # known, and in one that was not listed and still has its size
+
+    @property
+    def partial(self) -> ContainerSample | None:
+        """The sample, if it left containers unopened. The counts are then of the others."""
+        return self.sample if self.sample and self.sample.unopened else None
 
     @property
     def new(self) -> int:
@@ -76,8 +89,11 @@ class Changes:
         if self.known:
             text += f" ({self.new:,} new, {self.changed:,} changed, {self.removed:,} removed)"
         lines = [text]
+        if self.partial:
+            lines.append(f"  {self.partial.describe()}")
         if found.columns:
             lines.append("  using " + ", ".join(f"{k}: {v}" for k, v in found.columns.items()))
+        lines += [f"  {line}" for line in found.origins()]
         if found.skipped:
             lines.append(f"  skipped {_list(found.skipped)}")
         if self.example:
@@ -87,9 +103,15 @@ class Changes:
 
 
 def compare(
-    recipe: Recipe, *, remember: bool = False, listing: Callable[[str], None] = lambda _: None
+    recipe: Recipe,
+    *,
+    remember: bool = False,
+    extrapolate: bool = False,
+    progress: Progress | None = None,
 ) -> list[Changes]:
-    """For each source. `listing` hears the name of each as it is begun."""
+    """For each source. With `extrapolate`, a few remote containers stand for those never listed."""
+    select, progress = recipe.config.select, progress or Progress()
+    by_container = bool(select.limit) and select.by_container and not select.stratify
     # A source stays what it was found to be, so that one stray file cannot make it another thing.
     formats = {
         name: noted["format"]
@@ -98,24 +120,53 @@ def compare(
     }
 
     def members(changes: Changes) -> Iterator[tuple[str, Member]]:
-        listing(changes.source)
-        for member in recipe.open(changes.source, remember=remember).scan(changes.findings):
-            yield image_id(changes.source, member.key), member
+        """None yet of a source that is drawn by container."""
+        progress.begin(f"Scanning {changes.source}")
+        scan = recipe.open(changes.source, remember=remember).scan(changes.findings)
+        most = _FEW_CONTAINERS if extrapolate else math.inf
+        sample = ContainerSample.of(changes.source, scan, select.seed, most)
+        if sample is None or not (by_container or extrapolate):
+            if sample and select.limit and (size := sample.unremembered_bytes()):
+                progress.note(_why_all(changes.source, select, size))
+            yield from ((image_id(changes.source, member.key), member) for member in scan)
+            return
+        changes.sample = sample
+        if not by_container:
+            sample.open_all()
+            yield from sample.finish()
 
     found = [Changes(name, Findings(formats.get(name, ""))) for name in recipe.sources]
-    streams = [members(changes) for changes in found]
+    streams: list[Iterable[tuple[str, Member]]] = [members(changes) for changes in found]
     chosen = None
-    if recipe.config.select.limit:
-        lists = [list(stream) for stream in streams]
-        pairs = ((id, member.label) for id, member in itertools.chain(*lists))
-        chosen, streams = choose(pairs, recipe.config.select), [iter(each) for each in lists]
+    if select.limit:
+        streams = [list(stream) for stream in streams]
+        pairs = [(id, member.label) for id, member in itertools.chain(*streams)]
+        samples = [changes.sample for changes in found if changes.sample]
+        if by_container:
+            chosen = choose(pairs, select, samples)
+            streams = [
+                c.sample.finish() if c.sample else s for c, s in zip(found, streams, strict=True)
+            ]
+        else:  # containers that were not listed would have their share of the sample
+            unlisted = sum(sample.total() - sample.count() for sample in samples)
+            share = round(select.limit * len(pairs) / max(1, len(pairs) + unlisted))
+            chosen = choose(pairs, select.model_copy(update={"limit": share}))
     for changes, stream in zip(found, streams, strict=True):
         _compare(recipe, changes, stream, chosen)
     return found
 
 
+def _why_all(source: str, select: schema.Select, size: int) -> str:
+    cause = "--stratify needs every label" if select.stratify else "the sample is of all images"
+    fix = "--by-container --no-stratify" if select.stratify else "--by-container"
+    return (
+        f"{source}: listing all containers, {size / 1e6:,.0f} MB, as {cause}. That reads each tar "
+        f"and TFRecord whole. With {fix}, a few are enough, but the sample is drawn anew."
+    )
+
+
 def _compare(
-    recipe: Recipe, changes: Changes, members: Iterator[tuple[str, Member]], chosen: set[str] | None
+    recipe: Recipe, changes: Changes, members: Iterable[tuple[str, Member]], chosen: set[str] | None
 ) -> None:
     known = _known(recipe, changes)
     changes.known = len(known)
@@ -142,10 +193,14 @@ def _compare(
             changes.changed += bool(old)
         if old:
             changes.retired[old.shard].append(id)
-    changes.removed = len(known)
+    unopened = changes.sample.unopened if changes.sample else {}
     for id, old in known.items():
         changes.retired[old.shard].append(id)
-        gone[old.size] += 1
+        if old.container in unopened:  # it has only left the sample
+            changes.unchecked += old.size == str(unopened[old.container])
+        else:
+            changes.removed += 1
+            gone[old.size] += 1
     changes.vanished = (gone - arrived).total()
 
 
@@ -161,12 +216,13 @@ def _known(recipe: Recipe, changes: Changes) -> dict[str, _Known]:
         waiting = set(
             (recipe.files.footer(recipe.resized_file(shard)) or {}).get("pending_ids", ())
         )
+        container = container_name(table["locator"][0].as_py())
         for id, *values in tuples(table):
             if id not in shard.retired:
                 if id in known:  # the record of the scan that retired it is lost
                     changes.retired[known[id].shard].append(id)
                 digest = None if id in waiting else hash(tuple(values))
-                known[id] = _Known(shard.key, values[1].partition(":")[0], digest)
+                known[id] = _Known(shard.key, container, values[1].partition(":")[0], digest)
     return known
 
 
@@ -178,6 +234,8 @@ def check(recipe: Recipe, changes: Changes, allow_removals: bool) -> None:
             "If its disk is not mounted, mount it. If they were deleted, run again with "
             "--allow-removals."
         )
+    if changes.partial:  # other containers may hold readable images, and other labels
+        return
     if changes.found == changes.faults.total() and changes.source not in recipe.store.scanned():
         raise _no_images(source, changes)
     names = recipe.labels[source.name]
@@ -192,12 +250,30 @@ def check(recipe: Recipe, changes: Changes, allow_removals: bool) -> None:
 def preview(recipe: Recipe, source: schema.SourceSettings) -> None:
     """Refuses a wrong source from its start, where that is enough to tell."""
     names, changes = recipe.labels[source.name], Changes(source.name, Findings())
-    members = recipe.open(source.name).scan(changes.findings)
-    if not any(not m.error and (not names or m.label is None or m.label in names) for m in members):
+
+    def members(changes: Changes) -> Iterator[tuple[str, Member]]:
+        scan = recipe.open(source.name).scan(changes.findings)
+        seed = recipe.config.select.seed  # so that the scan has a use for what is fetched here
+        if sample := ContainerSample.of(source.name, scan, seed, _FEW_CONTAINERS):
+            changes.sample = sample
+            yield from ((pick.id, pick.member) for pick in sample.draw())
+            sample.finish()
+        else:
+            yield from ((image_id(source.name, member.key), member) for member in scan)
+
+    if not any(
+        not m.error and (not names or m.label is None or m.label in names)
+        for _, m in members(changes)
+    ):
         changes = Changes(source.name, Findings())
-        found = recipe.open(source.name).scan(changes.findings)
-        _compare(recipe, changes, ((image_id(source.name, m.key), m) for m in found), None)
+        _compare(recipe, changes, members(changes), None)
         check(recipe, changes, allow_removals=True)
+
+
+def remember_preview(recipe: Recipe, source: schema.SourceSettings) -> None:
+    """Stores what `preview` has fetched, once the project exists."""
+    if isinstance(opened := recipe.open(source.name), Source):
+        opened.remember()
 
 
 def _no_images(source: schema.SourceSettings, changes: Changes) -> UsageError:

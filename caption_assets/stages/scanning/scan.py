@@ -13,6 +13,7 @@ from caption_assets.stages.scanning.arrivals import hold_back
 from caption_assets.stages.scanning.changes import Changes, check, compare
 from caption_assets.store import schemas
 from caption_assets.store.store import Shard, shard_file, shard_key
+from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.system.locks import hold
 
 Incoming = list[tuple[str, Member]]
@@ -27,9 +28,12 @@ def scan(
     """
     if not recipe.sources:
         raise UsageError("The project has no source. Add one with `caption-assets run FOLDER`.")
-    with hold(recipe.project.scan_lock, "another scan", progress.note):
+    with (
+        hold(recipe.project.scan_lock, "another scan", progress.note),
+        announcing_waits(progress.note),
+    ):
         recipe.store.create()
-        found = compare(recipe, remember=True, listing=lambda n: progress.begin(f"Scanning {n}"))
+        found = compare(recipe, remember=True, progress=progress)
         for changes in found:
             check(recipe, changes, allow_removals)
             for line in changes.describe():
@@ -114,6 +118,7 @@ def _commit(recipe: Recipe, found: list[Changes]) -> None:
                     **c.counts(),
                     "path": recipe.sources[c.source].path,
                     "format": c.findings.format,
+                    "layout": c.findings.layout,
                     "skipped": c.findings.skipped,
                 }
                 for c in found

@@ -1,0 +1,84 @@
+"""Copies of a remote source's sidecars and manifests, so that a rescan fetches only the changed."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+
+from caption_assets.sources.base import extension, is_image
+from caption_assets.sources.listings import ListingFiles
+from caption_assets.sources.ranges import THREADS
+from caption_assets.sources.tree import Entry, Tree
+
+_SCHEMA = pa.schema({"name": pa.binary(), "signature": pa.string(), "data": pa.large_binary()})
+_LOOSE = ""  # the container of files that are in none
+_BATCH = 512  # files that are fetched together
+_SIDECAR_BYTES = 1 << 20  # a larger file is fetched only when it is asked for
+_MOST_BYTES = 256 << 20  # a larger file is not copied
+
+
+class Copies:
+    """For one scan."""
+
+    def __init__(self, tree: Tree, files: ListingFiles) -> None:
+        self._tree, self._files = tree, files
+        self._listed: dict[str, Entry] = {}
+        self._unfetched: dict[str, dict[Entry, None]] = defaultdict(dict)  # by extension, in order
+        self._copies: dict[Entry, bytes] = {}
+        if table := files.table(_LOOSE):
+            for name, signature, data in zip(*table.to_pydict().values(), strict=True):
+                self._copies[Entry(name.decode(errors="surrogatepass"), signature)] = data
+        self._saved = set(self._copies)
+
+    def listed(self, entry: Entry) -> None:
+        """Hears of each file that the tree comes across."""
+        if not is_image(entry.name):
+            self._listed[entry.name] = entry
+            if entry not in self._copies and entry.is_file and entry.size <= _SIDECAR_BYTES:
+                self._unfetched[extension(entry.name)][entry] = None
+
+    def get(self, entry: Entry) -> bytes | None:
+        """With no request."""
+        return self._copies.get(entry)
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        """As `Tree.read`. Who wants one .txt wants the next ones too, so they come with it."""
+        if name not in self._listed:
+            self._listed[name] = Entry(name, self._tree.signature(name))
+        if (entry := self._listed[name]) not in self._copies:
+            if entry.size > _MOST_BYTES:
+                return self._tree.download(entry, limit)
+            batch = [entry, *self._take_next(entry)]
+            with ThreadPoolExecutor(THREADS) as pool:
+                fetched = pool.map(self._tree.download, batch, itertools.repeat(limit))
+                self._copies |= {e: d for e, d in zip(batch, fetched, strict=True) if d is not None}
+        data = self._copies.get(entry)
+        return None if data is None or len(data) > limit else data
+
+    def keep(self, entry: Entry) -> None:
+        if entry.size <= _MOST_BYTES and entry.is_versioned:
+            self.read(entry.name, _MOST_BYTES)
+
+    def save(self) -> None:
+        """Those that are still in the source, and whose signature would show a change."""
+        kept = {
+            entry: data
+            for entry, data in self._copies.items()
+            if self._listed.get(entry.name) == entry
+            and entry.is_versioned
+            and len(data) == entry.size
+        }
+        if kept.keys() != self._saved:
+            names = [entry.name.encode(errors="surrogatepass") for entry in kept]
+            columns = [names, [entry.signature for entry in kept], list(kept.values())]
+            self._files.put(_LOOSE, pa.table(columns, schema=_SCHEMA), {})
+            self._saved = set(kept)
+
+    def _take_next(self, entry: Entry) -> Iterator[Entry]:
+        waiting = self._unfetched[extension(entry.name)]
+        waiting.pop(entry, None)
+        for other in list(itertools.islice(waiting, _BATCH)):
+            del waiting[other]
+            yield other

@@ -1,0 +1,111 @@
+"""A source of containers or manifests, which are listed one at a time."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+
+from caption_assets.sources import containers
+from caption_assets.sources.base import LOCKED, MISSING, Context, Findings, Member, skip_reason
+from caption_assets.sources.columns import NoImages
+from caption_assets.sources.listings import Listings
+from caption_assets.sources.manifest import list_manifest, list_text_manifest
+from caption_assets.sources.tables import NamesFiles
+from caption_assets.sources.tree import Entry, Tree
+
+
+class PackedFiles:
+    """A file with no images is an error only if all are."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        entries: list[Entry],
+        listings: Listings,
+        context: Context,
+        explaining: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`explaining` turns what goes wrong within it into an error for the user."""
+        self._explaining = explaining
+        self._tree, self._listings, self._context = tree, listings, context
+        self._empty: list[NoImages] = []
+        self._locators: dict[str, bytes] = {}  # by key
+        self._manifests = context.findings.format == "manifest"
+        self.remote_containers = not (tree.local or self._manifests)
+        self.entries = []
+        for entry in entries:
+            if entry.signature in (MISSING, LOCKED):
+                raise PermissionError(f"{entry.name} cannot be opened")
+            if self._manifests or containers.kind_by_name(entry.name) or not tree.is_folder:
+                self.entries.append(entry)
+            else:
+                context.findings.skipped[skip_reason(entry.name)] += 1
+
+    def __iter__(self) -> Iterator[Member]:
+        for entry in self.entries:
+            yield from self.members(entry)
+        self.finish()
+
+    def is_remembered(self, entry: Entry) -> bool:
+        """Whether its members are known without opening it."""
+        return self._listings.has(entry)
+
+    def members(self, entry: Entry) -> Iterator[Member]:
+        """Once for each entry."""
+        with self._explaining():
+            yield from self._members(entry)
+
+    def finish(self) -> None:
+        """After the last file that is listed."""
+        with self._explaining():
+            if self._tree.copies:
+                self._tree.copies.save()
+            if self._empty and not self._locators:
+                raise self._empty[0]
+        self._context.findings.notes += [f"Not used: {error}" for error in self._empty[:2]]
+
+    def _members(self, entry: Entry) -> Iterator[Member]:
+        skipped = self._context.findings.skipped
+        try:
+            if self._manifests and not containers.kind_by_name(entry.name):
+                found: Iterable[Member] = list_text_manifest(self._tree, entry.name, self._context)
+            else:
+                found = self._list_container(entry)
+            for member in found:
+                if self._locators.get(member.key, member.locator) != member.locator:
+                    member.key = f"{entry.name}/{member.key}"  # one name, under another root
+                if member.key in self._locators:
+                    skipped["rows that repeat an image"] += 1
+                else:
+                    self._locators[member.key] = member.locator
+                    yield member
+        except NoImages as error:
+            self._empty.append(error)
+            skipped["files with no images"] += 1
+
+    def _list_container(self, entry: Entry) -> Iterable[Member]:
+        context = self._context
+        if (listing := self._listings.get(entry)) is None:
+            own = dataclasses.replace(context, findings=Findings())
+            with containers.opened(self._tree, entry) as file:
+                kind = containers.kind_by_bytes(file) or containers.kind_by_name(entry.name)
+                if kind is None:
+                    context.findings.skipped[skip_reason(entry.name)] += 1
+                    return []
+                try:
+                    found = containers.FORMATS[kind].list(file, entry.name, own)
+                    listing = containers.adopt(found, kind, entry), own.findings
+                except NamesFiles as table:
+                    if self._tree.copies:  # it has no listing, as the files that it names change
+                        self._tree.copies.keep(entry)
+                    return list_manifest(self._tree, entry.name, table.rows, context)
+                except NoImages as error:
+                    self._listings.put_empty(entry, error)
+                    raise
+            for origins in own.findings.examples.values():
+                for example in origins.values():
+                    example[0] = f"{entry.name}/{example[0]}"
+            own.findings.kinds += [kind] * bool(listing[0])
+            if self._tree.signature(entry.name) == entry.signature:
+                self._listings.put(entry, *listing)
+        context.findings.add(listing[1])
+        return listing[0]
