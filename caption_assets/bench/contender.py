@@ -1,25 +1,27 @@
-"""Times one contender, in a process of its own so that its peak memory is its own."""
+"""Times one contender or the matmul rate, in a process whose peak memory is its own."""
 
+import itertools
 import os
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from caption_assets.bench.heat import Measurement, Trial
+from caption_assets.bench.heat import Measurement, Ready, Trial
+from caption_assets.bench.turns import running_clock
 from caption_assets.captioners.base import Placement, Request, Result
 from caption_assets.captioners.load import load_captioner
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.hardware import Hardware, choose_hardware
 from caption_assets.engine.kernels import Kernels
 from caption_assets.engine.linear import Linear
 from caption_assets.errors import Unavailable, UsageError
 
 
-def measure(trial: Trial, rank: int, wait_for_start: Callable[[], None]) -> Measurement:
+def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) -> Measurement:
     requests = [
         Request(index, Path(file).read_bytes(), prompt, index)
         for index, (file, prompt) in enumerate(trial.images)
@@ -45,7 +47,11 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[], None]) -> Meas
         batch = trial.settings.batch_size or 1
         few, requests = requests[:batch], requests[: 3 * batch]
     _, warm_up_seconds = timed(few)
-    wait_for_start()
+    seconds = warm_up_seconds
+    if hardware and not accelerated and len(requests) > 4:
+        _, seconds = timed(few)  # it sizes the turns, and a first call may be far slower
+    expected = seconds * len(requests) / len(few)
+    wait_for_start(Ready(expected_seconds=expected, device=hardware and hardware.device.type))
     if hardware:
         captioner.stats.reset()
     results, seconds = timed(requests)
@@ -76,8 +82,10 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[], None]) -> Meas
     if hardware.device.type == "cuda":
         measurement.peak_device_bytes = torch.cuda.max_memory_allocated()
     measurement.flops_per_image = stats.flops / count or None
-    captioner = None  # makes room for the products
-    measurement.matmul_flops = matmul_rate(Hardware(hardware.device, hardware.dtype))
+    if accelerated:
+        captioner = None  # makes room for the products
+        products = timed_products(Hardware(hardware.device, hardware.dtype))
+        measurement.matmul_flops = max(f / s for f, s in itertools.islice(products, 20))
     return measurement
 
 
@@ -87,37 +95,54 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def matmul_rate(plain: Hardware) -> float:
-    """FLOP/s of the fastest of several large square products, unquantised."""
+def probe_matmul(trial: Trial, wait_for_start: Callable[[Ready], None]) -> float:
+    """The CPU's mean FLOP/s over this process's turns."""
+    products = timed_products(choose_hardware("cpu", trial.settings.dtype))
+    next(products)
+    wait_for_start(Ready(expected_seconds=trial.probe_seconds, device="cpu"))
+    all_flops = all_seconds = 0.0
+    while all_seconds < trial.probe_seconds:
+        flops, seconds = next(products)
+        all_flops, all_seconds = all_flops + flops, all_seconds + seconds
+    return all_flops / all_seconds
+
+
+def timed_products(plain: Hardware) -> Iterator[tuple[int, float]]:
+    """The FLOP and the seconds of one large square product after another, unquantised."""
     (kernels := Kernels(plain)).choose()
     side = 2048 if plain.device.type == "cpu" else 8192
     linear = Linear(kernels.hardware, torch.randn(side, side))
     x = plain.place(torch.randn(side, side))
-    times = []
-    for _ in range(20):
+    while True:
         start = time.perf_counter()
         linear(x)
         plain.synchronize()
-        times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
+        yield 2 * side**3, time.perf_counter() - start
 
 
 def main() -> int:
-    trial_file, rank = Path(sys.argv[1]), int(sys.argv[2])
-    result_file = trial_file.with_name(f"result-{rank}")
+    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    trial = Trial.model_validate_json((folder / "trial.json").read_bytes())
+    result_file = folder / f"result-{rank}"
     parent = os.dup(1)
     os.dup2(2, 1)  # what libraries print must not pass for our signal
+    # Replaced for the whole process, as the captioners time their own phases.
+    time.perf_counter = running_clock(folder / "paused")
 
-    def wait_for_start() -> None:
-        os.write(parent, b"warm\n")
-        sys.stdin.read()
+    def wait_for_start(ready: Ready) -> None:
+        os.write(parent, f"{ready.model_dump_json()}\n".encode())
+        if not sys.stdin.readline():
+            sys.exit("The benchmark has ended.")
 
     try:
-        result = measure(Trial.model_validate_json(trial_file.read_bytes()), rank, wait_for_start)
+        if trial.probe_seconds:
+            result = str(probe_matmul(trial, wait_for_start))
+        else:
+            result = measure(trial, rank, wait_for_start).model_dump_json()
     except (UsageError, Unavailable) as refusal:
         result_file.write_text(str(refusal), encoding="utf-8")
         return 2
-    result_file.write_text(result.model_dump_json(), encoding="utf-8")
+    result_file.write_text(result, encoding="utf-8")
     return 0
 
 

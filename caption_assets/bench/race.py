@@ -1,4 +1,4 @@
-"""Runs the contenders one after another on one sample, and compares them."""
+"""Chooses the contenders, has them timed on one sample, and compares them."""
 
 import json
 import tempfile
@@ -10,12 +10,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from caption_assets import prompts
-from caption_assets.bench.heat import Measurement, Trial, run_trial
+from caption_assets.bench.heat import Measurement, Trial, run_trials
 from caption_assets.bench.sample import Sample, draw_sample
 from caption_assets.captioners.chat_client import ChatClient
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
-from caption_assets.launch.devices import Layout, lay_out, reserve
+from caption_assets.launch.devices import Layout, lay_out
 from caption_assets.models.catalog import MOONDREAM, PRESETS, effective, model_type, preset_of
 from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
@@ -89,38 +89,38 @@ def _race(
             pin = recipe.store.pinned(model.pin_key()) or model.resolve(progress.note)
             path = model.fetch(pin.version, progress.detail)
         entries = {letter: (title, s) for letter, title, s in _entries(captioner, path, plan)}
+        swept = {
+            f"{letter} at {setting} {value}": (letter, setting, value)
+            for setting, values in plan.sweeps.items()
+            for letter in SWEEPS[setting][0]
+            for value in values
+        }
 
-        def run(letter: str, ranks: int = 1, **changes: Any) -> Measurement:
+        def trial(letter: str, ranks: int = 1, **changes: Any) -> Trial:
             name, settings = entries[letter]
-            trial = Trial(
+            return Trial(
                 name=name,
                 model=settings.model if settings.endpoint else path,
                 settings=settings.model_copy(update={"check": False, **changes}),
                 images=images[: plan.slow_images] if letter == "A" else images,
                 layout=_layout(recipe, ranks),
             )
-            with reserve(trial.layout, progress.note):
-                result = run_trial(trial, folder)
-            for warning in result.warnings:
-                progress.note(f"{letter}: {warning}")
-            return result
 
-        results, sweep = {}, []
-        for letter, (title, _) in entries.items():
-            progress.begin(f"{captioner.name} {letter}: {title}")
-            results[letter] = run(letter)
-        if differ_in_attention(results["B"], results["C"]):
-            entries["S"] = (
-                "native engine, SDPA",
-                entries["C"][1].model_copy(update={"attention": "sdpa"}),
-            )
-            progress.begin(f"{captioner.name} S: {entries['S'][0]}")
-            results["S"] = run("S")
-        for setting, values in plan.sweeps.items():
-            letters, key = SWEEPS[setting]
-            for letter, value in ((c, v) for c in letters if c in results for v in values):
-                progress.begin(f"{captioner.name} {letter}: {setting} {value}")
-                sweep.append(_point(letter, setting, value, run(letter, **{key: value})))
+        def run(*letters: str) -> dict[str, Measurement]:
+            """These contenders, and their points of the sweep."""
+            trials = {letter: trial(letter) for letter in letters}
+            for label, (letter, setting, value) in swept.items():
+                if letter in letters:
+                    trials[label] = trial(letter, **{SWEEPS[setting][1]: value})
+            return run_trials(trials, progress)
+
+        measured = run(*entries)
+        if differ_in_attention(measured["B"], measured["C"]):
+            with_sdpa = entries["C"][1].model_copy(update={"attention": "sdpa"})
+            entries["S"] = ("native engine, SDPA", with_sdpa)
+            measured |= run("S")
+    results = {letter: measured[letter] for letter in entries}
+    sweep = [_point(*point, measured[label]) for label, point in swept.items() if label in measured]
     return _compare(captioner.model, plan, results, sweep)
 
 

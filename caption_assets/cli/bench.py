@@ -68,8 +68,9 @@ def bench(
     """Time the native engine against transformers, on the same images.
 
     A is what scripts usually do, B batched `generate` on the native engine's input, C the native
-    engine, D that with --quantize, and E the --endpoint. What no flag sets comes from the project,
-    if there is one. Nothing is saved.
+    engine, D that with --quantize, and E the --endpoint. On a CPU they take short turns, so that
+    the host's drift cancels. What no flag sets comes from the project, if there is one. Nothing is
+    saved.
     """
     given = dict(locals())
     from caption_assets.bench.race import UNNAMED, Plan, race

@@ -1,17 +1,37 @@
+import itertools
 import json
 import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
+from caption_assets.bench import heat, turns
 from caption_assets_tests.support.commands import COMMAND
 
 FLAGS = ["--dtype", "float32", "--max-new-tokens", 12, "--prompt", "a {label}"]
 
 
+@pytest.fixture
+def turns_taken(monkeypatch):
+    """The name of the contender of each turn."""
+    names, run_for = [], turns.Processes.run_for
+
+    def noting(contender, seconds):
+        names.append(contender.trial.name)
+        return run_for(contender, seconds)
+
+    monkeypatch.setattr(turns.Processes, "run_for", noting)
+    monkeypatch.setattr(turns, "ROUND_SECONDS", 0.1)
+    return names
+
+
 @pytest.mark.slow
-def test_it_races_all_contenders_and_saves_nothing(cli, photos, small_smolvlm, server):
+def test_it_races_all_contenders_in_turns_and_saves_nothing(
+    cli, photos, small_smolvlm, server, turns_taken, monkeypatch
+):
+    monkeypatch.setattr(heat, "_room_for_another", lambda _: True)
     flags = [*FLAGS, "--model", small_smolvlm, "--endpoint", server.url, "--quantize", "int8"]
     [race] = json.loads(cli("bench", photos, *flags, "--images", 14, "--json").out)
     a, b, c, d, e = race["contenders"].values()
@@ -26,6 +46,25 @@ def test_it_races_all_contenders_and_saves_nothing(cli, photos, small_smolvlm, s
     assert len({str(call["body"]) for call in server.calls}) == 14  # of 12 photos
     assert server.calls[0]["body"]["model"] == "served"
     assert not cli.project.exists()
+
+    one_round = [*(m["name"] for m in (a, b, c, d)), "matmul probe"]
+    assert [name for name in turns_taken if name != "endpoint"][:10] == one_round * 2
+    assert turns_taken.count("endpoint") == 1
+    assert all(min(m["phase_seconds"].values()) >= 0 for m in (a, b, c, d))
+    assert [m["matmul_flops"] for m in (a, b, c, d, e)] == [race["matmul_flops"]] * 4 + [None]
+
+
+@pytest.mark.slow
+def test_contenders_that_do_not_fit_together_are_timed_apart(
+    cli, photos, small_smolvlm, turns_taken, monkeypatch
+):
+    short = psutil.virtual_memory()._replace(available=100 << 20)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: short)
+    ran = cli("bench", photos, *FLAGS, "--model", small_smolvlm, "--images", 2, "--slow-images", 0)
+    assert "no memory for C beside B" in ran.err
+    contenders = (name for name in turns_taken if name != "matmul probe")
+    assert len(list(itertools.groupby(contenders))) == 2
+    assert "C/B = " in ran.out
 
 
 @pytest.mark.slow
