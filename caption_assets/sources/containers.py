@@ -13,6 +13,7 @@ from caption_assets.sources.tables import list_table, read_table
 from caption_assets.sources.tar import list_tar
 from caption_assets.sources.tfrecord import checksum, list_tfrecord
 from caption_assets.sources.tree import Entry, Tree
+from caption_assets.sources.unsupported import advice
 from caption_assets.sources.zip import list_zip, read_zip
 
 
@@ -69,6 +70,8 @@ def adopt(members: Iterable[Member], kind: str, entry: Entry) -> list[Member]:
     adopted: dict[str, Member] = {}
     repeats: dict[str, int] = {}
     for member in members:
+        if not member.key and (what := advice(entry.name)):  # it is cut short, but not damaged
+            member.error = f"it is one of the {what}"
         key = first = f"{entry.name}/{member.key}".rstrip("/")
         while key in adopted:  # an archive can hold one name twice
             repeats[first] = repeats.get(first, 1) + 1

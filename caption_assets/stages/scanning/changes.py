@@ -278,12 +278,12 @@ def remember_preview(recipe: Recipe, source: schema.SourceSettings) -> None:
 
 def _no_images(source: schema.SourceSettings, changes: Changes) -> UsageError:
     if example := changes.example:
-        fix = "Download or copy it again."
+        fix = "" if "split" in str(example.error) else " Download or copy it again."
         if example.signature == MISSING:
-            fix = "If the images lie elsewhere, give their folder with --image-root."
+            fix = " If the images lie elsewhere, give their folder with --image-root."
         return UsageError(
             f"Nothing in {source.path} can be read; "
-            f"{printable(example.key)}: {example.error}. {fix}"
+            f"{printable(example.key)}: {example.error}.{fix}"
         )
     seen = f"only {_list(changes.findings.skipped)}" if changes.findings.skipped else "nothing"
     return UsageError(
