@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ from caption_assets.stages.progress import Failures, Progress
 from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.tables.build import catch_up
 from caption_assets.stages.tables.query import connect
+from caption_assets.system.platforms import require_unix
 
 if TYPE_CHECKING:
     import dagster as dg
@@ -39,6 +41,7 @@ class CaptionProject:
     """
 
     def __init__(self, folder: AnyPath | None = None) -> None:
+        require_unix()
         self.folder = project_folder(None if folder is None else Path(folder))
 
     def __repr__(self) -> str:
@@ -48,7 +51,7 @@ class CaptionProject:
         self,
         *sources: AnyPath,
         models: Sequence[AnyPath] = (),
-        **settings: AnyPath | int | float | bool,
+        **settings: AnyPath | int | float | bool | Mapping[str, Any],
     ) -> list[str]:
         """Creates or edits `captions.toml` as the flags of `run` do, and returns what changed."""
         if unknown := settings.keys() - _SETTINGS:
@@ -127,6 +130,11 @@ def _path(what: str, value: object) -> str:
 def _plain(key: str, value: object) -> object:
     """As TOML can hold it. The config's own checks follow."""
     value = value.item() if isinstance(value, np.generic) else value
+    if key == "extra_body" and isinstance(value, Mapping):
+        try:
+            return json.dumps(dict(value))  # as its flag takes it
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"extra_body must hold only JSON values: {error}.") from None
     if value is None or (isinstance(value, int | float) and key not in ("labels", "image_root")):
         return value
     return _path(key, value)
