@@ -2,6 +2,9 @@
 
 import atexit
 import functools
+import re
+import shutil
+import tempfile
 import uuid
 from importlib import resources
 from pathlib import Path
@@ -21,12 +24,26 @@ _OWNER_TAG = "caption_assets/process"
 
 
 def prepare_home(project: Project) -> Path:
-    """Writes dagster.yaml once. After that it is the user's to edit."""
+    """Returns DAGSTER_HOME. Writes dagster.yaml once; after that it is the user's to edit."""
     settings = project.dagster_home / "dagster.yaml"
     if not settings.exists():
         with replacing(settings) as draft:
             draft.write_bytes(resources.files(__package__).joinpath("dagster.yaml").read_bytes())
-    return project.dagster_home
+    return _plain_name(project.dagster_home)
+
+
+@functools.cache
+def _plain_name(folder: Path) -> Path:
+    """The folder, or a link to it that lasts as long as this process.
+
+    Dagster reads its home's path as a glob and as a URL, so `[2024]`, `%20` and `?` lead it astray.
+    """
+    if re.fullmatch(r"[\w/. -]+", str(folder)):
+        return folder
+    temporary = tempfile.mkdtemp(prefix="caption-assets-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    (link := Path(temporary, folder.name)).symlink_to(folder)
+    return link
 
 
 def open_instance(project: Project) -> dg.DagsterInstance:
