@@ -103,9 +103,7 @@ def _launch(
         return dg.SkipReason("No scan has ended since the last launch.")
     if backfilling(instance, names):
         return dg.SkipReason("A backfill is running.")
-    wanted = unfinished(recipe, instance, names, automatic=True) & set(
-        owed if mark == last else keys
-    )
+    wanted = unfinished(recipe, automatic=True).intersection(keys, owed if mark == last else keys)
     spans = ranges(keys, wanted, avoid=busy, most=project.config.compute.shards_per_run)
     requests = [dg.RunRequest(tags={AUTOMATIC_TAG: "caption", **range_tags(*s)}) for s in spans]
     reason = None if requests else "Nothing is missing, but for what is in flight."

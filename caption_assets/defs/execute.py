@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import dagster as dg
@@ -14,7 +14,7 @@ from caption_assets.defs.assets import POOL
 from caption_assets.defs.definitions import build_definitions
 from caption_assets.defs.instance import clear_dead_runs, open_instance, owner_tag
 from caption_assets.defs.names import OWN
-from caption_assets.defs.planning import range_tags, ranges, unfinished
+from caption_assets.defs.planning import batches, range_tags, ranges
 from caption_assets.errors import DiskFull, RunFailed, UsageError, is_disk_full
 from caption_assets.project import Project
 from caption_assets.stages.progress import Progress
@@ -25,53 +25,82 @@ _WATCH_SECONDS = 2
 
 
 def execute(
-    project: Project, progress: Progress, *, captions: bool = True, allow_removals: bool = False
+    project: Project,
+    progress: Progress,
+    *,
+    captions: bool = True,
+    allow_removals: bool = False,
+    captioner: str | None = None,
 ) -> None:
-    """Scans, then does whatever is missing. `progress` hears of the shards that fail."""
+    """Scans, then does whatever is missing. `progress` hears of the shards that fail.
+
+    With a `captioner`, no other one runs.
+    """
+    with _launcher(project, progress) as launcher:
+        launcher.scan(allow_removals)
+        if not (tried := launcher.work_off(captions, captioner, set())):
+            launcher.run("tables")
+        launcher.work_off(captions, captioner, tried)  # building the tables may have found damage
+
+
+def execute_scan(project: Project, progress: Progress, allow_removals: bool = False) -> None:
+    with _launcher(project, progress) as launcher:
+        launcher.scan(allow_removals)
+
+
+class _Launcher:
+    def __init__(self, project: Project, progress: Progress, instance: dg.DagsterInstance) -> None:
+        self._project = project
+        self._progress = progress
+        self._instance = instance
+        self._definitions = build_definitions(project, progress)
+
+    def run(
+        self,
+        job: str,
+        config: Mapping[str, Any] | None = None,
+        tags: Mapping[str, str] | None = None,
+        assets: Sequence[dg.AssetKey] | None = None,
+    ) -> None:
+        quiet = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+        result = self._definitions.resolve_job_def(job).execute_in_process(
+            run_config={**quiet, **(config or {})},
+            instance=self._instance,
+            tags={**owner_tag(self._project), **(tags or {})},
+            asset_selection=assets,
+            raise_on_error=False,
+        )
+        _raise_unless_shards_failed(result)
+
+    def scan(self, allow_removals: bool) -> None:
+        self.run("scan", {"ops": {"scan_sources": {"config": {"allow_removals": allow_removals}}}})
+
+    def work_off(self, captions: bool, captioner: str | None, tried: set[str]) -> set[str]:
+        """Runs the shards that have work left and were not `tried`, and returns them."""
+        recipe, keys = Recipe(self._project), self._instance.get_dynamic_partitions(OWN.shards)
+        launched: set[str] = set()
+        for batch in batches(recipe, captions, captioner):
+            wanted = batch.shards.intersection(keys) - tried
+            for span in ranges(list(keys), wanted, avoid=batch.avoid):
+                if self._instance.event_log_storage.get_concurrency_info(POOL).active_slot_count:
+                    self._progress.begin("Waiting for another run of this project")
+                self.run("caption", tags=range_tags(*span), assets=batch.assets)
+            launched |= wanted
+        return launched
+
+
+@contextlib.contextmanager
+def _launcher(project: Project, progress: Progress) -> Iterator[_Launcher]:
     try:
-        _execute(project, progress, captions, allow_removals)
+        with open_instance(project) as instance, _heeding_terminate(project, instance):
+            clear_dead_runs(project, instance)
+            yield _Launcher(project, progress, instance)
     except Exception as error:
         # Dagster's SQLite may call a full disk an I/O error.
         full = is_disk_full(error) or shutil.disk_usage(project.folder).free < _FULL_BYTES
         if full and not isinstance(error, DiskFull | UsageError):
             raise DiskFull.at(project.folder) from None
         raise
-
-
-def _execute(project: Project, progress: Progress, captions: bool, allow_removals: bool) -> None:
-    definitions = build_definitions(project, progress)
-    with open_instance(project) as instance, _heeding_terminate(project, instance):
-        clear_dead_runs(project, instance)
-
-        def run(
-            job: str,
-            config: Mapping[str, Any] | None = None,
-            tags: Mapping[str, str] | None = None,
-            assets: list[dg.AssetKey] | None = None,
-        ) -> None:
-            quiet = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
-            result = definitions.resolve_job_def(job).execute_in_process(
-                run_config={**quiet, **(config or {})},
-                instance=instance,
-                tags={**owner_tag(project), **(tags or {})},
-                asset_selection=assets,
-                raise_on_error=False,
-            )
-            _raise_unless_shards_failed(result)
-
-        def work_off(tried: set[str]) -> set[str]:
-            wanted = unfinished(Recipe(project), instance, OWN, captions=captions) - tried
-            assets = None if captions else [OWN.asset("raw"), OWN.asset("resize")]
-            for span in ranges(list(instance.get_dynamic_partitions(OWN.shards)), wanted):
-                if instance.event_log_storage.get_concurrency_info(POOL).active_slot_count:
-                    progress.begin("Waiting for another run of this project")
-                run("caption", tags=range_tags(*span), assets=assets)
-            return wanted
-
-        run("scan", {"ops": {"scan_sources": {"config": {"allow_removals": allow_removals}}}})
-        if not (tried := work_off(set())):
-            run("tables")
-        work_off(tried)  # building the tables may have found a damaged file
 
 
 @contextlib.contextmanager

@@ -1,14 +1,16 @@
 """Which ranges of shards to launch. The store says what is missing; Dagster, what is in flight."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 import dagster as dg
 from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus, PartitionBackfill
 
 from caption_assets.defs.instance import UNFINISHED
-from caption_assets.defs.names import Names
-from caption_assets.stages.inventory import ShardState, shard_states
+from caption_assets.defs.names import OWN, Names
+from caption_assets.stages.inventory import shard_states
 from caption_assets.stages.recipe import Recipe
+from caption_assets.store.store import merged_file
 
 # Reporting a finished shard again takes about 0.2 s; loading a model again takes 10 s or more.
 MAX_GAP = 50
@@ -46,25 +48,45 @@ def ranges(
     return [(keys[first], keys[last]) for first, last in spans]
 
 
-def unfinished(
-    recipe: Recipe,
-    instance: dg.DagsterInstance,
-    names: Names,
-    *,
-    captions: bool = True,
-    automatic: bool = False,
-) -> set[str]:
-    """Shards with work left, and those that Dagster has not heard of."""
-    reported = instance.get_materialized_partitions(names.asset("merge" if captions else "resize"))
-    registered = set(instance.get_dynamic_partitions(names.shards))
+def unfinished(recipe: Recipe, *, automatic: bool = False) -> set[str]:
+    """Shards with work left. An `automatic` run leaves those that have used up their attempts."""
+    most = recipe.config.compute.max_attempts
+    states = shard_states(recipe, recipe.shards())
+    left = {s.shard.key for s in states if not s.done and not (automatic and s.spent(most))}
+    emptied = [shard.key for shard in recipe.store.shards() if not recipe.is_live(shard)]
+    return left | {key for key in emptied if recipe.files.exists(merged_file(key))}
 
-    def wanted(state: ShardState) -> bool:
-        if automatic and state.spent(recipe.config.compute.max_attempts):
-            return False
-        return state.shard.key not in reported or not (state.done if captions else state.resized)
 
-    states = shard_states(recipe, [s for s in recipe.shards() if s.key in registered])
-    return {state.shard.key for state in states if wanted(state)}
+@dataclass(frozen=True)
+class Batch:
+    """Shards that need the same assets."""
+
+    shards: set[str]
+    assets: list[dg.AssetKey] | None = None  # None is all
+    avoid: Collection[str] = ()  # shards on which these assets would fail
+
+
+def batches(recipe: Recipe, captions: bool, captioner: str | None) -> list[Batch]:
+    """What the CLI has left to do: everything, only resizing, or only one captioner's work."""
+    if captions and not captioner:
+        return [Batch(unfinished(recipe))]
+    states = shard_states(recipe, recipe.shards())
+    if not captioner:
+        unresized = {state.shard.key for state in states if not state.resized}
+        return [Batch(unresized, [OWN.asset("raw"), OWN.asset("resize")])]
+    wanted = {state.shard.key for state in states if not state.captions[captioner].done}
+    # Until the other captioners are done with a shard, it can be neither scored nor merged.
+    incomplete = {
+        state.shard.key
+        for state in states
+        if any(not tally.done for name, tally in state.captions.items() if name != captioner)
+    }
+    own = [OWN.asset("caption", captioner)]
+    scoring = [OWN.asset("embed"), OWN.asset("score")] if recipe.scorer else []
+    return [
+        Batch(wanted & incomplete, own),
+        Batch(wanted - incomplete, [*own, *scoring, OWN.asset("merge")], avoid=incomplete),
+    ]
 
 
 def in_flight(instance: dg.DagsterInstance, names: Names, keys: list[str]) -> set[str]:
