@@ -1,7 +1,9 @@
 """One page on a project's captions, whose size does not grow with the dataset."""
 
+import hashlib
 import itertools
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,6 +50,8 @@ def write_report(recipe: Recipe, out: Path) -> None:
         out,
         "report.html",
         title=", ".join(recipe.sources),
+        # Names the drafts that a browser keeps, without giving the project's path away.
+        project=hashlib.sha256(os.fsencode(recipe.project.folder)).hexdigest()[:16],
         totals=rows(read_sql("totals", __package__))[0],
         quality=rows("from quality join captioners using (captioner) order by rank"),
         flags=FLAGS,

@@ -1,12 +1,16 @@
 -- The images that get a card, each with why. The three kinds take turns, so a cut keeps all three.
-with per_image as (
+-- Where they overlap, other images fill the page, captioned ones first.
+with open as (
+    select image_id from images
+    anti join (from edits where caption is not null) using (image_id, content_hash)
+    where status = 'ok' and skipped is null
+), per_image as (
     select image_id, max(len(flags) + (status = 'failed')::integer) as faults, min(score) as low,
         max(score) - min(score) as gap, count(distinct caption) as texts,
         -- With no scores: the share of the words that the first and the last text do not share.
         min(caption) as one, max(caption) as other
-    from captions
+    from captions semi join open using (image_id)
     where status != 'pending'
-        and image_id not in (select image_id from edits join images using (image_id, content_hash))
     group by image_id
 ), measured as (
     select image_id, faults, low, if(texts < 2, null, coalesce(gap, 1 -
@@ -18,14 +22,16 @@ with per_image as (
 ), apart as (
     from measured where gap > 0 order by gap desc, image_id limit $each
 ), sample as (
-    from measured order by image_id limit $each
+    select image_id, faults is null as uncaptioned from open left join measured using (image_id)
+    order by uncaptioned, image_id limit 3 * $each
 ), picks as (
     select image_id, 'worst' as kind, row_number() over (order by faults > 0 desc, low, faults desc, image_id) as place from worst
     union all select image_id, 'apart', row_number() over (order by gap desc, image_id) from apart
-    union all select image_id, 'sample', row_number() over (order by image_id) from sample
+    union all select image_id, if(place <= $each, 'sample', 'other'), place
+    from (select image_id, row_number() over (order by uncaptioned, image_id) as place from sample)
 )
-select image_id, source, images.key, shard, label, content_hash, left(source_text, 1000) as source_text,
+select image_id, source, images.key, shard, label, content_hash, left(source_text, 2001) as source_text,
     source_score, chosen_from, places
 from (select image_id, json_group_object(kind, place) as places, min(place) as first from picks group by all)
 join images using (image_id) left join final_captions using (image_id)
-order by first, image_id
+order by first, image_id limit 3 * $each

@@ -1,5 +1,20 @@
-select count(*) as found, count(*) filter (status = 'rejected') as rejected,
+-- `rejected`, `unread`, `excluded`, `corrected` and `open` add up to `found`. Open images get cards.
+with states as (
+    select case
+        when status = 'rejected' then 'rejected'
+        when status != 'ok' then 'unread'
+        when skipped is not null then 'excluded'
+        when caption is not null then 'corrected'
+        else 'open'
+    end as state
+    from images left join edits using (image_id, content_hash)
+)
+select count(*) as found,
+    count(*) filter (state = 'rejected') as rejected,
+    count(*) filter (state = 'unread') as unread,
+    count(*) filter (state = 'excluded') as excluded,
+    count(*) filter (state = 'corrected') as corrected,
+    count(*) filter (state = 'open') as open,
     (select count(*) from final_captions) as final,
-    (select count(*) from duplicates) as duplicates,
-    (select count(*) from edits) as edits
-from images
+    (select count(*) from duplicates) as duplicates
+from states
