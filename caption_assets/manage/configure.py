@@ -11,8 +11,10 @@ import tomlkit
 
 from caption_assets.config.edit import Overrides, apply_flags, differences, template
 from caption_assets.config.parse import lone_captioner, parse_document, validate
+from caption_assets.config.schema import Compute
 from caption_assets.errors import UsageError, describe
 from caption_assets.launch.devices import visible_gpus
+from caption_assets.launch.preflight import gpu_problem, require_runnable
 from caption_assets.models.locate import ModelName
 from caption_assets.project import CONFIG_NAME, Project, locate, read_config_text
 from caption_assets.sources import hub
@@ -32,8 +34,8 @@ class Draft:
     before: Project | None  # None for a new project
 
 
-def default_model() -> str:
-    gpus = visible_gpus()
+def default_model(*, use_gpus: bool = True) -> str:
+    gpus = visible_gpus() if use_gpus else []
     roomy = gpus and all(g.memory_mib >= _LARGE_MODEL_MIB * (1 if g.has_bf16 else 2) for g in gpus)
     return "smolvlm2-2.2b" if roomy else "smolvlm2-500m"
 
@@ -50,7 +52,9 @@ def draft(folder: Path, flags: Overrides) -> Draft:
     if served and not models:
         models = _served_model(flags, before)
     elif not models and not (before and before.config.captioners):
-        models = [default_model()]
+        device = flags.compute.get("device") or (before and before.config.compute.device)
+        use_gpus = device not in ("cpu", "mps") and not gpu_problem(Compute())
+        models = [default_model(use_gpus=use_gpus)]
     given = [] if flags.source is None else [flags.source, *flags.more_sources]
     if "" in given or any(not model.strip() for model in models):
         raise UsageError("SOURCE and --model must not be empty.")
@@ -120,7 +124,15 @@ def save(new: Draft, note: Callable[[str], None], *, pin_models: bool) -> Projec
         if before is None or source not in before.config.sources:
             preview(recipe, source)
     used = [*project.config.captioners, recipe.scorer] if pin_models else []
-    models = {recipe.model(captioner) for captioner in used if captioner}
+    for captioner in project.config.captioners if pin_models else []:
+        if before is None or captioner not in before.config.captioners:
+            require_runnable(captioner, recipe.model(captioner), project.config.compute)
+    # A missing folder stops only a run that has work for it, unless it has never been pinned.
+    models = {
+        model
+        for captioner in filter(None, used)
+        if not ((model := recipe.model(captioner)).is_missing() and recipe.pinned(captioner))
+    }
     pins = {m.pin_key(): m.resolve(note) for m in models if not recipe.store.pinned(m.pin_key())}
 
     try:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from caption_assets.errors import UsageError
+from caption_assets.models.locate import FOLDER_VERSION_PREFIX
 from caption_assets.stages.recipe import Recipe
 from caption_assets.store import schemas
 from caption_assets.store.fingerprints import fingerprint
@@ -49,6 +50,8 @@ def find_garbage(recipe: Recipe) -> list[Garbage]:
         if shard.source in recipe.sources
     }
     captions.add(fingerprint(recipe.score_spec()))
+    # A model without a pin may be a folder that is gone from a path that we do not know.
+    unpinned = not all(map(recipe.pinned, recipe.config.captioners))
     listings = {
         listing_file(shard.source, footer["container"])
         for shard in recipe.shards()
@@ -87,7 +90,9 @@ def find_garbage(recipe: Recipe) -> list[Garbage]:
                 int(size * share),
             )
         elif area in ("captions", "scores") and folder not in captions:
-            add("captions", folder, partial(_settings, recipe, area, folder), file, size)
+            spec = recipe.store.spec(area, folder) if unpinned else None
+            if not (spec or {}).get("model", "").startswith(FOLDER_VERSION_PREFIX):
+                add("captions", folder, partial(_settings, recipe, area, folder), file, size)
     return sorted(found.values(), key=lambda item: (item.kind, item.name))
 
 

@@ -13,6 +13,7 @@ from caption_assets.sources.labels import read_labels
 from caption_assets.sources.plugin import PluginSource, plugin_name
 from caption_assets.sources.source import Source
 from caption_assets.stages.decisions import Decisions
+from caption_assets.stages.missing_models import identify_model, last_pin
 from caption_assets.stages.sql import read_sql
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.fingerprints import (
@@ -40,6 +41,7 @@ class Recipe:
         self.sources = {source.name: source for source in self.config.sources}
         self._pins: dict[CaptionerSettings, Pin | None] = {}
         self.decisions = Decisions(self.store, self.resize, self.sources)
+        self._model = functools.cache(functools.partial(identify_model, self.store))
         self._spec = functools.cache(self._make_spec)
         self._fingerprint = functools.cache(lambda *key: fingerprint(self._spec(*key)))
         self._opened: dict[tuple[str, bool], Source | PluginSource] = {}
@@ -105,13 +107,15 @@ class Recipe:
         return resized_file(self.resize, shard.key)
 
     def model(self, captioner: CaptionerSettings) -> ModelName:
-        return ModelName.of(captioner, self.project.folder)
+        return self._model(captioner, self.project.folder)
 
     def pin(
         self, captioner: CaptionerSettings, note: Callable[[str], None] = lambda _: None
     ) -> Pin:
         """The model's exact version, which is looked up once in a store's life."""
         model = self.model(captioner)
+        if model.is_missing() and (last := self.pinned(captioner)):
+            return last
         key = model.pin_key()
         if (pin := self.store.pinned(key)) is None:
             pin = model.resolve(note)
@@ -120,12 +124,15 @@ class Recipe:
         return pin
 
     def pinned(self, captioner: CaptionerSettings) -> Pin | None:
-        """Without the network: None for a Hub model that has never run here."""
+        """Without the network or the weights: None if it takes those and has never run here."""
         if captioner not in self._pins:
             model = self.model(captioner)
-            if model.kind != "hub":
+            if model.kind == "hub":
+                self._pins[captioner] = self.store.pinned(model.pin_key())
+            elif model.is_missing():
+                self._pins[captioner] = last_pin(self.store, captioner, model)
+            else:
                 return self.pin(captioner)
-            self._pins[captioner] = self.store.pinned(model.pin_key())
         return self._pins[captioner]
 
     def version(self, captioner: CaptionerSettings) -> str | None:

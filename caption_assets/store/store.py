@@ -159,6 +159,15 @@ class Store:
             raise UsageError(f"{error}. Delete it to pin {pin_key[:200]} anew.") from None
         return pin and Pin(pin["version"], pin["model_type"])
 
+    def pins(self) -> dict[str, Pin]:
+        """All but the damaged ones, by key."""
+        found = {}
+        for name in self.files.names("pins"):
+            with contextlib.suppress(DamagedFile):
+                if pin := self.files.read_json(name):
+                    found[pin["key"]] = Pin(pin["version"], pin["model_type"])
+        return found
+
     def pin(self, pin_key: str, pin: Pin) -> Pin:
         """The one that holds from now on: this one, unless another was pinned first."""
         self.create()
