@@ -23,12 +23,12 @@ def test_threads_and_memory_fit_each_other_and_the_machine(
     seen, summarize = [], build._summarize
 
     def spy(database, recipe):
-        seen.append(database.sql(LIMITS).fetchone())
+        seen.append(database.sql(LIMITS).fetchall()[0])
         summarize(database, recipe)
 
     monkeypatch.setattr(build, "_summarize", spy)
     build.build_tables(Recipe(project := Project.open(cli.project)), Progress())
     with connect(project) as reader:
-        seen.append(reader.sql(LIMITS).fetchone())
+        seen.append(reader.sql(LIMITS).fetchall()[0])
     assert seen[0][0] == threads
     assert all(used * 250e6 < limit <= memory << 30 for used, limit in seen)
