@@ -11,7 +11,7 @@ from PIL import Image
 
 from caption_assets import Result, SourceImage, UnreadableImage, UsageError, plugins
 from caption_assets_tests.support import fakes, inline
-from caption_assets_tests.support.projects import project, table
+from caption_assets_tests.support.projects import Notes, project, table
 
 
 def png(colour):
@@ -122,3 +122,56 @@ def test_a_captioners_slip_fails_only_its_image(cli, photos):
         "bee": "the captioner gave a caption of type NoneType, not str",
         "cat": "A cat.",
     }
+
+
+class Odd:
+    """Its `revision` says how it answers the bees."""
+
+    calls: ClassVar = []
+
+    def __init__(self, model, settings, placement):
+        self.provenance, self.way = {"engine": "odd \ud83d", "layers": object}, settings.revision
+
+    def caption(self, requests):
+        for request in requests:
+            self.calls.append(id := request.id)
+            odd = {
+                "surrogate": [Result(id, "Half \ud83d, whole \ud83d\udc1d")],
+                "nul": [Result(id, "A\0bee")],
+                "error": [Result(id, error="no \udc80")],
+                "counts": [Result(id, "A bee.", "stop", 2**40, -1)],
+                "twice": [Result(id, "A bee."), Result(id, "Again.")],
+                "unknown": [Result(id + 1, "A bee.")],
+                "text": ["A bee."],
+                "silent": [],
+                "thinking": [Result(id, "<think>Hm", "length")],
+            }
+            yield from odd[self.way] if "bee" in request.prompt else [Result(id, "Fine.")]
+
+
+@pytest.mark.parametrize(
+    ("way", "row", "note"),
+    [
+        ("surrogate", "Half \ufffd, whole \U0001f41d", ""),
+        ("nul", "A\0bee", ""),
+        ("error", "no \ufffd", ""),
+        ("counts", "A bee.", ""),
+        ("twice", "A bee.", "answered a request twice"),
+        ("unknown", "the captioner gave no result for it", "an id that no request has"),
+        ("text", "the captioner gave no result for it", "a str in place of a result"),
+        ("silent", "the captioner gave no result for it", ""),
+        ("thinking", "", "Raise max_new_tokens"),
+    ],
+)
+def test_whatever_a_captioner_gives_costs_one_call_and_one_row(
+    cli, photos, monkeypatch, way, row, note
+):
+    project(cli.project, photos, top="")
+    cli.edit(fakes.MODEL, f'python:{__name__}:Odd"\nrevision = "{way}')
+    monkeypatch.setattr(Odd, "calls", [])
+    inline.run(cli.project, monkeypatch, progress=(notes := Notes()))
+    rows = table(cli.project, "select coalesce(caption, error) from captions order by key")
+    assert rows == [("Fine.",)] * 4 + [(row,)] * 4 + [("Fine.",)] * 4
+    assert len(Odd.calls) == 12
+    assert note in notes.text
+    assert "Trying again" not in notes.text

@@ -1,5 +1,6 @@
 """The interface of a captioner. Imports no torch."""
 
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -16,7 +17,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Result:
-    """A caption, or with `error` the reason why this one image has none."""
+    """The model's reply as it is, or with `error` the reason why this one image has none."""
 
     id: int
     caption: str | None = None
@@ -36,6 +37,7 @@ class Placement:
     threads: int = 1  # its share of the cores
     sharing: int = 1  # ranks that use the same device's memory
     warn: Callable[[str], None] = print  # tells the user
+    alive: Callable[[], None] = lambda: None  # tells the watchdog that a long wait is no stall
 
 
 class Captioner(Protocol):
@@ -47,6 +49,16 @@ class Captioner(Protocol):
 
     def caption(self, requests: Iterable[Request]) -> Iterator[Result]:
         """One result for each request, in any order."""
+
+
+def valid_text(text: str) -> str:
+    """With U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def token_count(count: object) -> int | None:
+    """None for what the store's int32 columns cannot hold."""
+    return int(count) if isinstance(count, numbers.Integral) and 0 <= int(count) < 2**31 else None
 
 
 def prompt_too_long(tokens: int, most: int) -> str:

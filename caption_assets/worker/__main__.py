@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from caption_assets import __version__
-from caption_assets.captioners.base import Placement
+from caption_assets.captioners.base import Placement, valid_text
 from caption_assets.captioners.load import load_captioner, load_scorer
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.files import Files
@@ -38,11 +38,15 @@ def run(folder: Path, rank: int, events: EventWriter) -> None:
         events.send(Event("stopped"))
 
     def warn(message: str) -> None:
+        message = valid_text(str(message))
         print(f"rank {rank}: {message}", flush=True)
         events.send(Event("note", message=message))
 
+    def alive() -> None:
+        events.send(Event("alive"))
+
     die_with_parents(stop)
-    placement = Placement(job.device, rank, job.threads, job.sharing, warn)
+    placement = Placement(job.device, rank, job.threads, job.sharing, warn, alive)
     captioner = load(job.model, job.settings, placement)
     committer.provenance = {
         **captioner.provenance,

@@ -2,11 +2,12 @@
 
 import numbers
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from caption_assets import prompts
-from caption_assets.captioners.base import Captioner, Request, Result
+from caption_assets.captioners.base import Captioner, Request, Result, token_count, valid_text
+from caption_assets.replies import clean_reply
 from caption_assets.store.captions import Row
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.worker.breaker import Breaker
@@ -24,7 +25,7 @@ def _checked(result: Result) -> Result:
     """A plug-in's slip fails that image, and not the chunk that it would spoil."""
     counts = (result.prompt_tokens, result.output_tokens)
     if result.error is not None:
-        return Result(result.id, error=str(result.error) or repr(result.error))
+        return Result(result.id, error=valid_text(str(result.error) or repr(result.error)))
     if not isinstance(result.caption, str):
         fault = f"a caption of type {type(result.caption).__name__}, not str"
     elif result.finish_reason not in (None, "stop", "length"):
@@ -32,7 +33,8 @@ def _checked(result: Result) -> Result:
     elif not all(count is None or isinstance(count, numbers.Integral) for count in counts):
         fault = "a count of tokens that is no integer"
     else:
-        return result
+        reply, finish = valid_text(result.caption), result.finish_reason
+        return Result(result.id, reply, finish, token_count(counts[0]), token_count(counts[1]))
     return Result(result.id, error=f"the captioner gave {fault}")
 
 
@@ -45,12 +47,25 @@ class CaptionFeed(Feed[Captioner, Request]):
             return time.monotonic(), stats.seconds["data"] if stats else 0
 
         last = clocks()
-        for result in map(_checked, model.caption(requests)):
+        for result in self._results(model, requests):
             now = clocks()
             seconds, waited = (now[0] - last[0]) * share, (now[1] - last[1]) * share
             if self._finish(result, seconds, waited if stats else None):
                 breaker.add(result.error)
             last = now
+
+    def _results(self, model: Captioner, requests: Iterable[Request]) -> Iterator[Result]:
+        """One that can be stored, for each request that the model takes."""
+        for result in map(_checked, self._answers(model.caption, requests)):
+            cut = result.caption if result.finish_reason == "length" else None
+            if cut and not clean_reply(cut):
+                self._note(
+                    "A reply used all its tokens before its caption, as a reasoning model does. "
+                    "Raise max_new_tokens, or turn reasoning off with extra_body or system_prompt."
+                )
+            yield result
+        while self._unanswered:
+            yield Result(self._unanswered.pop(), error="the captioner gave no result for it")
 
     def _request(self, shard: ShardWork, member: Row, image: Row) -> Request | None:
         settings = self._job.settings

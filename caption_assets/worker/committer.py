@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
+from caption_assets.captioners.base import valid_text
 from caption_assets.errors import DiskFull, describe
 from caption_assets.store.captions import Row, ShardCaptions
 from caption_assets.store.files import DamagedFile, Files
@@ -21,7 +22,7 @@ class Committer:
         self, files: Files, events: EventWriter, kind: type[ShardCaptions] = ShardCaptions
     ) -> None:
         self._kind = kind
-        self.provenance: Mapping[str, str] = {}
+        self._provenance: Mapping[str, str] = {}
         self.broken: set[str] = set()  # shards that cannot be read or written in this launch
         self.pulse: Callable[[], object] = lambda: None  # differs whenever the model has computed
         self.count = 0
@@ -31,6 +32,15 @@ class Committer:
         self._added, self._due = 0, threading.Event()
         self._adding = threading.Lock()
         self._writing = threading.Lock()
+
+    @property
+    def provenance(self) -> Mapping[str, str]:
+        return self._provenance
+
+    @provenance.setter
+    def provenance(self, given: Mapping[str, str]) -> None:
+        """Kept as text, whatever a plug-in gives."""
+        self._provenance = {valid_text(str(k)): valid_text(str(v)) for k, v in given.items()}
 
     def start(self, rank: int) -> None:
         threading.Thread(target=self._keep_flushing, args=[rank], daemon=True).start()

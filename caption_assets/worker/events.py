@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from caption_assets.captioners.base import valid_text
 from caption_assets.errors import DiskFull, Unavailable, UsageError, describe
 
 Kind = Literal[
     "started",
     "loaded",
-    "alive",  # it has computed something, though no result is ready
+    "alive",  # it has computed something or waits for a server, though no result is ready
     "claimed",  # `count` rows from `row` on
     "trying",  # one row, with nothing else in flight
     "committed",  # `count` rows, in `file`
@@ -48,7 +49,7 @@ class Event:
 
 def error_event(error: Exception) -> Event:
     kinds = (kind for kind, fatal in FATAL.items() if isinstance(error, fatal))
-    return Event(next(kinds, "crashed"), message=describe(error))
+    return Event(next(kinds, "crashed"), message=valid_text(describe(error)))
 
 
 class EventWriter:

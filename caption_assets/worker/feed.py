@@ -2,12 +2,14 @@
 
 import abc
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from caption_assets.captioners import base
 from caption_assets.store.captions import Row
 from caption_assets.store.files import Files
+from caption_assets.worker.breaker import Breaker
 from caption_assets.worker.claims import claims
 from caption_assets.worker.committer import Committer
 from caption_assets.worker.events import Event, EventWriter
@@ -15,7 +17,8 @@ from caption_assets.worker.job import Job, ShardWork
 from caption_assets.worker.reader import Reader
 
 Model = TypeVar("Model")
-Request = TypeVar("Request")
+Request = TypeVar("Request", base.Request, base.ToScore)
+Answer = TypeVar("Answer")
 
 
 class Feed(abc.ABC, Generic[Model, Request]):
@@ -27,6 +30,9 @@ class Feed(abc.ABC, Generic[Model, Request]):
         self._reader = Reader(files, job.resize)
         self._ids = itertools.count()
         self._in_flight: dict[int, tuple[ShardWork, Row]] = {}
+        self._unanswered: set[int] = set()  # of the requests that the model has taken
+        self._last_taken = -1
+        self._noted: set[str] = set()
 
     @abc.abstractmethod
     def _request(self, shard: ShardWork, member: Row, image: Row) -> Request | None:
@@ -43,6 +49,39 @@ class Feed(abc.ABC, Generic[Model, Request]):
             self._work(model, self._requests(shard, rows))
             self._committer.flush()
         self._work(model, self._claimed(folder))
+
+    def _answers(
+        self, ask: Callable[[Iterable[Request]], Iterable[Answer]], requests: Iterable[Request]
+    ) -> Iterator[Answer]:
+        """The first answer to each request. Any other that a plug-in gives is reported."""
+
+        def taken() -> Iterator[Request]:
+            for request in requests:
+                self._unanswered.add(request.id)
+                self._last_taken = request.id
+                yield request
+
+        strays = Breaker("results belong to no request", "Correct the plug-in and run again.")
+        for answer in ask(taken()):
+            id: Any = getattr(answer, "id", None)
+            if isinstance(id, Hashable) and id in self._unanswered:
+                self._unanswered.remove(id)
+                strays.add(None)
+                yield answer
+            elif isinstance(id, int) and 0 <= id <= self._last_taken:
+                self._note("The plug-in answered a request twice. Its first answer is kept.")
+            else:
+                stray = "an id that no request has"
+                if id is None:
+                    stray = f"a {type(answer).__name__} in place of a result"
+                self._note(f"The plug-in gave {stray}. Yield results with their requests' ids.")
+                strays.add(stray)
+
+    def _note(self, message: str) -> None:
+        """Tells the user, once."""
+        if message not in self._noted:
+            self._noted.add(message)
+            self._events.send(Event("note", message=message))
 
     def _claimed(self, folder: Path) -> Iterator[Request]:
         for shard, rows in claims(self._job, folder):

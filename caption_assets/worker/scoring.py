@@ -32,7 +32,7 @@ class ScoreFeed(Feed[Scorer, ToScore]):
         return request
 
     def _work(self, model: Scorer, requests: Iterable[ToScore]) -> None:
-        for result in model.score(requests):
+        for result in self._answers(model.score, requests):
             shard, row = self._in_flight.pop(result.id)
             row |= {"embedding": result.embedding, "scores": row["scores"] + result.scores}
             self._committer.add(shard.fingerprint, shard.key, row)
