@@ -2,6 +2,7 @@
 
 import datetime
 import email.utils
+import functools
 import json
 import os
 import re
@@ -10,36 +11,50 @@ from typing import Any
 
 import httpx
 
+from caption_assets.captioners.base import valid_text
 from caption_assets.config import schema
 from caption_assets.errors import UsageError, describe
 
 _WRONG_KEY = re.compile(r"api[ _-]?key|unauthori[sz]ed|authentication", re.I)
 _WRONG_MODEL = re.compile(
     r"model_not_found|\bmodel\b.{0,120}\b(not found|not exist|not a valid|not available)"
-    r"|(unknown|invalid|no such|not a valid) model|pinned to"
-    r"|(not|n't) support (image|vision|multi-?modal)|not a multimodal|image input is not supported"
+    r"|(unknown|invalid|no such|not a valid) model|pinned to",
+    re.I,
+)
+_NO_VISION = re.compile(
+    r"(not|n't) support (image|vision|multi-?modal)|not a multimodal|image input is not supported"
     r"|only supported by certain models|missing data required for image input"
     r"|only supports text input",
     re.I,
 )
-_MODERATED = re.compile(r"moderat|flagged|content.?(policy|filter)|safety", re.I)
+# In an error's text or a finish_reason, where each host has its own word.
+FILTERED = re.compile(
+    r"moderat|flagged|content.?(policy|filter)|safety|prohibited|blocklist|recitation|spii"
+    r"|sensitive|guardrail|block_?reason",
+    re.I,
+)
 _LONGEST_WAIT = 3600.0
 
 
-class Refused(Exception):
-    """The server will not caption this one image."""
+class Fault(Exception):
+    """A request that brought no caption. `status` is None if it is no HTTP error."""
+
+    def __init__(self, reason: str, status: int | None = None, body: str = "") -> None:
+        super().__init__(reason)
+        self.status = status
+        self.body = body
 
 
-class Transient(Exception):
+class Refused(Fault):
+    """The same request would be refused again."""
+
+
+class Transient(Fault):
     """Trying again may help."""
 
-    def __init__(
-        self, reason: str, wait: float | None = None, *, reached: bool = True, limited: bool = False
-    ) -> None:
-        super().__init__(reason)
-        self.wait = wait  # seconds, as the server asked
-        self.reached = reached
-        self.limited = limited  # by a rate limit
+    wait: float | None = None  # seconds, as the server asked
+    reached = True
+    overloaded = False  # fewer requests at once may help
 
 
 class ChatClient:
@@ -53,76 +68,101 @@ class ChatClient:
                 f"${settings.api_key_env} holds spaces or other characters that no key has. "
                 "Set it again."
             )
-        self._http = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, 10)),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            trust_env=httpx.URL(self.url).host not in ("localhost", "127.0.0.1", "::1"),  # proxies
-        )
+        proxied = httpx.URL(self.url).host not in ("localhost", "127.0.0.1", "::1")
+        self._options: dict[str, Any] = {
+            "headers": {"Authorization": f"Bearer {self._key}"} if self._key else {},
+            "trust_env": proxied,
+            "verify": httpx.create_ssl_context(trust_env=proxied),
+        }
+        # A client for each request in flight, as one pool's upkeep grows with its size squared.
+        self._idle: list[httpx.AsyncClient] = []
+        self.models = functools.cache(self._list_models)
 
-    def models(self) -> list[str]:
+    def _list_models(self) -> list[str]:
         """What the server lists; empty if it does not say."""
         try:
-            return [self.clean(entry["id"]) for entry in self._call("GET", "models")["data"]]
-        except (Refused, Transient, UsageError, KeyError, TypeError, AttributeError):
+            reply = httpx.get(f"{self.url}/models", timeout=10, **self._options).json()
+            return [self.redact(entry["id"]) for entry in reply["data"]]
+        except (httpx.HTTPError, ValueError, KeyError, TypeError, AttributeError):
             return []
 
-    def complete(self, body: Mapping[str, Any]) -> Any:
-        """Raises `Refused`, `Transient`, or `UsageError` if no image can succeed."""
-        return self._call("POST", "chat/completions", body)
+    async def complete(self, body: Mapping[str, Any]) -> Any:
+        """Raises a `Fault`. Once it is connected, it waits until it is cancelled."""
+        timeout = httpx.Timeout(None, connect=min(self._settings.timeout / 2, 10))
+        http = self._idle.pop() if self._idle else httpx.AsyncClient(**self._options)
+        try:
+            response = await http.post(f"{self.url}/chat/completions", json=body, timeout=timeout)
+        except httpx.HTTPError as error:
+            fault = Transient(self.redact(describe(error)))
+            fault.reached = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            fault.overloaded = True
+            raise fault from None
+        finally:
+            self._idle.append(http)
+        if not response.is_success:
+            raise self._fault(response.status_code, response)
+        try:
+            reply = response.json()
+        except ValueError:
+            raise Transient(f"the reply is not JSON: {self.excerpt(response.text)}") from None
+        match reply:  # a gateway that has sent its 200 already passes the model's status on so
+            case {"error": {"code": int(status)}} if 400 <= status < 600:
+                raise self._fault(status, response)
+        return reply
 
-    def clean(self, text: str) -> str:
+    async def close(self) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    def redact(self, text: str) -> str:
         """Text from the server as valid UTF-8, without the key, which some servers repeat."""
         if len(self._key) >= 8:  # a shorter one, such as EMPTY, is a placeholder and a word
             text = text.replace(self._key, "[key]").replace(json.dumps(self._key)[1:-1], "[key]")
-        return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
+        return valid_text(text)
 
-    def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        try:
-            response = self._http.request(method, f"{self.url}/{path}", json=body)
-        except httpx.HTTPError as error:
-            unreached = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-            raise Transient(self.clean(describe(error)), reached=not unreached) from None
-        if not response.is_success:
-            raise self._meaning(response)
-        try:
-            return response.json()
-        except ValueError:
-            raise Transient(f"the reply is not JSON: {self._excerpt(response)}") from None
+    def excerpt(self, text: str) -> str:
+        return " ".join(self.redact(text).split())[:300]
 
-    def _meaning(self, response: httpx.Response) -> Exception:
-        status, text, variable = response.status_code, response.text, self._settings.api_key_env
-        reason = f"HTTP {status}: {self._excerpt(response)}"
-        if status == 402 or "insufficient_quota" in text:
-            return UsageError(f"The account at {self.url} has no credit ({reason}). Add some.")
-        if status in (408, 409, 425, 429) or (status >= 500 and not _WRONG_MODEL.search(text)):
-            return Transient(reason, retry_after(response.headers), limited=status == 429)
-        if status == 401 or _WRONG_KEY.search(text):
+    def _fault(self, status: int, response: httpx.Response) -> Fault:
+        """The status alone decides whether to try again."""
+        reason = f"HTTP {status}: {self.excerpt(response.text)}"
+        if status < 500 and status not in (408, 409, 423, 425, 429):
+            return Refused(reason, status, response.text)
+        fault = Transient(reason, status, response.text)
+        fault.wait, fault.overloaded = retry_after(response.headers), status != 500
+        return fault
+
+    def wrong_call(self, fault: Fault, *, has_captioned: bool) -> UsageError | None:
+        """The error to stop with, if no image can succeed.
+
+        Servers give 400 for a wrong key or model too, and llama.cpp and Ollama 500 for a model
+        that takes no images. So until an image has been captioned, the words count for those.
+        """
+        status, variable = fault.status or 0, self._settings.api_key_env
+        if status == 402 or (status < 500 and "insufficient_quota" in fault.body):
+            return UsageError(f"The account at {self.url} has no credit ({fault}). Add some.")
+        words = fault.body if isinstance(fault, Refused) and not has_captioned else ""
+        if status == 401 or _WRONG_KEY.search(words):
             # Without the server's words, which may quote part of the key.
             problem = f"refused the key in ${variable}" if self._key else "needs a key"
             return UsageError(
                 f"{self.url} {problem} (HTTP {status}). Set ${variable} to a valid one."
             )
-        if status == 403 and not _MODERATED.search(text):
+        if status == 403 and not FILTERED.search(fault.body):
+            return UsageError(f"{self.url} denies access ({fault}). Check ${variable} and --model.")
+        blind = _NO_VISION.search(fault.body if status == 500 and not has_captioned else words)
+        if status in (404, 405) or 300 <= status < 400 or blind or _WRONG_MODEL.search(words):
+            choices = f" It lists {', '.join(self.models()[:10])}." if self.models() else ""
             return UsageError(
-                f"{self.url} denies access ({reason}). Check ${variable} and --model."
-            )
-        if status in (404, 405) or response.is_redirect or _WRONG_MODEL.search(text):
-            served = self.models() if response.request.method == "POST" else []
-            choices = f" It lists {', '.join(served[:10])}." if served else ""
-            return UsageError(
-                f"{self.url} does not caption with {self._settings.model!r} ({reason}).{choices} "
+                f"{self.url} does not caption with {self._settings.model!r} ({fault}).{choices} "
                 "Check --model, and that --endpoint is the base URL, which usually ends in /v1."
             )
-        if "unsupported_value" in text:
+        if re.search("unsupported_(value|parameter)", words):
             return UsageError(
-                f"{self.url} does not take a setting ({reason}). Change it; some models "
-                "take only --temperature 1."
+                f"{self.url} does not take a setting ({fault}). Change it, or set it to null in "
+                "--extra-body; some models take only --temperature 1."
             )
-        return Refused(reason)
-
-    def _excerpt(self, response: httpx.Response) -> str:
-        return " ".join(self.clean(response.text).split())[:300]
+        return None
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

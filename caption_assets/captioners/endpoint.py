@@ -1,22 +1,22 @@
-"""Captions through an OpenAI-compatible server, a bounded number of requests at a time."""
+"""Captions through an OpenAI-compatible server: what is tried again, and when it all stops."""
 
-import base64
+import asyncio
+import functools
 import itertools
-import queue
 import random
-import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
 
 from caption_assets.captioners.base import Placement, Request, Result
-from caption_assets.captioners.chat_client import ChatClient, Refused, Transient
-from caption_assets.captioners.sentences import first_sentence
+from caption_assets.captioners.chat_client import ChatClient, Fault, Refused, Transient
+from caption_assets.captioners.completions import read_reply, refused_default, request_body
+from caption_assets.captioners.throttle import Throttle
 from caption_assets.config import schema
 from caption_assets.errors import Unavailable, UsageError
 
 BACKOFF_SECONDS = 0.5  # doubled for each retry, up to a minute
 RATE_LIMIT_SECONDS = 600.0  # how long one image waits out 429s, which use up no retries
+_HEARTBEAT_SECONDS = 0.5
 _HOPELESS_IMAGES = 48  # refused before any succeeds
 _OUTAGE_IMAGES = 8  # at least so many in a row must use up their retries
 
@@ -27,14 +27,15 @@ class EndpointCaptioner:
     ) -> None:
         self._model = model
         self._settings = settings
-        self._warn = placement.warn
+        self._alive = placement.alive
+        self._warn = functools.cache(placement.warn)  # says each thing once
         self._client = ChatClient(settings)
-        self._limit_name = "max_tokens"
-        self._takes_top_p = True
-        self._reached = False  # whether the server has ever answered
+        self._dropped: set[str] = set()  # fields that the server refuses
+        self._accepted: set[str] = set()  # those of the requests that it has answered
+        self._reached = False  # whether it has ever answered
+        self._misses = 0  # tries to reach it
         self._exhausted = 0  # images in a row
-        self._refused: int | None = 0  # None once one has succeeded
-        self._resume_at = 0.0  # Retry-After speaks for all requests
+        self._refused = 0
         self.provenance = {
             "engine": "endpoint",
             "endpoint": self._client.url,
@@ -42,151 +43,116 @@ class EndpointCaptioner:
         }
 
     def caption(self, requests: Iterable[Request]) -> Iterator[Result]:
-        source, taking, stop = iter(requests), threading.Lock(), threading.Event()
-        results: queue.SimpleQueue[Result | BaseException | None] = queue.SimpleQueue()
-
-        def work() -> None:
-            try:
-                while not stop.is_set():
-                    with taking:
-                        request = next(source, None)
-                    if request is None:
-                        break
-                    if result := self._caption(request, stop):
-                        results.put(result)
-            except BaseException as error:
-                stop.set()
-                results.put(error)
-            results.put(None)
-
-        working = self._settings.concurrency
-        for _ in range(working):
-            threading.Thread(target=work, name="request", daemon=True).start()
+        source, most = iter(requests), self._settings.concurrency
+        throttle = Throttle(most, self._settings.timeout)
+        tasks: set[asyncio.Task[Result]] = set()
         failure = None
-        try:
-            while working:  # after a failure too: the requests in flight are paid for
-                item = results.get()
-                if isinstance(item, Result):
-                    yield item
-                elif item is None:
-                    working -= 1
-                else:
-                    failure = failure or item
-        finally:
-            stop.set()
+        with asyncio.Runner() as runner:
+            loop = runner.get_loop()
+            try:
+                while True:
+                    for request in itertools.islice(source, 0 if failure else most - len(tasks)):
+                        tasks.add(loop.create_task(self._caption(request, throttle)))
+                    if not tasks:
+                        break
+                    wait = asyncio.wait(
+                        tasks, timeout=_HEARTBEAT_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                    )
+                    done, tasks = loop.run_until_complete(wait)
+                    if not done:  # every wait has its own end, so this is no stall
+                        self._alive()
+                    yield from (task.result() for task in done if not task.exception())
+                    failure = failure or next(filter(None, (t.exception() for t in done)), None)
+                    throttle.closed = failure is not None
+                    # Those in flight at a failure are paid for, and so are awaited.
+                    if failure and not throttle.in_flight and not any(t.done() for t in tasks):
+                        break
+            finally:
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(self._close(tasks))
         if failure:
             raise failure
 
-    def _caption(self, request: Request, stop: threading.Event) -> Result | None:
-        """None if the run stops first."""
-        retries, patience = self._settings.max_retries, time.monotonic() + RATE_LIMIT_SECONDS
+    async def _close(self, tasks: set[asyncio.Task[Result]]) -> None:
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._client.close()
+
+    async def _caption(self, request: Request, throttle: Throttle) -> Result:
+        retries, patience = self._settings.max_retries, None
         for attempt in itertools.count():
-            while (wait := self._resume_at - time.monotonic()) > 0 and not stop.wait(wait):
-                pass
-            if stop.is_set():
-                return None
             try:
-                result = self._ask(request)
-                self._refused = None
-            except Refused as refusal:
-                result = Result(request.id, error=str(refusal))
-                self._count_refusal(request, refusal)
-            except Transient as fault:
-                retries -= not (fault.limited and time.monotonic() < patience)
-                self._back_off(fault, attempt, stop if retries >= 0 else None)
-                if retries >= 0:
-                    continue
-                return self._give_up(request, f"{fault}, after {attempt + 1} tries")
-            self._reached, self._exhausted = True, 0
-            break
+                result = await self._ask(request, throttle)
+                break
+            except Fault as fault:
+                if error := self._client.wrong_call(fault, has_captioned=bool(self._accepted)):
+                    raise error from None
+                if not isinstance(fault, Transient):
+                    result = self._refuse(request, fault)
+                    break
+                self._note(fault, attempt, throttle)
+                patience = patience or time.monotonic() + RATE_LIMIT_SECONDS
+                asked_to_wait = fault.status == 429 or (fault.status == 503 and fault.wait)
+                retries -= not (asked_to_wait and time.monotonic() < patience)
+                if retries < 0:
+                    return self._give_up(request, f"{fault}, after {attempt + 1} tries")
+            backoff = min(60, BACKOFF_SECONDS * 2 ** min(attempt, 16))
+            await asyncio.sleep(backoff * random.uniform(0.5, 1))
+        self._reached, self._exhausted = True, 0
         return result
 
-    def _count_refusal(self, request: Request, refusal: Refused) -> None:
-        if self._refused is not None and not request.failed_before:
-            self._refused += 1
-            if self._refused >= _HOPELESS_IMAGES:
-                raise UsageError(
-                    f"{self._client.url} refuses every image ({refusal}). Change the setting that "
-                    "it names, and run again."
-                )
+    async def _ask(self, request: Request, throttle: Throttle) -> Result:
+        """Leaves out a default that is refused: for good, once the request succeeds without it."""
+        settings, suspects = self._settings, set[str]()
+        fields = set[str]()
+
+        async def post() -> object:
+            body = request_body(self._model, settings, request, self._dropped | suspects)
+            fields.clear()
+            fields.update(body)
+            return await self._client.complete(body)
+
+        while True:
+            try:
+                reply = await throttle.send(post)
+                break
+            except Refused as refusal:
+                if not (field := refused_default(settings, fields - self._accepted, refusal)):
+                    raise
+                suspects.add(field)
+        self._dropped |= suspects
+        for field in sorted(suspects - {"max_tokens"}):
+            self._warn(f"{self._client.url} refuses the default {field}, so the server's applies.")
+        result = read_reply(self._client, request.id, reply, one_sentence=settings.first_sentence)
+        self._accepted |= fields
+        return result
+
+    def _refuse(self, request: Request, refusal: Fault) -> Result:
+        self._refused += not request.failed_before
+        if not self._accepted and self._refused >= _HOPELESS_IMAGES:
+            raise UsageError(
+                f"{self._client.url} refuses every image ({refusal}). Change the setting that "
+                "it names, or set it to null in --extra-body, and run again."
+            )
+        return Result(request.id, error=str(refusal))
 
     def _give_up(self, request: Request, reason: str) -> Result:
         self._exhausted += not request.failed_before
         if self._exhausted > max(_OUTAGE_IMAGES, self._settings.concurrency):
-            raise Unavailable(f"{self._client.url} keeps failing ({reason}). Run again later.")
+            fix = "Run again later."
+            if not self._accepted:
+                fix = "Check in its log that the model is loaded and takes images, and run again."
+            raise Unavailable(f"{self._client.url} keeps failing ({reason}). {fix}")
         return Result(request.id, error=reason)
 
-    def _back_off(self, fault: Transient, attempt: int, stop: threading.Event | None) -> None:
-        """Waits on `stop`, which is None after the last try."""
+    def _note(self, fault: Transient, attempt: int, throttle: Throttle) -> None:
         self._reached |= fault.reached
-        if not self._reached and attempt >= min(2, self._settings.max_retries):
+        self._misses += not throttle.in_flight  # else the server may be busy with another
+        if not self._reached and (self._misses > 2 or attempt >= self._settings.max_retries):
             raise Unavailable(
                 f"Cannot reach {self._client.url} ({fault}). "
                 "Start the server, or correct --endpoint."
             )
-        if fault.wait is not None:
-            self._resume_at = max(self._resume_at, time.monotonic() + fault.wait)
-            if fault.wait >= 30:
-                self._warn(f"{self._client.url} asks for a pause of {fault.wait / 60:.0f} min.")
-        if stop:
-            stop.wait(min(60, BACKOFF_SECONDS * 2 ** min(attempt, 16)) * random.uniform(0.5, 1))
-
-    def _ask(self, request: Request) -> Result:
-        settings, limit_name = self._settings, self._limit_name
-        image = {"url": f"data:image/jpeg;base64,{base64.b64encode(request.image).decode()}"}
-        content = [
-            {"type": "image_url", "image_url": image},
-            {"type": "text", "text": request.prompt},
-        ]
-        body = {
-            "model": self._model,
-            "messages": [{"role": "user", "content": content}],
-            "stream": False,
-            "temperature": settings.temperature,
-            limit_name: settings.max_new_tokens,
-        }
-        if settings.temperature > 0:
-            body["seed"] = request.seed % 2**31
-            if self._takes_top_p:  # also at 1, or a server may use the checkpoint's
-                body["top_p"] = settings.top_p
-        try:
-            reply = self._client.complete(body)
-        except Refused as refusal:
-            # Some hosted models take only the newer name, and some servers only the older.
-            if limit_name == "max_tokens" and "max_completion_tokens" in str(refusal):
-                self._limit_name = "max_completion_tokens"
-            elif body.get("top_p") == 1 and "top_p" in str(refusal):
-                self._takes_top_p = False
-            else:
-                raise
-            return self._ask(request)
-        try:
-            return self._read(request.id, reply)
-        except (LookupError, TypeError, AttributeError):
-            excerpt = self._client.clean(str(reply))[:300]
-            raise Transient(f"the reply is no chat completion: {excerpt}") from None
-
-    def _read(self, id: int, reply: Any) -> Result:
-        choice, usage = reply["choices"][0], reply.get("usage") or {}
-        message, finish = choice["message"], choice.get("finish_reason")
-        if message.get("refusal") or finish == "content_filter":
-            why = self._client.clean(message.get("refusal") or "its content filter")
-            raise Refused(f"the server refused the image: {why[:300]}")
-        text = message.get("content") or ""
-        if isinstance(text, list):
-            text = "".join(part.get("text", "") for part in text)
-        text = self._client.clean(text)
-        if finish in ("abort", "error"):  # as vLLM ends its replies when it shuts down
-            raise Transient(f"the server broke the reply off ({finish})")
-        if finish == "length" and not text.strip():
-            raise Refused(
-                "the reply used all its tokens before any text, as a reasoning model does; raise "
-                "max_new_tokens, or turn reasoning off in the server"
-            )
-        sentence = first_sentence(text) if self._settings.first_sentence else None
-        reason: Literal["stop", "length"] = (
-            "length" if finish == "length" and not sentence else "stop"
-        )
-        counts = [usage.get(name) for name in ("prompt_tokens", "completion_tokens")]
-        tokens = [n if isinstance(n, int) and 0 <= n < 2**31 else None for n in counts]
-        return Result(id, (sentence or text).strip(), reason, tokens[0], tokens[1])
+        if fault.wait and fault.wait >= 30:
+            minutes = max(1, round(fault.wait / 60))
+            self._warn(f"{self._client.url} asks for a pause of {minutes} min.")

@@ -30,9 +30,10 @@ def load_captioner(
     kind, engine = model_type(Path(model)), settings.engine
     if engine == "auto":
         engine = "native" if kind in FAMILIES else "transformers"
-    captioner = pkgutil.resolve_name(ENGINES[engine])(model, effective(settings, kind), placement)
+    used = effective(settings, kind)
+    captioner = pkgutil.resolve_name(ENGINES[engine])(model, used, placement)
     if settings.check:
-        require_sanity(captioner, settings.name)
+        require_sanity(captioner, used, placement.warn)
     return captioner
 
 

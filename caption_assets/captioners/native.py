@@ -107,7 +107,7 @@ class NativeCaptioner:
             return Result(sequence.id, error=sequence.error)
         return Result(
             sequence.id,
-            self._replies.caption(sequence.output),
+            self._replies.text(sequence.output),
             "stop" if sequence.stopped else "length",
             len(sequence.prompt.token_ids),
             len(sequence.output),

@@ -74,7 +74,7 @@ class TransformersCaptioner:
                 steps = _Steps(batch, self._sampler, self._replies.should_stop, self.stock)
                 limit = min(self._settings.max_new_tokens, self.stock.max_tokens - length)
                 self._generate(inputs, steps, limit)
-                return steps.results(self._replies.caption)
+                return steps.results(self._replies.text)
             reason = prompt_too_long(length, self.stock.max_tokens)
         except (OSError, ValueError, RuntimeError, MemoryError) as error:
             reason = describe(error)

@@ -8,7 +8,9 @@ from typing import Protocol
 from PIL import Image, ImageDraw
 
 from caption_assets.captioners.base import Result
+from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
+from caption_assets.replies import clean_reply
 
 _QUESTION = "What colour and shape is this?"
 _TOKENS = 32
@@ -32,15 +34,22 @@ def test_picture() -> bytes:
     return out.getvalue()
 
 
-def require_sanity(captioner: Answerer, name: str) -> None:
-    reply = captioner.ask(test_picture(), _QUESTION, _TOKENS, _is_sane)
-    if reply.error:
-        raise UsageError(f"{name} cannot caption a test picture: {reply.error}.")
-    if not _is_sane(reply.caption or ""):
+def require_sanity(
+    captioner: Answerer, settings: CaptionerSettings, warn: Callable[[str], None]
+) -> None:
+    """Reasoning that names the circle is sane too, so the whole reply is judged."""
+    result = captioner.ask(test_picture(), _QUESTION, _TOKENS, _is_sane)
+    if result.error:
+        raise UsageError(f"{settings.name} cannot caption a test picture: {result.error}.")
+    if _is_sane(reply := result.caption or ""):
+        return
+    said = f"was shown a red circle and said {(clean_reply(reply) or reply)[:200]!r}"
+    if settings.system_prompt or (reply.strip() and not clean_reply(reply)):
+        warn(f"It {said}. Unless its system_prompt or reasoning explains that, check the captions.")
+    else:
         raise UsageError(
-            f"{name} was shown a red circle and said {(reply.caption or '')[:200]!r}, so it gets "
-            "no images. Try --dtype float32, --quantize none or --engine transformers. If the "
-            "model is meant to answer like that, use --no-check."
+            f"{settings.name} {said}, so it gets no images. Try --dtype float32, --quantize none "
+            "or --engine transformers. If the model is meant to answer like that, use --no-check."
         )
 
 

@@ -1,28 +1,15 @@
-"""Finds where a reply's first sentence ends."""
+"""Stops a local model at the end of its caption's first sentence."""
 
 import functools
-import re
 from collections.abc import Callable
 
-# A full stop ends a sentence only if space follows it, which "3.5" and "example.com" lack.
-_END = re.compile(r"""[.!?]+["')\]\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f](?=.)""", re.DOTALL)
-_ABBREVIATION = re.compile(
-    r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Ft|Jr|Sr|No|vs|approx|[A-Z]|(?:[A-Za-z]\.)+[A-Za-z])"
-    r"|^\s*\d+)$"
-)
+from caption_assets.replies import is_complete
+
 _CLOSERS = frozenset(".!?\"')]\u201d\u2019\u3002\uff01\uff1f\ufffd")
 
 
-def first_sentence(text: str) -> str | None:
-    """The first sentence, once something follows it."""
-    for end in _END.finditer(text):
-        if end[0] != "." or not _ABBREVIATION.search(text[: end.start()]):
-            return text[: end.end()]
-    return None
-
-
 class Replies:
-    """Turns generated tokens into a caption, and knows when to stop early."""
+    """Turns generated tokens into a reply, and knows when to stop early."""
 
     def __init__(self, decode: Callable[[list[int]], str], one_sentence: bool) -> None:
         self._decode = decode
@@ -33,9 +20,8 @@ class Replies:
         return (
             self._one_sentence
             and any(map(self._may_close, tokens[-2:]))  # spares decoding the text at every step
-            and first_sentence(self._decode(tokens)) is not None
+            and is_complete(self._decode(tokens), one_sentence=True)
         )
 
-    def caption(self, tokens: list[int]) -> str:
-        text = self._decode(tokens)
-        return ((self._one_sentence and first_sentence(text)) or text).strip()
+    def text(self, tokens: list[int]) -> str:
+        return self._decode(tokens).strip()

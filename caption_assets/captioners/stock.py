@@ -1,5 +1,6 @@
 """Any image-text-to-text model as transformers loads it, behind one small interface."""
 
+import functools
 import re
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from caption_assets.captioners.base import Request
 from caption_assets.config import schema
 from caption_assets.engine.hardware import Hardware
 from caption_assets.errors import UsageError, describe
+from caption_assets.models.chat import Turns, hidden_ids
 
 # By default, transformers fetches GPU kernels from the Hub and runs them.
 NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False}
@@ -45,8 +47,17 @@ class AutoStock:
         self._tokenizer = tokenizer = self._processor.tokenizer
         tokenizer.padding_side = "left"
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
+        special = {t.content: id for id, t in tokenizer.added_tokens_decoder.items() if t.special}
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        named = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
+        self._hidden = hidden_ids(special | named)
+        render = functools.partial(
+            self._processor.apply_chat_template, add_generation_prompt=True, tokenize=False
+        )
+        system = settings.system_prompt
+        turns = Turns(render, system is not None)
+        self._system = [turns.system(self._as_text(system))] if system else []
+        self._reply_start = turns.reply_start
 
         tower = self.model.get_encoder(modality="image")
         self.tower = None if tower is self.model else tower
@@ -73,14 +84,18 @@ class AutoStock:
         return inputs
 
     def text(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, skip_special_tokens=True)
+        shown = [id for id in token_ids if id not in self._hidden]
+        return self._reply_start + self._tokenizer.decode(shown)
 
     def _conversation(self, picture: Image.Image, prompt: str) -> list[dict[str, Any]]:
+        text = self._as_text(prompt)
+        content = [{"type": "image", "image": picture}, {"type": "text", "text": text}]
+        return [*self._system, {"role": "user", "content": content}]
+
+    def _as_text(self, prompt: str) -> str:
         # A processor tokenizes template and prompt as one string. A zero-width space keeps text
         # that spells a special token from becoming one.
-        text = self._special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", prompt)
-        content = [{"type": "image", "image": picture}, {"type": "text", "text": text}]
-        return [{"role": "user", "content": content}]
+        return self._special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", prompt)
 
 
 def _load(folder: str, hardware: Hardware) -> tuple[Any, Any]:

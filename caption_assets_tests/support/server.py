@@ -29,6 +29,7 @@ class ChatServer(ThreadingHTTPServer):
         self.calls = []
         self.busy = self.most_busy = 0
         self.lock = threading.Lock()
+        self.current = threading.local()  # its `body` is that of the request which `reply` answers
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
 
@@ -41,7 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        prompt = body["messages"][0]["content"][1]["text"]
+        server.current.body = body
+        prompt = body["messages"][-1]["content"][1]["text"]
         with server.lock:
             tries = sum(call["prompt"] == prompt for call in server.calls)
             call = {"prompt": prompt, "body": body, "key": self.headers["Authorization"]}
