@@ -68,7 +68,8 @@ def test_drafts_stay_with_their_image(cli, written, page, tmp_path):
         page.fill("#search", "")
         assert drafts_shown(page) == drafts
         page.select_option("#kind", "apart")
-    assert drafts_downloaded(page, file := tmp_path / "c.csv") == drafts
+    file = tmp_path / "c.csv"
+    assert drafts_downloaded(page, file) == drafts
 
     # A new report has neither image. What was typed after the download is still offered.
     page.locator("[data-key='0.jpg'] textarea").fill("A fat pug.")
