@@ -22,13 +22,15 @@ def diagnose() -> dict[str, Any]:
             devices.append(_examine(kind, index))
         except Exception as error:  # a broken driver must not hide the other devices
             problems.append(f"{kind}:{index} cannot be used: {describe(error)}")
-    return {"cuda_build": torch.version.cuda, "devices": devices, "problems": problems}
+    return {"devices": devices, "problems": problems}
 
 
 def _examine(kind: str, index: int) -> dict[str, Any]:
     hardware = choose_hardware(kind, "auto", index)
     kernels = Kernels(hardware)
-    kernels.choose("int8" if kind == "cpu" else "none")
+    kernels.choose()
+    if kind == "cpu":
+        kernels.offer_int8()
     name = torch.backends.cpu.get_cpu_capability() if kind == "cpu" else "Apple GPU"
     if kind == "cuda":
         name = torch.cuda.get_device_name(index)

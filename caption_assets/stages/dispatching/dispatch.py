@@ -10,6 +10,7 @@ from caption_assets.config.schema import CaptionerSettings, Compute
 from caption_assets.errors import Unavailable, UsageError
 from caption_assets.launch.fleet import Fleet, shares
 from caption_assets.launch.node import caption_on_node
+from caption_assets.launch.preflight import require_runnable
 from caption_assets.stages.dispatching.blame import Blame, Record
 from caption_assets.stages.dispatching.launch_log import LaunchLog
 from caption_assets.stages.progress import Outcome, Progress
@@ -126,6 +127,7 @@ class Dispatch(abc.ABC):
                 yield self._failure(key, error)
         if work:
             model, version = recipe.model(captioner), recipe.pin(captioner).version
+            require_runnable(captioner, model, self._compute)
             local = self._compute.launcher == "local"
             # Slurm's nodes often share this machine's cache and have no network. Ray's are apart.
             if not self._model and self._compute.launcher != "ray":
