@@ -35,6 +35,8 @@ class TransformersCaptioner:
         build = StockMoondream if model_type(Path(model)) == MOONDREAM else AutoStock
         with memory.explaining_shortage(self.hardware):
             self.stock: Stock = build(model, self.hardware, settings)
+        for key in self.stock.ignored:
+            placement.warn(f"It ignores the {key} setting, which its processor does not have.")
         self._settings = settings
         self._warn = placement.warn
         self._batch_size = settings.batch_size or 16

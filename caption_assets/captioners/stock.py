@@ -26,6 +26,7 @@ class Stock(Protocol):
     pad_id: int
     banned_ids: list[int]  # after the first token
     max_tokens: int
+    ignored: list[str]  # settings that are given, and that its processor lacks
 
     def inputs(self, batch: list[Request]) -> Any:
         """Preprocesses. Has `input_ids` and `attention_mask`, and is on the model's device."""
@@ -40,7 +41,7 @@ class AutoStock:
     def __init__(self, folder: str, hardware: Hardware, settings: schema.CaptionerSettings) -> None:
         self._hardware = hardware
         self._processor, self.model = _load(folder, hardware)
-        _configure(self._processor.image_processor, settings)
+        self.ignored = _configure(self._processor.image_processor, settings)
         self._options = {"padding": True}
         if hasattr(self._processor.image_processor, "crop_to_patches"):
             self._options["crop_to_patches"] = settings.tiling  # InternVL overrides the attribute
@@ -129,18 +130,18 @@ def _load(folder: str, hardware: Hardware) -> tuple[Any, Any]:
     return processor, model.to(hardware.device).eval()
 
 
-def _configure(image_processor: Any, settings: schema.CaptionerSettings) -> None:
-    for switch in ("do_image_splitting", "crop_to_patches"):
-        if hasattr(image_processor, switch):
-            setattr(image_processor, switch, settings.tiling)
+def _configure(image_processor: Any, settings: schema.CaptionerSettings) -> list[str]:
+    """Returns the settings that it cannot apply."""
+    switches = [s for s in ("do_image_splitting", "crop_to_patches") if hasattr(image_processor, s)]
+    for switch in switches:
+        setattr(image_processor, switch, settings.tiling)
     if not settings.tiling and isinstance(getattr(image_processor, "max_image_size", None), dict):
         # Otherwise SmolVLM's processor enlarges the picture fourfold and shrinks it again.
         image_processor.size.longest_edge = image_processor.max_image_size["longest_edge"]
-    if (
-        settings.pixel_budget
-        and hasattr(image_processor, "merge_size")
-        and image_processor.size.shortest_edge
-    ):
+    counts_pixels = hasattr(image_processor, "merge_size") and image_processor.size.shortest_edge
+    if settings.pixel_budget and counts_pixels:
         size = image_processor.size  # for Qwen's processors, these count pixels
         size.longest_edge = settings.pixel_budget
         size.shortest_edge = min(size.shortest_edge, settings.pixel_budget)
+    applies = {"tiling": switches, "pixel_budget": counts_pixels}
+    return [key for key in applies if getattr(settings, key) and not applies[key]]

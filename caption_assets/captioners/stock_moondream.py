@@ -71,6 +71,7 @@ class StockMoondream:
         )
         self.end_ids, self.pad_id, self.banned_ids = [EDGE_ID], EDGE_ID, [ANSWER_ID]
         self.max_tokens: int = text["max_context"]
+        self.ignored: list[str] = []
 
     def inputs(self, batch: list[Request]) -> Any:
         """Padding goes between the image and the text, so that all images start at 0."""
