@@ -30,13 +30,21 @@ def export(
     dedupe: Annotated[bool, Option(help="One of each group of exact and near duplicates.")] = False,
     resized: Annotated[bool, Option(help="The stored pictures, not the originals.")] = False,
     images: Annotated[bool, Option(help="parquet, jsonl and csv can do without.")] = True,
+    shuffle: Annotated[
+        bool | None,
+        Option(help="Default: for webdataset, parquet and conversations, which trainers stream."),
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="Seeds the shuffle.")] = 0,
+    samples_per_file: Annotated[
+        int, Option(metavar="N", min=0, help="In each tar or Parquet file; 0 chooses.")
+    ] = 0,
     instruction: Annotated[
         str, Option(metavar="TEXT", help="The user's turn in conversations and llava.")
     ] = "Describe this image.",
     pack_tokens: Annotated[
         int, Option(metavar="N", min=0, help="Pack conversations into rows of so many tokens.")
     ] = 0,
-    pack_images: Annotated[int, Option(metavar="N", min=1, help="And so many images.")] = 8,
+    pack_images: Annotated[int, Option(metavar="N", min=1, help="And so many images.")] = 3,
     image_tokens: Annotated[int, Option(metavar="N", min=0, help="What an image costs.")] = 64,
     tokenizer: Annotated[
         Path | None, Option(metavar="FILE", help="The trainer's tokenizer.json, for exact counts.")
@@ -52,13 +60,22 @@ def export(
 
     recipe = Recipe(Project.open(project_folder(project)))
     choice = Choice(where, captioner, keep_flagged, dedupe, resized, images)
-    settings = Options(instruction, pack_tokens, pack_images, image_tokens, tokenizer)
+    settings = Options(
+        instruction,
+        pack_tokens,
+        pack_images,
+        image_tokens,
+        tokenizer,
+        shuffle,
+        seed,
+        samples_per_file,
+    )
     with TerminalProgress() as progress:
         tally, notes = exporting.export(recipe, format, out, choice, settings, progress)
     say(f"Exported {tally.exported.total():,} images to {out}")
     for reason, count in (+tally.left_out).most_common():
         say(f"  left out {count:,} {reason}")
-    for note in notes:
+    for note in (*tally.flag_advice, *notes):
         say(note)
     if tally.unread:
         say("Bring the project up to date with `caption-assets run`, or export with --resized.")

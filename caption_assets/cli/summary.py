@@ -5,9 +5,10 @@ from collections import defaultdict
 
 from caption_assets.cli.output import err, out, table
 from caption_assets.cli.progress import TerminalProgress
+from caption_assets.export.left_out import REASONS, left_out
 from caption_assets.project import Project, project_folder
 from caption_assets.stages.sql import read_sql
-from caption_assets.stages.tables.query import query, records
+from caption_assets.stages.tables.query import connect, query, records
 
 _QUALITY = "select captioner, ok, failed, pending, flagged_rate, mean_score from quality"
 _REJECTED = "select key, error from images where status = 'rejected'"
@@ -43,6 +44,8 @@ def summarize(
             left += failed + waiting
         [(final,)] = rows("select count(*) from final_captions")
         out(f"{final:,} of the {counts['ok']:,} have a final caption")
+        if final < counts["ok"]:
+            _explain_missing(project)
         if examples := records(project, read_sql("examples"), about=about):
             out()
             table(["key", "captioner", "caption"], (list(row.values()) for row in examples))
@@ -66,3 +69,14 @@ def summarize(
     if captions:
         out(f"  or: {command('report')}")
     return 0
+
+
+def _explain_missing(project: Project) -> None:
+    with connect(project) as database:
+        database.execute("create temp view final as from final_captions")
+        reasons, advice = left_out(database, project.config)
+    for reason, count in reasons.most_common():
+        if reason not in (REASONS["rejected"], REASONS["pending"]):  # the first line has those
+            out(f"  {count:,} {reason}")
+    for line in advice:
+        out(line)

@@ -1,32 +1,23 @@
 """What the writers share."""
 
+import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from caption_assets.export.formats import RECORD
 from caption_assets.export.samples import Sample
 from caption_assets.system.batches import batches
 
 FILE_BYTES = 500 << 20
 IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
-COLUMNS = pa.schema(
-    [
-        *(
-            (name, pa.string())
-            for name in ("image_id", "source", "key", "caption", "chosen_from", "label")
-        ),
-        ("source_text", pa.string()),
-        ("score", pa.float64()),
-        # Joined by commas: an empty list has no type that a loader can infer.
-        ("flags", pa.string()),
-        ("metadata", pa.string()),
-    ]
-)
+_FILE_SAMPLES = 10_000
 _GROUP_ROWS, _GROUP_BYTES = 100, 64 << 20
 
 
@@ -34,9 +25,19 @@ _GROUP_ROWS, _GROUP_BYTES = 100, 64 << 20
 class Options:
     instruction: str = "Describe this image."
     pack_tokens: int = 0  # 0: one sample in each row
-    pack_images: int = 8
+    pack_images: int = 3
     image_tokens: int = 64
     tokenizer: Path | None = None
+    shuffle: bool | None = None  # None: if the format is streamed
+    seed: int = 0
+    samples_per_file: int = 0  # 0: by the format
+    total: int = 0  # the samples to expect, which `export` fills in
+
+
+class Row(NamedTuple):
+    content: Any
+    size: int  # in bytes
+    samples: int = 1
 
 
 # Fills the folder, and may return sentences for the user and the dataset card.
@@ -44,9 +45,13 @@ Writer = Callable[[Iterator[Sample], Path, Options], list[str] | None]
 
 
 def record(sample: Sample) -> dict[str, Any]:
-    return {name: sample.row[name] for name in COLUMNS.names} | {
-        "flags": ",".join(sample.row["flags"])
-    }
+    # Python reads and writes NaN and integers of any size, which stop the parsers of `datasets`.
+    metadata = json.loads(
+        sample.row["metadata"],
+        parse_constant=lambda _: None,
+        parse_int=lambda digits: number if abs(number := int(digits)) < 1 << 63 else digits,
+    )
+    return {name: sample.row[name] for name in RECORD} | {"metadata": metadata}
 
 
 def save_picture(sample: Sample, folder: Path, *, flat: bool = False) -> str:
@@ -68,21 +73,43 @@ def weight(sample: Sample) -> int:
     return len(sample.caption) + (len(sample.picture.data) if sample.picture else 0)
 
 
+def by_file(rows: Iterable[Row], options: Options, spread: bool) -> Iterator[Iterator[Row]]:
+    """The rows of each file, which must be used up before the next.
+
+    `spread` is for trainers that give each loader whole files: they get many, equally full.
+    """
+    rows, left = iter(rows), options.total
+    wanted = _file_count(options.total) if spread else 1
+    most_bytes = math.inf if options.samples_per_file else FILE_BYTES
+
+    def one_file(first: Row, most: int) -> Iterator[Row]:
+        nonlocal left
+        count = size = 0
+        for row in itertools.chain([first], rows):
+            yield row
+            count, size = count + row.samples, size + row.size
+            if count >= most or size >= most_bytes:
+                break
+        left -= count
+
+    for number, first in enumerate(rows):
+        yield one_file(first, options.samples_per_file or math.ceil(left / max(1, wanted - number)))
+
+
+def _file_count(samples: int) -> int:
+    """A count of files that divides evenly among the loaders of one GPU, or of eight."""
+    return 8 if samples < 1000 else 64 * math.ceil(samples / (64 * _FILE_SAMPLES))
+
+
 def write_parquet(
-    rows: Iterable[tuple[dict[str, Any], int]],
-    schema: pa.Schema,
-    features: dict[str, Any],
-    folder: Path,
+    files: Iterable[Iterator[Row]], schema: pa.Schema, features: dict[str, Any], folder: Path
 ) -> None:
-    """Each row comes with its size. `features` tells `datasets` which columns are pictures."""
+    """`features` tells `datasets` which columns are pictures."""
     schema = schema.with_metadata({"huggingface": json.dumps({"info": {"features": features}})})
-    groups = batches(rows, lambda row: row[1], _GROUP_ROWS if features else 100_000, _GROUP_BYTES)
+    group_rows = _GROUP_ROWS if features else 100_000
     (folder / "data").mkdir()
-    group, number = next(groups, None), 0
-    while group:
+    for number, rows in enumerate(files):
         file = folder / f"data/part-{number:05d}.parquet"
         with file.open("xb") as stream, pq.ParquetWriter(stream, schema) as writer:
-            while group and stream.tell() < FILE_BYTES:
-                writer.write_table(pa.Table.from_pylist([row for row, _ in group], schema))
-                group = next(groups, None)
-        number += 1
+            for group in batches(rows, lambda row: row.size, group_rows, _GROUP_BYTES):
+                writer.write_table(pa.Table.from_pylist([row.content for row in group], schema))

@@ -1,8 +1,10 @@
 """The dataset card: what made the captions, and what was left out."""
 
+import json
 import re
+from typing import Any
 
-from caption_assets.export.formats import FORMATS
+from caption_assets.export.formats import FORMATS, Format
 from caption_assets.export.samples import Choice, Counts
 from caption_assets.models.catalog import preset_of
 from caption_assets.stages.recipe import Recipe
@@ -16,10 +18,8 @@ def dataset_card(
     pixels = (
         "resized as the captioners saw them" if choice.resized else "at their original resolution"
     )
-    files = FORMATS[format].data_files
-    head = ["---", "configs:", "- config_name: default", f'  data_files: "{files}"', "---", ""]
     lines = [
-        *(head if files else []),
+        *_front_matter(FORMATS[format], choice.images),
         f"# Captions of {', '.join(recipe.sources)}",
         "",
         f"{counts.exported.total():,} captions in the `{format}` format, made with caption-assets. "
@@ -64,6 +64,27 @@ def dataset_card(
     if choice.where:
         lines += ["", "The condition:", "", _block(choice.where)]
     return "\n".join(lines) + "\n"
+
+
+def _front_matter(format: Format, images: bool) -> list[str]:
+    """What `datasets` reads of the card. It is YAML, in which any JSON value may stand."""
+    if not format.config:
+        return []
+    config = {"config_name": "default", **format.config}
+    header: dict[str, Any] = {"configs": [config]}
+    if format.features:
+        columns = {k: kind for k, kind in format.features.items() if images or k != "file_name"}
+        features = {"features": _feature(columns)["struct"]}
+        header["dataset_info"] = features
+        if format.untyped:
+            config |= features
+    return ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---", ""]
+
+
+def _feature(kind: str | list[str] | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(kind, dict):
+        return {"struct": [{"name": name, **_feature(each)} for name, each in kind.items()]}
+    return {"list": kind[0]} if isinstance(kind, list) else {"dtype": kind}
 
 
 def _block(text: str) -> str:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -44,7 +43,7 @@ def write_conversations(
     lengths: list[int] = []
     packs = 0
 
-    def rows() -> Iterator[tuple[dict[str, Any], int]]:
+    def rows() -> Iterator[base.Row]:
         nonlocal packs
         for window in batches(items, lambda i: base.weight(i.sample), _WINDOW, _WINDOW_BYTES):
             lengths.extend(item.length for item in window)
@@ -61,20 +60,24 @@ def write_conversations(
                     ],
                     "image_ids": [sample.id for sample in chosen],
                 }
-                yield row, sum(map(base.weight, chosen))
+                yield base.Row(row, sum(map(base.weight, chosen)), len(chosen))
 
-    base.write_parquet(rows(), _SCHEMA, _FEATURES, folder)
+    base.write_parquet(base.by_file(rows(), options, spread=True), _SCHEMA, _FEATURES, folder)
     if not budget or not packs:
         return []
     used, over = sum(min(n, budget) for n in lengths), sum(n > budget for n in lengths)
     alone, packed = (1 - used / (count * budget) for count in (len(lengths), packs))
     how = "counted with the tokenizer" if options.tokenizer else "estimated from words and marks"
-    return [
+    notes = [
         f"{len(lengths):,} samples are packed into {packs:,} rows of at most {budget:,} tokens and "
         f"{options.pack_images} images, which cuts padding from {alone:.1%} to {packed:.1%}. "
         f"Tokens are {how}. A row's nth turn is about its nth image.",
-        *[f"{over:,} samples are over the budget, and have a row each."] * bool(over),
+        "nanoVLM packs by itself, so export for it without --pack-tokens. By default it skips a "
+        "row of over 4 images or 4,096 tokens, and spends up to 1,105 tokens on an image.",
     ]
+    if over:
+        notes.append(f"{over:,} samples are over the budget, and have a row each.")
+    return notes
 
 
 def write_llava(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:

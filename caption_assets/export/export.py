@@ -1,15 +1,18 @@
 """Writes an export whole, or not at all. A new format is a writer and a line in `FORMATS`."""
 
+import contextlib
+import dataclasses
 import pkgutil
-import shutil
-import uuid
 from pathlib import Path
 
-from caption_assets.errors import UsageError, describe
+from caption_assets.errors import UsageError
 from caption_assets.export.base import Options, Writer
 from caption_assets.export.card import dataset_card
+from caption_assets.export.destination import filling, require_free
 from caption_assets.export.formats import FORMATS
-from caption_assets.export.samples import Choice, Counts, choose, samples
+from caption_assets.export.left_out import REASONS
+from caption_assets.export.samples import Choice, Counts, choose, fullest, samples
+from caption_assets.export.shuffle import shuffled
 from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.tables.build import require_current_tables
@@ -21,33 +24,25 @@ def export(
 ) -> tuple[Counts, list[str]]:
     """Returns the counts, and what else the user should know."""
     out, counts = out.resolve(), Counts()
+    if options.shuffle is None:
+        options = dataclasses.replace(options, shuffle=FORMATS[format].streamed)
     _check(recipe, format, out, choice, options)
     require_current_tables(recipe, progress)
-    with connect(recipe.project) as database:
+    with connect(recipe.project) as database, contextlib.ExitStack() as stack:
         if not (total := choose(recipe, database, choice, counts)):
             raise _nothing(counts)
-        # Within the folder, which may be a mount point. Loaders skip what is hidden.
-        draft, existed = out / f".{uuid.uuid4().hex}.tmp", out.exists()
-        try:
-            draft.mkdir(parents=True)
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write {out}: {describe(error)}. Choose another --out."
-            ) from None
-        try:
-            progress.begin("Exporting", total)
-            write: Writer = pkgutil.resolve_name(f"{__package__}.{FORMATS[format].writer}")
-            notes = write(samples(recipe, database, choice, counts, progress), draft, options) or []
-            if not counts.exported:
-                raise _nothing(counts)
-            card = dataset_card(recipe, format, choice, counts, notes)
-            (draft / "README.md").write_text(card, encoding="utf-8")
-            for entry in list(draft.iterdir()):
-                entry.rename(out / entry.name)
-        finally:
-            shutil.rmtree(draft)
-            if not existed and not any(out.iterdir()):
-                out.rmdir()
+        draft = stack.enter_context(filling(out))
+        progress.begin("Exporting", total)
+        stream = samples(recipe, database, choice, counts, progress)
+        if options.shuffle:
+            mixed = shuffled(stream, options.seed, fullest(database), draft, progress)
+            stream = stack.enter_context(contextlib.closing(mixed))
+        write: Writer = pkgutil.resolve_name(f"{__package__}.{FORMATS[format].writer}")
+        notes = write(stream, draft, dataclasses.replace(options, total=total)) or []
+        if not counts.exported:
+            raise _nothing(counts)
+        card = dataset_card(recipe, format, choice, counts, notes)
+        (draft / "README.md").write_text(card, encoding="utf-8")
     return counts, notes
 
 
@@ -59,8 +54,12 @@ def _check(recipe: Recipe, format: str, out: Path, choice: Choice, options: Opti
         raise UsageError(
             "Only conversations can be packed. Drop --pack-tokens, or change --format."
         )
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"{out} is not empty, and nothing is overwritten. Give a new folder.")
+    if options.samples_per_file and not FORMATS[format].streamed:
+        others = ", ".join(name for name, each in FORMATS.items() if each.streamed)
+        raise UsageError(f"{format} is not cut into files. --samples-per-file is for {others}.")
+    if options.seed and not options.shuffle:
+        raise UsageError("--seed seeds the shuffle, which is off. Add --shuffle, or drop --seed.")
+    require_free(out)
     project = recipe.project
     for source in recipe.sources.values():
         root = Path(project.locate(source.path))
@@ -77,7 +76,7 @@ def _check(recipe: Recipe, format: str, out: Path, choice: Choice, options: Opti
 
 def _nothing(counts: Counts) -> UsageError:
     reasons = ", ".join(f"{count:,} {why}" for why, count in counts.left_out.most_common() if count)
-    return UsageError(
-        f"There is nothing to export. Left out: {reasons or 'nothing'}. "
-        "Run `caption-assets run`, widen --where, or use --keep-flagged."
-    )
+    lines = [f"There is nothing to export. Left out: {reasons or 'nothing'}.", *counts.flag_advice]
+    if set(+counts.left_out) != {REASONS["flagged"]}:
+        lines[0] += " Run `caption-assets run`, or widen --where."
+    return UsageError("\n".join(lines))

@@ -1,21 +1,58 @@
 """The formats by name. Imports no writer, so that `--help` can list them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+# What is exported of an image, in the types of `datasets`. A list or a dict nests.
+RECORD: dict[str, Any] = {
+    **dict.fromkeys(("image_id", "source", "key", "caption", "chosen_from"), "string"),
+    "label": "string",
+    "source_text": "string",
+    "score": "float64",
+    "flags": ["string"],
+    "metadata": "json",
+}
 
 
 class Format(NamedTuple):
     writer: str  # a `Writer` in this package
     needs_images: bool = True
-    data_files: str | None = None  # for `datasets`, where it would not find them itself
+    streamed: bool = False  # trainers read its files from start to end, so it is shuffled
+    # For the dataset card: what `datasets` would not find itself, or would guess from a few rows.
+    config: dict[str, Any] | None = None
+    features: dict[str, Any] | None = None
+    untyped: bool = False  # its parser needs the features too, or would read a label "007" as 7
 
 
 FORMATS = {
-    "parquet": Format("tables:write_parquet", needs_images=False),
-    "jsonl": Format("tables:write_jsonl", needs_images=False, data_files="captions.jsonl"),
-    "csv": Format("tables:write_csv", needs_images=False, data_files="captions.csv"),
+    "parquet": Format("tables:write_parquet", needs_images=False, streamed=True),
+    "jsonl": Format(
+        "tables:write_jsonl",
+        needs_images=False,
+        config={"data_files": "captions.jsonl"},
+        features={"file_name": "string", **RECORD},
+    ),
+    "csv": Format(
+        "tables:write_csv",
+        needs_images=False,
+        # Otherwise pandas reads a label such as "NA" or "None" as null.
+        config={"data_files": "captions.csv", "keep_default_na": False, "na_values": [""]},
+        features={"file_name": "string", **RECORD, "flags": "string"},
+        untyped=True,
+    ),
     "imagefolder": Format("tables:write_imagefolder"),
     "sidecar": Format("sidecar:write_sidecar"),
-    "webdataset": Format("webdataset:write_webdataset", data_files="*.tar"),
-    "conversations": Format("conversations:write_conversations"),
-    "llava": Format("conversations:write_llava", data_files="llava.json"),
+    "webdataset": Format(
+        "webdataset:write_webdataset",
+        streamed=True,
+        config={"data_files": "*.tar"},
+        features={
+            "jpg": "image",
+            "txt": "string",
+            "json": RECORD,
+            "__key__": "string",
+            "__url__": "string",
+        },
+    ),
+    "conversations": Format("conversations:write_conversations", streamed=True),
+    "llava": Format("conversations:write_llava", config={"data_files": "llava.json"}),
 }

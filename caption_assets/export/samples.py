@@ -8,6 +8,7 @@ from typing import Any
 import duckdb
 
 from caption_assets.errors import UsageError
+from caption_assets.export.left_out import left_out
 from caption_assets.export.pictures import Picture, pictures
 from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
@@ -45,6 +46,7 @@ class Counts:
     exported: Counter[str] = field(default_factory=Counter)  # by `chosen_from`
     left_out: Counter[str] = field(default_factory=Counter)  # by reason
     unread: int = 0  # of those, the pictures that should have been there
+    flag_advice: list[str] = field(default_factory=list)  # lines about the flags that left some out
 
 
 def choose(
@@ -64,7 +66,7 @@ def choose(
         database, recipe.config, captioner=choice.captioner, keep_flagged=choice.keep_flagged
     )
     database.execute(f"create temp table final as {read_sql('final')}")
-    counts.left_out.update(dict(database.sql(read_sql("left_out", __package__)).fetchall()))
+    counts.left_out, counts.flag_advice = left_out(database, recipe.config, choice.keep_flagged)
     database.register(
         "wanted", narrowed(database.sql(read_sql("rows", __package__)), choice.where or "true")
     )
@@ -74,6 +76,15 @@ def choose(
         database.execute(read_sql("dedupe", __package__))
         counts.left_out["as duplicates"] = before - count("chosen")
     return count("chosen")
+
+
+def fullest(database: duckdb.DuckDBPyConnection) -> set[str]:
+    """The ids of at most five chosen images, which between them show every column's type.
+
+    Given tars without their card, `datasets` takes the types from the first five samples.
+    """
+    [ids] = database.sql(read_sql("fullest", __package__)).fetchall()
+    return set(filter(None, ids))
 
 
 def samples(

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from caption_assets.export import base
+from caption_assets.export.formats import RECORD
 from caption_assets.export.samples import Sample
 from caption_assets.text_files import guarded
 
@@ -17,17 +18,17 @@ from caption_assets.text_files import guarded
 def write_parquet(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:
     if (first := next(samples, None)) is None:
         return
-    schema, features = base.COLUMNS, {}
+    columns, features = {name: _arrow_type(kind) for name, kind in RECORD.items()}, {}
     if first.picture:
-        schema, features = (
-            schema.append(pa.field("image", base.IMAGE)),
-            {"image": {"_type": "Image"}},
-        )
-    rows = (
-        (base.record(s) | {"image": s.picture and base.image_struct(s)}, base.weight(s))
-        for s in itertools.chain([first], samples)
-    )
-    base.write_parquet(rows, schema, features, folder)
+        columns["image"], features["image"] = base.IMAGE, {"_type": "Image"}
+
+    def row(sample: Sample) -> base.Row:
+        values = _with_json_text(base.record(sample))
+        values["image"] = sample.picture and base.image_struct(sample)
+        return base.Row(values, base.weight(sample))
+
+    files = base.by_file(map(row, itertools.chain([first], samples)), options, spread=False)
+    base.write_parquet(files, pa.schema(columns), features, folder)
 
 
 def write_jsonl(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:
@@ -42,7 +43,8 @@ def write_csv(samples: Iterator[Sample], folder: Path, options: base.Options) ->
         for number, row in enumerate(_rows(samples, folder)):
             if not number:
                 writer.writerow(row)
-            writer.writerow(guarded(v) if isinstance(v, str) else v for v in row.values())
+            cells = _with_json_text(row) | {"flags": ",".join(row["flags"])}
+            writer.writerow(guarded(v) if isinstance(v, str) else v for v in cells.values())
 
 
 def write_imagefolder(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:
@@ -57,3 +59,13 @@ def _rows(samples: Iterator[Sample], folder: Path) -> Iterator[dict[str, Any]]:
     for sample in samples:
         file = {"file_name": base.save_picture(sample, folder)} if sample.picture else {}
         yield file | base.record(sample)
+
+
+def _with_json_text(record: dict[str, Any]) -> dict[str, Any]:
+    return record | {"metadata": json.dumps(record["metadata"], ensure_ascii=False)}
+
+
+def _arrow_type(kind: str | list[str]) -> pa.DataType:
+    if isinstance(kind, list):
+        return pa.list_(_arrow_type(kind[0]))
+    return pa.json_() if kind == "json" else pa.type_for_alias(kind)

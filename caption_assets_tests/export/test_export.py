@@ -28,16 +28,10 @@ ROWS = {key: (caption, "") for key, caption in zip(FILES, CAPTIONS, strict=True)
 
 
 @pytest.fixture
-def export(cli, judged, tmp_path):
+def export(exporting, judged, tmp_path):
     write_files(tmp_path / "in", FILES)
     judged({**ROWS, "bad.jpg": ("A wrong one.", "")})
-    names = (tmp_path / f"out{n}" for n in range(99))
-
-    def do(*flags, code=0):
-        do.ran = cli("export", "--out", folder := next(names), *flags, code=code)
-        return folder
-
-    return do
+    return exporting
 
 
 def hub(builder, folder, **options):
@@ -160,6 +154,8 @@ def test_a_wrong_call_writes_nothing(cli, export, tmp_path):
         ["--where", "true; drop table images"],
         ["--captioner", "c"],
         ["--format", "llava", "--no-images"],
+        ["--format", "jsonl", "--seed", 1],
+        ["--format", "jsonl", "--samples-per-file", 2],
         ["--format", "conversations", "--tokenizer", "nowhere.json"],
     ):
         assert not export(*flags, code=2).exists()

@@ -1,8 +1,12 @@
-select case
-    when images.status = 'rejected' then 'rejected as unreadable or by a filter'
-    when exclude then 'excluded by an edit'
-    when image_id in (select image_id from captions where status = 'ok' and len(flags) > 0)
-        then 'with only flagged captions'
-    else 'with no caption' end, count(*)
-from images left join edits using (image_id, content_hash)
-where image_id not in (select image_id from final) group by all
+-- The images that the table `final` lacks, each with the reason.
+create or replace temp view flagged as
+select image_id, captioner, flags from captions
+where status = 'ok' and len(flags) > 0 and captioner = coalesce(getvariable('captioner'), captioner);
+
+create or replace temp table left_out as
+select image_id, case
+    when status != 'ok' then status
+    when skipped is not null then skipped
+    when image_id in (select image_id from flagged) then 'flagged'
+    else 'uncaptioned' end as reason
+from images where image_id not in (select image_id from final)

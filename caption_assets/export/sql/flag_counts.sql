@@ -1,0 +1,7 @@
+-- How many images each flag helps to keep from a final caption, and whose captions it is on.
+select flag, count(distinct image_id) as images, list(distinct captioner)
+from (
+    select image_id, captioner, unnest(flags) as flag
+    from flagged join left_out using (image_id) where reason = 'flagged'
+)
+group by flag order by images desc, flag
