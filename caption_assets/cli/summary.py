@@ -19,7 +19,8 @@ def summarize(
 ) -> int:
     """Prints the counts, a few captions and a command to try. Returns the exit code.
 
-    The captions are of images that the captioner `about` has, if one is named.
+    If the run was of the captioner `about` alone, the captions shown are of its images, and only
+    its work counts as left.
     """
 
     def rows(sql: str) -> list[tuple]:
@@ -32,8 +33,8 @@ def summarize(
         return " ".join(["caption-assets", *quoted, *map(shlex.quote, where)])
 
     counts = defaultdict(int, rows("select status, count(*) from images group by status"))
-    left = counts["pending"]
-    pending = f", {left:,} pending" if left else ""
+    left = 0 if about else counts["pending"]
+    pending = f", {counts['pending']:,} pending" if counts["pending"] else ""
     found = sum(counts.values())
     out(f"\n{found:,} images: {counts['ok']:,} ok, {counts['rejected']:,} rejected{pending}")
     if captions:
@@ -41,7 +42,8 @@ def summarize(
             judged = f"; {flagged:.0%} flagged" if ok else ""
             judged += "" if score is None else f", mean score {score:.3f}"
             out(f"{name}: {ok:,} captioned, {failed:,} failed, {waiting:,} pending{judged}")
-            left += failed + waiting
+            if about in (None, name):
+                left += failed + waiting
         [(final,)] = rows("select count(*) from final_captions")
         out(f"{final:,} of the {counts['ok']:,} have a final caption")
         if final < counts["ok"]:
