@@ -19,6 +19,7 @@ _NOISE = b"".join(
     bytes(random.Random(n).choices(range(255), k=512)) + bytes([0xFF, 0xD0 + n % 8])
     for n in range(9)
 )
+_PNG_PIXELS = (b"IHDR", b"PLTE", b"IDAT")
 _TRUNCATED = "damaged image (the JPEG is truncated)"
 
 
@@ -88,9 +89,8 @@ def _has_every_block(unended: bytes, reduce: int = 1) -> bool:
 def png_chunks(png: bytes) -> Iterator[tuple[bytes, memoryview]]:
     """Each chunk's type, and all of its bytes: length, type, content and checksum."""
     start, kind = 8, b""
-    while start + 8 <= len(png) and kind != b"IEND":
+    while kind != b"IEND" and (kind := png[start + 4 : start + 8]).isalpha():
         end = start + 12 + int.from_bytes(png[start : start + 4])
-        kind = png[start + 4 : start + 8]
         yield kind, memoryview(png)[start:end]
         start = end
 
@@ -101,6 +101,7 @@ def without_damaged_chunks(png: bytes) -> bytes:
     kept = [
         chunk
         for kind, chunk in chunks
-        if not kind[:1].islower() or zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
+        if (kind in _PNG_PIXELS and len(chunk) > 8)
+        or zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
     ]
     return png if len(kept) == len(chunks) else b"".join([png[:8], *kept])

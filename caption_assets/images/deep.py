@@ -12,10 +12,10 @@ from caption_assets.errors import UnreadableImage
 
 Tag = ExifTags.Base
 
-_WHITE_IS_ZERO, _PALETTE, _YCBCR, _ICC_LAB = 0, 3, 6, 9
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _PALETTE, _YCBCR, _ICC_LAB = 0, 1, 3, 6, 9
 _MODES = {  # by a TIFF's photometric interpretation
     _WHITE_IS_ZERO: "L",
-    1: "L",
+    _BLACK_IS_ZERO: "L",
     2: "RGB",
     _PALETTE: "P",
     5: "CMYK",
@@ -24,7 +24,7 @@ _MODES = {  # by a TIFF's photometric interpretation
     _ICC_LAB: "LAB",
 }
 _ASSOCIATED_ALPHA, _ALPHA = 1, 2
-_UNCOMPRESSED, _JPEG = 1, 7
+_UNCOMPRESSED, _JPEG, _WEBP = 1, 7, 50001
 _BYTES_PER_PIXEL = 16  # four floats; a TIFF with more counts as that many more pixels
 
 for _library in ("tifffile", "imagecodecs"):  # a row's reason says enough
@@ -39,8 +39,9 @@ def pillow_reads(tiff: TiffImagePlugin.TiffImageFile) -> bool:
     planar = tags.get(Tag.PlanarConfiguration) == 2
     if tiff.mode == "La" or (planar and tags.get(Tag.ExtraSamples)):
         return False
-    by_libtiff = tags.get(Tag.Compression, _UNCOMPRESSED) != _UNCOMPRESSED
-    return by_libtiff or not (planar or tags.get(Tag.PhotometricInterpretation) == _YCBCR)
+    if (compression := tags.get(Tag.Compression, _UNCOMPRESSED)) != _UNCOMPRESSED:
+        return compression != _WEBP  # libtiff decodes the others
+    return not (planar or tags.get(Tag.PhotometricInterpretation) == _YCBCR)
 
 
 def read_tiff(data: bytes, admit: Callable[[tuple[int, int]], None]) -> Image.Image:
@@ -52,9 +53,10 @@ def read_tiff(data: bytes, admit: Callable[[tuple[int, int]], None]) -> Image.Im
             raise UnreadableImage("damaged image (the TIFF is truncated, or has no page)")
         page = file.pages.first
         admit((page.imagewidth, page.imagelength))
-        if page.photometric not in _MODES or page.dtype is None or page.dtype.kind == "c":
+        photometric = page.tags.valueof(Tag.PhotometricInterpretation, _BLACK_IS_ZERO)
+        if photometric not in _MODES or page.dtype is None or page.dtype.kind == "c":
             raise UnreadableImage(
-                f"a TIFF of photometric interpretation {page.photometric:d} and sample format "
+                f"a TIFF of photometric interpretation {photometric:d} and sample format "
                 f"{page.sampleformat:d} is not read; convert it to RGB"
             )
         held = max(page.nbytes, math.prod(page.chunks) * page.dtype.itemsize) // _BYTES_PER_PIXEL
@@ -66,12 +68,12 @@ def read_tiff(data: bytes, admit: Callable[[tuple[int, int]], None]) -> Image.Im
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, rows, columns, samples)
         samples = np.moveaxis(planes, 0, -1).reshape(*planes.shape[1:3], -1)
 
-        mode, bits = _MODES[page.photometric], np.max(page.bitspersample).item()
+        mode, bits = _MODES[photometric], np.max(page.bitspersample).item()
         if mode == "YCbCr" and page.compression == _JPEG and len(planes) == 1:
             mode = "RGB"  # the JPEG decoder has converted it
         elif mode == "P":
             mode, bits, samples = "RGB", 16, _looked_up(samples, np.asarray(page.colormap), bits)
-        elif page.photometric == _ICC_LAB:  # its a and b are unsigned
+        elif photometric == _ICC_LAB:  # its a and b are unsigned
             samples[..., 1:3] ^= 1 << (bits - 1)
         colours = Image.getmodebands(mode)
         extra = page.extrasamples[0] if page.extrasamples else None
@@ -79,8 +81,8 @@ def read_tiff(data: bytes, admit: Callable[[tuple[int, int]], None]) -> Image.Im
             samples[..., : colours + (extra in (_ASSOCIATED_ALPHA, _ALPHA))],
             mode,
             bits,
-            exact=mode == "RGB" and (page.photometric == _PALETTE or page.iccprofile is not None),
-            inverted=page.photometric == _WHITE_IS_ZERO,
+            exact=mode == "RGB" and (photometric == _PALETTE or page.iccprofile is not None),
+            inverted=photometric == _WHITE_IS_ZERO,
             premultiplied=extra == _ASSOCIATED_ALPHA,
             nodata=page.nodata if "GDAL_NODATA" in page.tags else None,
         )

@@ -81,7 +81,8 @@ def test_a_picture_that_is_grey_below_is_kept(options):
 def test_a_png_or_gif_needs_nothing_after_its_pixels():
     whole, gif = encode(PHOTO, "PNG"), encode(PHOTO, "GIF")
     pixels, note = whole[:-12], png_chunk(b"tEXt", b"comment\0" + b"x" * 50)
-    for ending in (b"", note[:30], note[:-1] + b"?" + whole[-12:], whole[-12:] + b"junk" * 9):
+    end, begun = whole[-12:], png_chunk(b"IDAT", b"?")[:8]
+    for ending in (b"", note[:30], note[:-1] + b"?" + end, begun, b"JUNK" * 9, end + b"junk" * 9):
         assert resized(pixels + ending) == resized(whole)
     assert resized(gif[:-1]) == resized(gif + b"junk") == resized(gif)
 

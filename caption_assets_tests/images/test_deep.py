@@ -77,6 +77,16 @@ def test_lab_and_ycbcr_tiffs(planar):
         assert error(data, RGB) < 3
 
 
+def test_a_tiff_of_webp_strips():
+    assert error(tiff(typed(RGB, "u1"), compression="webp"), RGB) < 3
+
+
+def test_deep_grey_that_does_not_say_has_black_for_zero():
+    data = tiff(typed(GREY, "f4").squeeze(), "minisblack", byteorder="<")
+    untagged = data.replace(b"\x06\x01\x03\0", b"\x07\x01\x03\0", 1)  # tag 262 becomes 263
+    assert untagged != data and error(untagged, GREY) < 3
+
+
 def test_a_deep_palette_is_looked_up():
     palette = np.zeros((3, 65536), np.uint16)
     palette[:, 1000] = (0x3000, 0x2000, 0x1000)
