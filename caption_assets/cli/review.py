@@ -82,7 +82,7 @@ def redo(
     extra_body: options.ExtraBody = None,
     api_key_env: options.ApiKeyEnv = None,
 ) -> None:
-    """Add a captioner for just the images that meet a condition now, and run it.
+    """Add a captioner for just the images that meet a condition now, and run it alone.
 
     What no flag sets is as in the first captioner.
     """

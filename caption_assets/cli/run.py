@@ -124,13 +124,16 @@ def _execute(folder: Path | None, flags: "Overrides", allow_removals: bool, capt
 def run_project(
     project: "Project", allow_removals: bool, captions: bool, about: str | None = None
 ) -> None:
+    """With `about`, only that captioner runs."""
     from caption_assets.cli.progress import TerminalProgress
     from caption_assets.cli.summary import summarize
     from caption_assets.defs.execute import execute
 
     try:
         with TerminalProgress() as progress:
-            execute(project, progress, captions=captions, allow_removals=allow_removals)
+            execute(
+                project, progress, captions=captions, allow_removals=allow_removals, captioner=about
+            )
     except KeyboardInterrupt:
         err("Stopped. What was finished is kept; run again to go on.")
         raise typer.Exit(1) from None

@@ -116,15 +116,18 @@ def configure(
     return save(draft(folder, flags), note, pin_models=pin_models)
 
 
-def save(new: Draft, note: Callable[[str], None], *, pin_models: bool) -> Project:
-    """Says what changed."""
+def save(
+    new: Draft, note: Callable[[str], None], *, pin_models: bool, only: str | None = None
+) -> Project:
+    """Says what changed. With `only`, no model but that captioner's is looked up."""
     project, before, folder = new.project, new.before, new.project.folder
     recipe = Recipe(project)
     for source in project.config.sources:
         if before is None or source not in before.config.sources:
             preview(recipe, source)
-    used = [*project.config.captioners, recipe.scorer] if pin_models else []
-    for captioner in project.config.captioners if pin_models else []:
+    captioners = [c for c in project.config.captioners if pin_models and only in (None, c.name)]
+    used = [*captioners, recipe.scorer] if pin_models and not only else captioners
+    for captioner in captioners:
         if before is None or captioner not in before.config.captioners:
             require_runnable(captioner, recipe.model(captioner), project.config.compute)
     # A missing folder stops only a run that has work for it, unless it has never been pinned.

@@ -46,4 +46,5 @@ def add_redo(
     add_captioner(document, settings, f"{len(ids):,} images where {ascii(where)[1:-1]}")
     changed = Project(project.folder, validate(document, "the flags"))
     note(f"{len(ids):,} images meet the condition.")
-    return save(Draft(changed, tomlkit.dumps(document), project), note, pin_models=True)
+    new, name = Draft(changed, tomlkit.dumps(document), project), changed.config.captioners[-1].name
+    return save(new, note, pin_models=True, only=name)

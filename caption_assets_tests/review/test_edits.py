@@ -322,3 +322,13 @@ def test_search_finds_no_excluded_image(cli, edit, monkeypatch):
     edit("key,exclude\nx/1.jpg,true\n2.jpg,true")
     found = search.search(Recipe(Project.open(cli.project)), "a pet", 2)
     assert {row["key"] for row in found} == {"x/0.jpg", "3.jpg"}
+
+
+def test_a_redo_after_prepare_runs_no_other_model(cli, photos, control, monkeypatch):
+    inline.use(monkeypatch)
+    cli("prepare", photos, "--shard-size", 4)
+    cli("redo", "--where", "label = 'bee'", "--model", fakes.MODEL, "--prompt", "a {label}")
+    assert [call["prompt"] for call in control.read("calls")] == ["a bee"] * 4
+    assert len(cli.stamps("pins/*")) == 1
+    assert cli.pairs("select ok, pending from quality") == {0: 12, 4: 0}
+    assert len(cli.sql("from final_captions")) == 4

@@ -282,8 +282,7 @@ def _no_images(source: schema.SourceSettings, changes: Changes) -> UsageError:
         if example.signature == MISSING:
             fix = " If the images lie elsewhere, give their folder with --image-root."
         return UsageError(
-            f"Nothing in {source.path} can be read; "
-            f"{printable(example.key)}: {example.error}.{fix}"
+            f"Nothing in {source.path} can be read; {printable(example.key)}: {example.error}.{fix}"
         )
     seen = f"only {_list(changes.findings.skipped)}" if changes.findings.skipped else "nothing"
     return UsageError(
