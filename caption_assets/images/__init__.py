@@ -109,7 +109,7 @@ def decode(jpeg: bytes) -> Image.Image:
 
 def plain_extension(data: bytes) -> str | None:
     """For a JPEG, PNG or WebP that Pillow alone opens as it was captioned; else None."""
-    if data.startswith(_TIFF) or deep.is_deep_png(data):
+    if data.startswith(_TIFF):
         return None
     picture, mended = _open(data, lambda size: None)
     with picture:
@@ -119,6 +119,7 @@ def plain_extension(data: bytes) -> str | None:
             and not picture.has_transparency_data
             and _orientation(picture) not in _TO_UPRIGHT
             and colour.code_points(picture, data) is None
+            and deep.eight_bits(picture, data, exact=False) is picture
         )
     extensions = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}
     return extensions.get(picture.format or "") if plain else None

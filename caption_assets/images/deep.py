@@ -97,17 +97,12 @@ def _looked_up(samples: np.ndarray, palette: np.ndarray, bits: int) -> np.ndarra
     return np.dstack([palette.T[samples[..., 0].astype(np.uint16)], others])
 
 
-def is_deep_png(data: bytes) -> bool:
-    return data.startswith(b"\x89PNG") and data[24:25] == b"\x10"
-
-
 def eight_bits(picture: Image.Image, data: bytes, *, exact: bool) -> Image.Image:
     """The picture that Pillow has loaded from `data`, or if it is deep, one made from it."""
     grey = picture.mode.startswith(("I", "F"))
     # Pillow keeps the high byte of a PNG's colour samples, which is all but black for 12-bit data.
-    if is_deep_png(data) and (
-        picture.has_transparency_data or (not grey and np.asarray(picture).max() < 64)
-    ):
+    deep_png = picture.format == "PNG" and data[24] == 16  # the depth in its header
+    if deep_png and (picture.has_transparency_data or (not grey and np.array(picture).max() < 64)):
         import imagecodecs
 
         samples = imagecodecs.png_decode(data)

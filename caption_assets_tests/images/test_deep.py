@@ -99,7 +99,7 @@ def test_a_deep_palette_is_looked_up():
 def test_colour_that_fills_few_of_its_16_bits_is_not_black(pack, bits):
     samples = (RGB * (2**bits - 1)).astype(np.uint16)
     assert error(pack(samples), RGB) < 3
-    assert images.plain_extension(pack(samples)) is None
+    assert images.plain_extension(pack(samples)) == ("png" if (pack, bits) == (png, 16) else None)
 
 
 def test_a_dark_picture_with_a_profile_stays_dark():
