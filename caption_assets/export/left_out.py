@@ -45,9 +45,8 @@ def left_out(
         )
         lines.append(f"  {images:,} {flag}: {setting}")
     if not keep_flagged and any(flag != "empty" for flag, *_ in flags):
-        lines.append(
-            "To keep those captions, use `export --keep-flagged`, or change [flags] in "
-            "captions.toml, which captions nothing again."
-        )
+        lines.append("To keep those captions: `export --keep-flagged`.")
+    if any("[flags]" in _SETTINGS.get(flag, "") for flag, *_ in flags):
+        lines.append("Changing [flags] in captions.toml keeps them too, and calls no model.")
     lines.append('To caption only those images again: `redo --where "chosen_from is null"`.')
     return reasons, lines
