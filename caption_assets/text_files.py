@@ -8,8 +8,8 @@ from charset_normalizer import from_bytes
 
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 # The candidates, the likelier first, with the codec that reads each. A caption is too short to tell
-# code pages apart ("Müller" is good GBK), so Mac Roman, which fits any bytes, stands for all.
-_CODECS = {"ascii": "utf-8", "utf_8": "utf-8", "mac_roman": "cp1252"} | {
+# code pages apart ("Müller" is good GBK), so cp437, which fits any bytes, stands for them all.
+_CODECS = {"ascii": "utf-8", "utf_8": "utf-8", "cp437": "cp1252"} | {
     name: name.replace("_", "-")
     for name in ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
 }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from caption_assets.sources.base import CLUTTER, Context, Member, is_clutter, is_image
-from caption_assets.sources.companions import annotate, byte_limit, is_companion
+from caption_assets.sources.companions import annotate, byte_limit, is_always_read, is_companion
 
 
 class Archive:
@@ -20,7 +20,7 @@ class Archive:
     def add(self, name: str, size: int, place: Any, load: Callable[[], bytes]) -> Member | None:
         """`place` is what the reader needs to find it again. A name is never used as a path."""
         name = posixpath.normpath(f"/{name}").lstrip("/")
-        if name in self._images or (name in self._others and is_companion(name)):
+        if name in self._images or (name in self._others and is_always_read(name)):
             self.finish()  # archives were joined, and each has its own sidecars
         if any(map(is_clutter, name.split("/"))):
             self._context.findings.skipped[CLUTTER] += 1
@@ -34,7 +34,12 @@ class Archive:
 
     def finish(self) -> list[Member]:
         members, others = list(self._images.values()), self._others
-        annotate(members, others, lambda name, _: others[name], self._context)
+
+        def load(name: str, limit: int) -> bytes | None:
+            data = others[name]
+            return None if data is None or len(data) > limit else data
+
+        annotate(members, others, load, self._context)
         self._finished += members
         self._images, self._others = {}, {}
         return self._finished

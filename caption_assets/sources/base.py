@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from caption_assets.config import schema
@@ -31,6 +31,8 @@ class Member:
     error: str | None = None  # why it is rejected without being read
     container: str = ""  # a shard stays within one
     block: int | None = None  # neighbours with the same one can only be read together
+    label_from: str = field(default="", compare=False)  # for the scan to say; never stored
+    text_from: str = field(default="", compare=False)
 
 
 @dataclass
@@ -58,10 +60,14 @@ class Findings:
         self.encodings = other.encodings | self.encodings
         self.declined += [change for change in other.declined if change not in self.declined]
 
-    def example(self, role: str, origin: str, key: str, value: str | None) -> None:
-        """Keeps the first one of each origin."""
-        if value is not None and origin not in self.examples.setdefault(role, {}):
-            self.examples[role][origin] = [key, value[:EXAMPLE_CHARS]]
+    def sample(self, member: Member) -> None:
+        """Keeps it as an example if it is the first with a label or text of that origin."""
+        for role, origin, value in (
+            ("label", member.label_from, member.label),
+            ("text", member.text_from, member.source_text),
+        ):
+            if origin and value and origin not in self.examples.setdefault(role, {}):
+                self.examples[role][origin] = [member.key, value[:EXAMPLE_CHARS]]
 
     def origins(self) -> list[str]:
         """Lines that say where labels and text came from, and how they were read."""
@@ -101,6 +107,9 @@ class Context:
         if self.plain and change not in self.findings.declined:
             self.findings.declined.append(change)
         return not self.plain
+
+    def changed(self, **settings: str) -> "Context":
+        return replace(self, settings=self.settings.model_copy(update=settings))
 
     def text(self, name: str, data: bytes) -> str:
         return read_text(name, data, self.settings.encoding, self.findings)

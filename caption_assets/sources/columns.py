@@ -45,6 +45,12 @@ def is_path(value: object) -> bool:
     return isinstance(value, str) and is_image(value.strip()) and not is_url(value)
 
 
+def _is_base64(value: object) -> bool:
+    """By how JPEG, PNG, GIF and WebP files start."""
+    start = r"\W{0,2}(b')?(data:image/|(/9j/|iVBORw0K|R0lGOD|UklGR)[\w+/-]{32})"
+    return any(isinstance(item, str) and re.match(start, item) for item in as_list(value))
+
+
 def urls_only(where: str, column: str) -> NoImages:
     return NoImages(
         f"{where} has URLs in its column {column!r}, not images. Download them with img2dataset "
@@ -57,9 +63,14 @@ class Columns:
     image: str
     label: str | None
     text: str | None
+    of: str = ""  # the file that has them, if it is not the images' own
 
     def describe(self) -> dict[str, str]:
-        return {role: name for role, name in vars(self).items() if name}
+        roles = {"image": self.image, "label": self.label, "text": self.text}
+        return {role: name for role, name in roles.items() if name}
+
+    def origin(self, name: str) -> str:
+        return f"{name!r} in {self.of}" if self.of else f"the column {name!r}"
 
 
 def choose_columns(
@@ -70,7 +81,7 @@ def choose_columns(
     pictures: Sequence[str] = (),
     classes: Collection[str] = (),
 ) -> Columns:
-    """`pictures` hold images' bytes, and `classes` are typed as labels."""
+    """`pictures` are known to hold images, and `classes` are typed as labels."""
 
     def pick(role: str, groups: Iterable[Sequence[str]]) -> str | None:
         if (wanted := getattr(context.settings, f"{role}_column")) is not None:
@@ -103,13 +114,19 @@ def choose_columns(
 
     urls = mostly(is_url)
     named = [n for n in mostly(lambda v: isinstance(v, str)) if plain_name(n) in PATH_NAMES]
-    image = pick("image", [pictures, mostly(is_path), [n for n in named if n not in urls]])
+    named = [n for n in named if n not in urls]
+    image = pick("image", [pictures, mostly(is_path), named, mostly(_is_base64)[:1]])
     if image in urls or (image is None and urls):
         raise urls_only(where, image or urls[0])
     if image is None:
         raise NoImages(
             f"{where} has no column of images or their paths, only {_list(names) or 'none'}. "
             "If one is, name it with --image-column."
+        )
+    if any(_is_base64(row.get(image)) for row in sample):
+        raise NoImages(
+            f"{where} holds its images as base64 text, in the column {image!r}. Decode them to "
+            "files, and give their folder or a list of their paths."
         )
     labels = usual("label")
     typed = [[name for name in labels[0] if name in classes], list(classes)]
@@ -126,21 +143,29 @@ def loose_columns(context: Context, row: Row) -> Columns:
         groups = USUAL[role] if wanted is None else [{plain_name(wanted)}]
         return next((n for group in groups for n in row if plain_name(n) in group), None)
 
-    return Columns("", pick("label"), pick("text"))
+    return Columns("", pick("label"), pick("text"), ".json files")
 
 
 def fill(member: Member, row: Row, columns: Columns, context: Context) -> Member:
+    """For a row that is all there is to say of its image."""
+    assign(member, row, columns, context)
+    context.findings.sample(member)
+    return member
+
+
+def assign(member: Member, row: Row, columns: Columns, context: Context) -> None:
     """Every value of the row that JSON can hold passes through to the metadata."""
     if columns.label:
         label = row.get(columns.label)
         member.label = None if label == -1 else as_text(label, ", ")  # as test splits have it
+        member.label_from = columns.origin(columns.label)
     if columns.text:
         member.source_text = as_text(as_list(row.get(columns.text))[:1])
+        member.text_from = columns.origin(columns.text)
     values = json.loads(member.metadata) | _jsonable(row)
     member.metadata = json.dumps(values, ensure_ascii=False)
     if len(member.metadata) > context.settings.max_record_bytes:
         oversized(member, context)
-    return member
 
 
 def oversized(member: Member, context: Context) -> None:

@@ -7,10 +7,9 @@ import re
 from collections.abc import Iterator
 
 from caption_assets.errors import UsageError, describe
-from caption_assets.sources.base import printable
+from caption_assets.sources.base import Findings, printable, read_text
 from caption_assets.sources.rows import parse_json
 from caption_assets.system.urls import as_os_errors, open_url
-from caption_assets.text_files import decode
 
 _FORMS = "Write one class to a line, as in `n01440764 tench`, or use CSV or a JSON object."
 _SYNSET = re.compile(r"n\d{8}")
@@ -18,16 +17,19 @@ _ID = re.compile(r"n\d{8}|\d+")
 _HEADERS = {"name", "names", "label", "labels", "class", "classes", "class name", "class_name"}
 
 
-def read_labels(url: str) -> dict[str, str]:
+def read_labels(
+    url: str, encoding: str | None = None, findings: Findings | None = None
+) -> dict[str, str]:
     """From the label that a source has, such as a folder's name, to the name that people use."""
     fs, path = open_url(url)
     try:
         with as_os_errors(fs), fs.open(path, "rb") as stream:
-            text = decode(stream.read()).text.replace("\0", "").strip()
+            data = stream.read()
     except OSError as error:
         raise UsageError(
             f"Cannot read the labels file {url}: {describe(error)}. Correct the path with --labels."
         ) from None
+    text = read_text(url, data, encoding, findings or Findings()).replace("\0", "").strip()
     names: dict[str, str] = {}
     try:
         for label, name in _json_pairs(text) if text.startswith(("{", "[")) else _line_pairs(text):

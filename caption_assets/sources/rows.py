@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,8 @@ from caption_assets.sources.columns import (
 )
 from caption_assets.text_files import decode
 
-EXTENSIONS = frozenset({".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json"})
+JSON_EXTENSIONS = frozenset({".json", ".jsonl", ".ndjson"})
+EXTENSIONS = JSON_EXTENSIONS | {".csv", ".tsv", ".txt", ".token"}
 MAX_BYTES = 4 << 30  # a file is parsed in memory
 csv.field_size_limit(2**31 - 1)
 
@@ -34,16 +35,26 @@ class Rows:
     names: list[str]
     rows: list[tuple[int, Row]]  # with their line or place, counted from 1
     damaged: list[tuple[int, str]] = field(default_factory=list)  # with the reason
+    headed: bool = True  # or its columns' names are ours
 
 
 def read_rows(
     name: str, data: bytes, image_column: str | None = None, headers: Set[str] = frozenset()
 ) -> Rows:
     """`image_column` and other `headers` help to find a CSV's header."""
+    refuse_workbook(name, data)
+    return parse_rows(name, decode(data).text, image_column, headers)
+
+
+def refuse_workbook(name: str, data: bytes) -> None:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{name} is a workbook, not text. Save it as CSV UTF-8.")
-    text = decode(data).text
-    if extension(name) in (".json", ".jsonl", ".ndjson"):
+
+
+def parse_rows(
+    name: str, text: str, image_column: str | None = None, headers: Set[str] = frozenset()
+) -> Rows:
+    if extension(name) in JSON_EXTENSIONS:
         return _json(name, text)
     return _csv(name, text, PATH_NAMES | set(map(plain_name, [image_column or "path", *headers])))
 
@@ -66,9 +77,9 @@ def _json(name: str, text: str) -> Rows:
                 f"{name} is not valid JSON or JSON Lines: {error}. Correct it."
             ) from None
         return found
-    if isinstance(whole, dict) and isinstance(whole.get("annotations"), list):
+    if isinstance(whole, dict) and isinstance(whole.get("annotations"), list) and "images" in whole:
         return _coco(name, whole)
-    return _objects("JSON", enumerate(whole if isinstance(whole, list) else [whole], 1))
+    return from_objects("JSON", enumerate(whole if isinstance(whole, list) else [whole], 1))
 
 
 def _lines(text: str) -> Rows:
@@ -79,10 +90,10 @@ def _lines(text: str) -> Rows:
             return error
 
     lines = enumerate(text.split("\n"), 1)
-    return _objects("JSON Lines", ((n, parsed(line)) for n, line in lines if line.strip()))
+    return from_objects("JSON Lines", ((n, parsed(line)) for n, line in lines if line.strip()))
 
 
-def _objects(kind: str, values: Iterator[tuple[int, Any]]) -> Rows:
+def from_objects(kind: str, values: Iterable[tuple[int, Any]]) -> Rows:
     found = Rows(kind, [], [])
     for number, value in values:
         if isinstance(value, dict):
@@ -106,7 +117,7 @@ def _coco(name: str, whole: dict[str, Any]) -> Rows:
             f"{name} has annotations, but not in COCO's form ({error!r}). It needs `images`, "
             "each with an id and a file_name."
         ) from None
-    return _objects("COCO", enumerate(rows, 1))
+    return from_objects("COCO", enumerate(rows, 1))
 
 
 Cells = list[tuple[int, list[str]]]  # rows, with their line numbers
@@ -180,6 +191,7 @@ def _csv(name: str, text: str, known: set[str]) -> Rows:
         [n for n in names if n not in blank],
         body,
         damaged,
+        headed=header is not None,
     )
 
 
@@ -207,9 +219,9 @@ def _cells(name: str, text: str, delimiter: str) -> Cells:
     try:
         return list(read(strict=True))
     except UsageError:
-        if delimiter != "\t":
+        if delimiter not in "\t|":
             raise
-        return list(read(quoting=csv.QUOTE_NONE))  # most TSV writers never quote
+        return list(read(quoting=csv.QUOTE_NONE))  # most who write these never quote
 
 
 def _unique(names: list[str]) -> list[str]:

@@ -1,0 +1,240 @@
+"""Lists that lie beside images or containers, and what a source's `annotations` key names."""
+
+import dataclasses
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from caption_assets.errors import UsageError
+from caption_assets.sources import rows
+from caption_assets.sources.base import (
+    EXAMPLE_CHARS,
+    Context,
+    Findings,
+    Member,
+    extension,
+    is_image,
+    printable,
+)
+from caption_assets.sources.columns import Columns, NoImages, Row, as_list, as_text, assign
+from caption_assets.sources.conventions import stem
+from caption_assets.sources.lists import list_columns, paths_of, read_list
+from caption_assets.sources.matching import Matcher
+from caption_assets.sources.sidecars import KINDS, TEXT_EXTENSIONS, Load, apply_sidecar
+from caption_assets.sources.tree import Entry, Tree
+
+_METADATA = re.compile(r"(^|/)(metadata\.(jsonl|csv|tsv|parquet)|captions_\w+\.json)$", re.I)
+_USUAL = re.compile(r"caption|metadata|meta_(cap|clean|lat)|\.token|^(labels|results)\.|^dataset_")
+# Every scan looks into files that may be lists, but only into a few, and not into large ones.
+_MOST_MISSES, _PEEKED_BYTES = 8, 32 << 20
+
+
+def is_metadata(name: str) -> bool:
+    """Whether it is read under any layout."""
+    return bool(_METADATA.search(name))
+
+
+def is_list(name: str) -> bool:
+    return extension(name) in rows.EXTENSIONS or is_metadata(name)
+
+
+def is_usual_list(name: str) -> bool:
+    """By its name. Others may hold predictions as well as the truth, so they are only mentioned."""
+    leaf = posixpath.basename(name).lower()
+    return is_metadata(name) or (
+        is_list(name) and bool(_USUAL.search(leaf)) and "lemma" not in leaf
+    )
+
+
+@dataclasses.dataclass
+class _Described:
+    """What one list says of the images."""
+
+    name: str
+    columns: Columns
+    rows: list[tuple[Member, Row]]  # the first of each image
+    findings: Findings  # said only if the list is used
+
+    def example(self) -> str | None:
+        """None if it gives no image a text or a label."""
+        for kind, column in (("captions", self.columns.text), ("labels", self.columns.label)):
+            for member, row in self.rows if column else ():
+                if value := as_text(as_list(row.get(column or ""))[:1]):
+                    return f"{kind}, such as {value[:EXAMPLE_CHARS]!r} for {member.key}"
+        return None
+
+
+def read_lists(
+    names: Iterable[str], members: Sequence[Member], load: Load, context: Context
+) -> set[str]:
+    """Fills the members from the usual lists, and mentions the others. Gives those it has used.
+
+    The first list to describe an image stands, and `metadata.*` comes first.
+    """
+    matcher, done, lists = Matcher(members), set[int](), list(filter(is_list, names))
+    used = sorted(filter(is_metadata, lists), key=lambda name: extension(name) == ".json")
+    for name in used:
+        try:
+            _apply(_describe(name, load, rows.MAX_BYTES, matcher, context), done, context)
+        except NoImages as error:
+            context.findings.notes.append(f"Not used: {error}")
+
+    def likelihood(name: str) -> tuple[bool, int, bool]:
+        return not is_usual_list(name), name.count("/"), extension(name) == ".txt"
+
+    misses = 0
+    for name in sorted((name for name in lists if not is_metadata(name)), key=likelihood):
+        if _try_list(name, load, matcher, done, context):
+            used.append(name)
+        elif (misses := misses + 1) == _MOST_MISSES:
+            break
+    return set(used)
+
+
+def _try_list(name: str, load: Load, matcher: Matcher, done: set[int], context: Context) -> bool:
+    """Uses a file that may be a list, or tells of it if it describes the images."""
+    usual, notes = is_usual_list(name), context.findings.notes
+    limit = rows.MAX_BYTES if usual and not context.plain else _PEEKED_BYTES
+    try:
+        found = _describe(name, load, limit, matcher, context.changed(layout="auto"))
+    except UsageError as error:
+        if posixpath.basename(name).lower().startswith("caption"):
+            notes.append(f"Not used: {error}")
+        return False
+    if (example := found.example()) and usual:
+        if context.may(f"read {name}"):
+            _apply(found, done, context)
+        return not context.plain
+    if found.rows and context.settings.annotations is None:
+        others = [column[:40] for column in found.rows[0][1] if column != found.columns.image]
+        if example:
+            notes.append(f"{name} looks like {example}. To use it, give its path to --annotations.")
+        elif others and not (found.columns.text or found.columns.label):
+            notes.append(
+                f"{name} has {', '.join(others[:8])} for the images. To use it, give its path to "
+                "--annotations, with --text-column or --label-column."
+            )
+    return False
+
+
+def tables_beside(
+    tree: Tree, entries: list[Entry], context: Context
+) -> tuple[list[str], list[Entry]]:
+    """For a source of containers: the lists that may describe their images, and the other files."""
+    near = entries
+    if tree.local and not tree.is_folder:  # *.tar still means the metadata beside them
+        folders = sorted({posixpath.join(posixpath.dirname(entry.name), "") for entry in entries})
+        near = [entry for folder in folders for entry in tree.children(folder)]
+        if any(is_image(entry.name) for entry in near):
+            near = []  # it is theirs
+    # img2dataset writes 00000_stats.json beside each tar, so only the usual names count.
+    lists = [entry.name for entry in near if entry.size and is_usual_list(entry.name)]
+    rest = [entry for entry in entries if entry.name not in lists]
+    if lists and rest and context.may(f"read {printable(lists[0])}"):
+        return lists, rest
+    return [], entries
+
+
+def attach(
+    members: Iterable[Member], tree: Tree, lists: list[str], context: Context
+) -> Iterator[Member]:
+    """The members of any source, filled from `lists` in the tree and from its `annotations`."""
+    if not (lists or context.settings.annotations):
+        yield from members
+        return
+    found = list(members)
+    for member in found:
+        member.label_from = member.text_from = ""
+    readable = [member for member in found if member.key and not member.error]
+    used = read_lists(lists, readable, tree.read, context)
+    context.findings.skipped.update(f"{extension(n)} files" for n in lists if n not in used)
+    if context.settings.annotations and readable:
+        _read_annotations(context.settings.annotations, tree, readable, context)
+    examples = context.findings.examples
+    if not any(member.label and not member.label_from for member in found):
+        examples.pop("label", None)  # all are replaced
+    if not any(member.source_text and not member.text_from for member in found):
+        examples.pop("text", None)
+    for member in found:
+        context.findings.sample(member)
+    yield from found
+
+
+def _read_annotations(url: str, source: Tree, members: list[Member], context: Context) -> None:
+    """Each file is one image's text if it has that image's name, and else a list."""
+    tree, matcher, context = Tree(url), Matcher(members), context.changed(layout="auto")
+    names = [entry.name for entry in tree.entries(Counter()) if entry.size]
+    own = {name for name in names if extension(name) in (*TEXT_EXTENSIONS, *KINDS)}
+    inside = posixpath.relpath(tree.root, source.root)
+    inside = "" if inside.startswith(".") else f"{inside}/"  # its place in the source, if any
+
+    def load(name: str, limit: int) -> bytes | None:
+        return tree.read(name.removeprefix(inside), limit)
+
+    owners = matcher.match(inside, map(stem, own), anywhere=True)
+    has_sidecars = any(owners.values())
+    count, done = 0, set[int]()
+    for name in names:
+        if name in own and len(found := owners[stem(name)]) == 1:
+            apply_sidecar(found[0], name, extension(name), tree.read, context)
+            count += 1
+        elif (is_list(name) and not has_sidecars) or names == [name]:
+            described = _describe(inside + name, load, rows.MAX_BYTES, matcher, context)
+            _apply(described, done, context)
+            count += len(described.rows)
+        else:
+            context.findings.skipped["annotation files that match no one image"] += 1
+    if not count:
+        problem = (
+            f"{url} describes none of the images, such as {printable(members[0].key)}. Give "
+            '--annotations a list of their names or a folder of files named as they are, or "".'
+        )
+        if context.findings.format != "containers":  # of which only a few may have been opened
+            raise UsageError(problem)
+        context.findings.notes.append(problem)
+
+
+def _describe(name: str, load: Load, limit: int, matcher: Matcher, context: Context) -> _Described:
+    """Raises `NoImages` for a file that is no list."""
+    context = dataclasses.replace(context, findings=(findings := Findings()))
+    if (data := load(name, limit)) is None:
+        raise NoImages(f"{name} is over {limit >> 20:,} MiB.")
+    try:
+        table = read_list(name, data, context)
+    except UsageError as error:
+        raise NoImages(str(error)) from None
+    columns = list_columns(name, table, context, lambda ids: any(matcher.match(name, ids).values()))
+    findings.columns["rows"] = printable(name)
+    if table.damaged:
+        number, reason = table.damaged[0]
+        findings.skipped[f"damaged lines of {name}"] += len(table.damaged)
+        findings.notes.append(f"Line {number} of {name} is {reason}.")
+    listed: dict[str, Row] = {}
+    for _, row in table.rows:
+        for path in paths_of([row], columns.image):
+            listed.setdefault(path, row)
+    coco = table.kind == "COCO"
+    if context.plain:
+        matches = matcher.match_plainly(name, listed, anywhere=coco)
+        if any(len(members) > 1 for members in matches.values()):
+            context.may("give each of COCO's captions to one image")
+    else:
+        matches = matcher.match(name, listed, anywhere=coco)
+    described = []
+    for path, members in matches.items():
+        if len(members) == 1 or (members and context.plain):
+            described += [(member, listed[path]) for member in members]
+        else:
+            which = "several images" if members else "no image"
+            findings.skipped[f"metadata rows that match {which}"] += 1
+    return _Described(name, dataclasses.replace(columns, of=printable(name)), described, findings)
+
+
+def _apply(found: _Described, done: set[int], context: Context) -> None:
+    """Leaves out the members whose ids are in `done`, and adds the others' to it."""
+    context.findings.add(found.findings)
+    for member, row in found.rows:
+        if id(member) not in done:
+            done.add(id(member))
+            assign(member, row, found.columns, context)

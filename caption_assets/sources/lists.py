@@ -1,0 +1,195 @@
+"""Reads a list of images, in any of the shapes that datasets and trainers use, as plain rows."""
+
+import dataclasses
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from caption_assets.errors import UsageError, describe
+from caption_assets.sources import rows
+from caption_assets.sources.base import EXTENSIONS, Context, extension
+from caption_assets.sources.columns import (
+    PATH_NAMES,
+    Columns,
+    Row,
+    as_list,
+    choose_columns,
+    is_path,
+    is_url,
+    plain_name,
+)
+from caption_assets.sources.conventions import TEXT_WORDS, is_boxes, words
+from caption_assets.sources.rows import Rows
+
+SAMPLE_ROWS = 200
+_IDS = {"id", "image id", "img id", "image name", "imageid", "name", "key"}
+_MORE_TEXT = ("comment", "sentence", "sentences", "caption str", "prompt", "tags")  # in this order
+_IMAGE = rf"(?i:{'|'.join(map(re.escape, sorted(EXTENSIONS)))})"
+# `1.jpg 3`, `1.jpg A dog.`, or Flickr's `1.jpg#0<tab>A dog .`
+_LINE = re.compile(rf"([^\t]+?)#\d+[ \t]+(.*)|([^\t]+?{_IMAGE}) +([^\s,;|][^\t]*)")
+
+
+def clean_path(path: str) -> str:
+    """As a list may spell it, to forward slashes with no `./`."""
+    path = path.strip().replace("\\", "/")
+    return path if "://" in path else posixpath.normpath(path)
+
+
+def is_absolute(path: str) -> bool:
+    """For a clean path, from any system."""
+    return bool(re.match(r"/|[A-Za-z]:/|~/", path))
+
+
+def read_list(name: str, data: bytes, context: Context) -> Rows:
+    if extension(name) == ".parquet":
+        return _parquet(name, data)
+    rows.refuse_workbook(name, data)
+    text = context.text(name, data)
+    is_json = extension(name) in rows.JSON_EXTENSIONS
+    if not (is_json or context.plain) and (table := _named_lines(text)):
+        return _name_values(name, table, context)
+    table = rows.parse_rows(name, text, context.settings.image_column)
+    if context.plain:
+        return table
+    return _reshape(name, table, context) if is_json else _name_values(name, table, context)
+
+
+def list_columns(
+    name: str, table: Rows, context: Context, exists: Callable[[list[str]], bool]
+) -> Columns:
+    """`exists` says whether any of some ids, which have no extension, is an image's name."""
+    sample, ids = [row for _, row in table.rows[:SAMPLE_ROWS]], []
+    values = (v for row in sample for value in row.values() for v in as_list(value))
+    if not (context.plain or context.settings.image_column or any(map(is_path, values))):
+        named = (n for n in table.names if plain_name(n) in _IDS)
+        ids = [n for n in named if exists(paths_of(sample, n))][:1]
+    columns = choose_columns(context, name, table.names, sample, ids)
+    more = (n for usual in _MORE_TEXT for n in table.names if plain_name(n) == usual)
+    text = None if columns.text or context.settings.text_column else next(more, None)
+    if text and context.may(f"take text from the column {text!r}"):
+        columns = dataclasses.replace(columns, text=text)
+        context.findings.columns["text"] = text
+    return columns
+
+
+def paths_of(table: Iterable[Row], column: str) -> list[str]:
+    """An id may be a number."""
+    values = (value for row in table for value in as_list(row.get(column)))
+    return [str(value) for value in values if type(value) in (str, int)]
+
+
+def _parquet(name: str, data: bytes) -> Rows:
+    try:
+        table = pq.ParquetFile(pa.BufferReader(data)).read()
+        return Rows("Parquet", table.column_names, list(enumerate(table.to_pylist(), 1)))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise UsageError(f"{name} is damaged ({describe(error)}).") from None
+
+
+def _named_lines(text: str) -> Rows | None:
+    """None unless most lines are an image's name, a space and a value."""
+
+    def is_named(line: str) -> bool:
+        match = _LINE.fullmatch(line.strip())
+        return bool(match and not re.search(r'[,;|"]', match[1] or match[3]))
+
+    head = [line for line in text[:100_000].split("\n")[:SAMPLE_ROWS] if line.strip()]
+    if 2 * sum(map(is_named, head)) <= len(head):
+        return None
+    table = Rows("text", ["path", "text"], [], headed=False)
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if match := _LINE.fullmatch(line):
+            table.rows.append(
+                (number, {"path": match[1] or match[3], "text": match[2] or match[4]})
+            )
+        elif is_path(path := re.sub(r"#\d+$", "", line)):
+            table.rows.append((number, {"path": path, "text": None}))
+        elif table.rows and line and not line.startswith("#"):  # titles stand above the rows
+            table.damaged.append((number, "not an image's name, a space and its label or text"))
+    return table
+
+
+def _name_values(name: str, table: Rows, context: Context) -> Rows:
+    """Says what the values are, in a list of names and values that has no header."""
+    if table.headed or table.names != ["path", "text"]:
+        return table
+    values = [row["text"] for _, row in table.rows[:SAMPLE_ROWS] if row["text"]]
+    column = _value_column(name, values, context)
+    renamed: list[tuple[int, Row]] = [
+        (number, {"path": row["path"], column: row["text"]}) for number, row in table.rows
+    ]
+    return dataclasses.replace(table, names=["path", column], rows=renamed)
+
+
+def _value_column(name: str, values: Sequence[Any], context: Context) -> str:
+    """Single words and numbers are labels. Boxes and masks' paths are neither labels nor text."""
+    if context.settings.text_column == "text" or context.settings.label_column == "label":
+        return "text" if context.settings.text_column == "text" else "label"
+    texts = [str(item) for value in values for item in as_list(value)[:1]]
+    if 2 * sum(is_path(text) or is_boxes(text) for text in texts) > len(texts):
+        return "value"
+    named = set(words(posixpath.basename(name)))
+    is_word = all(re.fullmatch(r"[!-~]+", text) for text in texts)  # Chinese text has no spaces
+    if named & {"label", "labels", "class", "classes"} or (
+        is_word and not named & {"token", *TEXT_WORDS - {"txt"}}
+    ):
+        return "label"
+    return "text"
+
+
+def _reshape(name: str, table: Rows, context: Context) -> Rows:
+    """For JSON whose rows lie within one object, or whose captions lie deep in each row."""
+    if table.kind == "JSON" and len(table.rows) == 1:
+        table = _unpack(name, table.rows[0][1], context) or table
+    if {"sentences", "conversations", "messages", "filepath"}.isdisjoint(table.names):
+        return table
+    flat = rows.from_objects(table.kind, ((number, _flatten(row)) for number, row in table.rows))
+    return dataclasses.replace(flat, damaged=table.damaged)
+
+
+def _unpack(name: str, whole: Row, context: Context) -> Rows | None:
+    """None if the object is itself a row."""
+    entries = list(whole.items())[:SAMPLE_ROWS]
+    if 2 * sum(is_path(key) for key, _ in entries) <= len(entries):
+        if any(is_path(v) or is_url(v) for _, value in entries for v in as_list(value)[:1]):
+            return None
+        lists = [v for _, v in entries if isinstance(v, list) and v and isinstance(v[0], dict)]
+        if lists and len(entries) < 10:  # {"images": [...], "dataset": "coco"}
+            return rows.from_objects("JSON", enumerate(max(lists, key=len), 1))
+        if any(plain_name(key) in PATH_NAMES for key, _ in entries):
+            return None
+    # By name: kohya's {"1.jpg": {"caption": ...}}, or {"1.jpg": "A dog."}
+    column = _value_column(name, [v for _, v in entries if not isinstance(v, dict)], context)
+    by_name = (
+        {"key": key} | value if isinstance(value, dict) else {"key": key, column: value}
+        for key, value in whole.items()
+    )
+    return rows.from_objects("JSON", enumerate(by_name, 1))
+
+
+def _flatten(row: Row) -> Row:
+    flat = dict(row)
+    match row:  # Karpathy's splits
+        case {"filepath": str(folder), "filename": str(leaf)} if not is_path(folder):
+            flat["filename"] = posixpath.join(flat.pop("filepath"), leaf)
+    match row:
+        case {"sentences": [{"raw": str()}, *_] as sentences}:
+            flat["sentences"] = [each.get("raw") for each in sentences if isinstance(each, dict)]
+        case {"conversations": [*turns]} | {"messages": [*turns]} if "caption" not in row:
+            if replies := [text for turn in turns if (text := _reply(turn))]:
+                flat["sentences"] = replies
+    return flat
+
+
+def _reply(turn: Any) -> str | None:
+    """As LLaVA and OpenAI spell the model's turn."""
+    match turn:
+        case {"from": "gpt", "value": str(text)} | {"role": "assistant", "content": str(text)}:
+            return text
+        case {"role": "assistant", "content": [{"text": str(text)}, *_]}:
+            return text
+    return None

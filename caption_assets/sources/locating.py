@@ -1,0 +1,159 @@
+"""Finds the files that a manifest's paths mean."""
+
+import functools
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from caption_assets.errors import UsageError
+from caption_assets.sources.base import MISSING, SPECIAL, Context, is_clutter, is_image
+from caption_assets.sources.conventions import TEXT_WORDS, is_generic, same, splits, stem, words
+from caption_assets.sources.lists import clean_path, is_absolute
+from caption_assets.sources.tree import Tree
+
+_LIST_FOLDERS = TEXT_WORDS | {"annotations", "labels", "lists", "splits", "meta", "metadata"}
+_MOST_FOLDERS = 50  # that are searched for a manifest's images, at each level
+
+
+class Locator:
+    """For one manifest, called `name` in the tree."""
+
+    def __init__(self, tree: Tree, name: str, context: Context) -> None:
+        self._tree, self._name, self._context = tree, name, context
+        self._listing = functools.lru_cache(64)(self._list)
+        self._spellings = functools.cache(self._index)
+
+    def signature(self, place: str) -> str:
+        """Only the source's own file system is asked, whatever protocol a row spells."""
+        if self._tree.local:
+            return self._tree.signature(place)
+        return self._listing(posixpath.dirname(place)).get(place, MISSING)
+
+    def find_root(self, paths: Sequence[str]) -> str | None:
+        """The folder in which these paths start. None if none of their files is found."""
+        if given := self._context.settings.image_root:
+            return given if self._count(given, paths) else None
+        folder, leaf = posixpath.split(self._name)
+        split = stem(leaf).rpartition("_")[2]  # captions_val2017.json goes with val2017
+        places = ["", split, stem(leaf), "images", f"images/{split}"]
+        roots = [posixpath.join(folder, up, place) for up in ("", "..") for place in places]
+        for root in roots:
+            if any(self.signature(self.literal(root, path)) != MISSING for path in paths):
+                return root
+        if self._context.plain:
+            return None
+        for level in self._levels(folder):
+            counts = {root: self._count(root, paths) for root in level}
+            if most := max(counts.values(), default=0):
+                return self._choose([root for root in level if counts[root] == most])
+        return None
+
+    def literal(self, root: str, path: str) -> str:
+        """The first spelling under which the file exists."""
+        cleaned = clean_path(path)
+        spellings = [cleaned] if path == cleaned else [cleaned, path]
+        # From another machine, its last parts may be here. A root that the user gave is absolute.
+        if re.match(r"[A-Za-z]:/", cleaned) or (cleaned.startswith("/") and root.startswith("/")):
+            spellings += _tails(cleaned)
+        places = [p if "://" in p else _join(root, p) for p in spellings]
+        if len(places) == 1:
+            return places[0]
+        return next((place for place in places if self.signature(place) != MISSING), places[0])
+
+    def guess(self, root: str, path: str) -> str | None:
+        """For a path that names no file as it is written."""
+        cleaned = clean_path(path)
+        if "://" in cleaned:
+            return None
+        if not (self._tree.local and cleaned.startswith("/")):
+            whole = self._respell(root, cleaned)
+        else:
+            whole = self._respell("/", cleaned.lstrip("/"))
+        tails = _tails(cleaned) if is_absolute(cleaned) else []
+        return whole or next(filter(None, (self._respell(root, tail) for tail in tails)), None)
+
+    def _count(self, root: str, paths: Sequence[str]) -> int:
+        return sum(
+            self.signature(self.literal(root, path)) not in (MISSING, SPECIAL)
+            or bool(self.guess(root, path))
+            for path in paths
+        )
+
+    def _levels(self, folder: str) -> Iterator[list[str]]:
+        """The manifest's folder, then the folders in it and those beside it, then theirs."""
+        yield [folder]
+        level = self._folders(folder)
+        if not _LIST_FOLDERS.isdisjoint(words(posixpath.basename(self._tree.path(folder)[:-1]))):
+            level += self._generic_folders(posixpath.join(folder, ".."))
+        yield level
+        generic = (parent for parent in level if is_generic(posixpath.basename(parent)))
+        yield [child for parent in generic for child in self._generic_folders(parent)]
+
+    def _choose(self, roots: list[str]) -> str:
+        """Of those that hold as many of the files, the one for the manifest's own split."""
+        own = splits(self._name)
+        fitting = [root for root in roots if own and splits(root) == own] or roots
+        if len(fitting) > 1:
+            raise UsageError(
+                f"The files that {self._name} names are both in {fitting[0]} and in {fitting[1]}. "
+                "Choose the folder with --image-root."
+            )
+        return fitting[0]
+
+    def _folders(self, parent: str) -> list[str]:
+        """None in a parent of many, which are classes, and of which no one is the root."""
+        found = [name for name, signature in self._listing(parent).items() if signature == SPECIAL]
+        found = [name for name in found if not is_clutter(posixpath.basename(name))]
+        return found if len(found) <= _MOST_FOLDERS else []
+
+    def _generic_folders(self, parent: str) -> list[str]:
+        return [name for name in self._folders(parent) if is_generic(posixpath.basename(name))]
+
+    def _respell(self, root: str, path: str) -> str | None:
+        """The one file whose name differs only in case, in Unicode's form or by an extension."""
+        place = root
+        *folders, leaf = path.split("/")
+        for part in folders:
+            names = [part] if part == ".." else self._matches(place, part, folder=True)
+            if len(names) != 1:
+                return None
+            place = _join(place, names[0])
+        names = self._matches(place, leaf, folder=False)
+        return _join(place, names[0]) if len(names) == 1 else None
+
+    def _matches(self, parent: str, name: str, *, folder: bool) -> list[str]:
+        found = self._spellings(parent).get((folder, same(name).lower()), [])
+        return [n for n in found if same(name) in (same(n), same(stem(n)))] or found
+
+    def _index(self, parent: str) -> dict[tuple[bool, str], list[str]]:
+        index = defaultdict(list)
+        for path, signature in self._listing(parent).items():
+            name, folder = posixpath.basename(path), signature == SPECIAL
+            if folder or is_image(name):
+                for spelling in [name] if folder else [name, stem(name)]:
+                    index[folder, same(spelling).lower()].append(name)
+        return index
+
+    def _list(self, folder: str) -> dict[str, str]:
+        protocol, found, _ = folder.partition("://")
+        if found and protocol != self._tree.url.partition("://")[0]:
+            return {}
+        try:
+            return dict(self._tree.children(posixpath.join(folder, "")))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (PermissionError, ValueError):
+            if not self._tree.local:
+                raise
+            return {}
+
+
+def _tails(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(1, len(parts))]
+
+
+def _join(root: str, path: str) -> str:
+    joined = posixpath.join(root, path)
+    return joined if "://" in joined else posixpath.normpath(joined)

@@ -1,0 +1,107 @@
+"""Decides which of the images that a scan has found each row of a list describes."""
+
+import functools
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from caption_assets.sources.base import Member, is_image
+from caption_assets.sources.conventions import same, splits, stem, words
+from caption_assets.sources.lists import clean_path, is_absolute
+
+_ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.\w+)?)(?=/)", re.I)
+
+
+def _spelling(path: str) -> str:
+    """An archive counts as a folder of its name."""
+    return _ARCHIVE.sub("", same(path))
+
+
+class Matcher:
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members = members
+
+    @functools.cached_property
+    def _by_path(self) -> dict[str, list[Member]]:
+        """Also by the path without its extension, as an id."""
+        index = defaultdict(list)
+        for member in self._members:
+            path = _spelling(member.key)
+            index[path].append(member)
+            if is_image(path):
+                index[stem(path)].append(member)
+        return index
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for path in self._by_path:
+            index[posixpath.basename(path).lower()].append(path)
+        return index
+
+    @functools.cached_property
+    def _folders(self) -> set[str]:
+        """Those that have images in or below them."""
+        direct = {posixpath.dirname(path) for path in self._by_path}
+        parts = [folder.split("/") for folder in direct]
+        return {"/".join(each[:end]) for each in parts for end in range(len(each) + 1)}
+
+    def match(
+        self, name: str, paths: Iterable[str], *, anywhere: bool = False
+    ) -> dict[str, list[Member]]:
+        """What each path in the list `name` may mean. Several images mean that it is unclear.
+
+        If any path starts at the list's own folder, all do, unless they may lie `anywhere`.
+        """
+        folder = _spelling(posixpath.dirname(name))
+        spelt = {path: _spelling(clean_path(path)) for path in paths}
+        found = {
+            path: self._by_path.get(posixpath.normpath(posixpath.join(folder, spelling)), [])
+            for path, spelling in spelt.items()
+        }
+        anchored = any(found.values()) and not anywhere
+        taken = {id(member) for members in found.values() for member in members}
+        while folder not in self._folders and folder:  # from annotations/ up to the dataset
+            folder = posixpath.dirname(folder)
+        claims = defaultdict(list)
+        for path, spelling in spelt.items():
+            if not found[path]:
+                near = self._search(name, folder, spelling, anchored and not is_absolute(spelling))
+                found[path] = [member for member in near if id(member) not in taken]
+                if len(found[path]) == 1:
+                    claims[id(found[path][0])].append(path)
+        for rivals in claims.values():  # /old/cat/1.jpg and /old/dog/1.jpg, where only 1.jpg is
+            if len({spelt[path] for path in rivals}) > 1:
+                found |= {path: [] for path in rivals}
+        return found
+
+    def match_plainly(
+        self, name: str, paths: Iterable[str], *, anywhere: bool = False
+    ) -> dict[str, list[Member]]:
+        """Paths start at the list's folder. With `anywhere`, each means all files of its name."""
+        folder, index = "" if anywhere else posixpath.dirname(name), defaultdict(list)
+        for member in self._members:
+            index[same(posixpath.basename(member.key) if anywhere else member.key)].append(member)
+        return {p: index[same(clean_path(posixpath.join(folder, clean_path(p))))] for p in paths}
+
+    def _search(self, name: str, folder: str, path: str, anchored: bool) -> list[Member]:
+        """The images below `folder` whose paths end most like `path`, in the list's own split."""
+        wanted, start = path.lower().lstrip("./").split("/"), len(folder) + bool(folder)
+        own, ranked = splits(path) or splits(name), defaultdict(list)
+        for candidate in self._by_name.get(posixpath.basename(path).lower(), []):
+            parts = candidate[start:].lower().split("/")
+            shared = len(posixpath.commonprefix([wanted[::-1], parts[::-1]]))
+            theirs = splits(posixpath.dirname(candidate))
+            if not candidate.startswith(f"{folder}/" if folder else "") or (
+                own and theirs and not own & theirs
+            ):
+                continue
+            if anchored:
+                fits = parts == wanted
+            else:
+                fits = is_absolute(path) or shared in (len(wanted), len(parts))
+            if fits:
+                alike = len(set(words(posixpath.dirname(candidate))) & set(words(name)))
+                ranked[shared, bool(own & theirs), alike] += self._by_path[candidate]
+        return ranked[max(ranked)] if ranked else []
