@@ -90,7 +90,7 @@ def _counts_files(folder: str, leaf: str) -> bool:
 
 
 def _class_names(folders: Collection[str]) -> dict[str, str | None]:
-    """A name is judged among its siblings: `train` is a split beside `test`, and not beside `bus`."""
+    """A name is judged among its siblings: `train` is a split beside `test`, not beside `bus`."""
     families = defaultdict(list)
     for folder in folders:
         families[posixpath.dirname(folder)].append(folder)
