@@ -28,6 +28,9 @@ _METADATA = re.compile(r"(^|/)(metadata\.(jsonl|csv|tsv|parquet)|captions_\w+\.j
 _USUAL = re.compile(r"caption|metadata|meta_(cap|clean|lat)|\.token|^(labels|results)\.|^dataset_")
 # Every scan looks into files that may be lists, but only into a few, and not into large ones.
 _MOST_MISSES, _PEEKED_BYTES = 8, 32 << 20
+_NO_IMAGE = "metadata rows that match no image"
+_SEVERAL_IMAGES = "metadata rows that match several images"
+_NO_OWNER = "annotation files that match no image, or several"
 
 
 def is_metadata(name: str) -> bool:
@@ -137,9 +140,17 @@ def tables_beside(
 
 
 def attach(
-    members: Iterable[Member], tree: Tree, lists: list[str], context: Context
+    members: Iterable[Member],
+    tree: Tree,
+    lists: list[str],
+    context: Context,
+    *,
+    partial: bool = False,
 ) -> Iterator[Member]:
-    """The members of any source, filled from `lists` in the tree and from its `annotations`."""
+    """The members of any source, filled from `lists` in the tree and from its `annotations`.
+
+    If they are only a `partial` listing, it is no fault that rows match none of them.
+    """
     if not (lists or context.settings.annotations):
         yield from members
         return
@@ -149,8 +160,14 @@ def attach(
     readable = [member for member in found if member.key and not member.error]
     used = read_lists(lists, readable, tree.read, context)
     context.findings.skipped.update(f"{extension(n)} files" for n in lists if n not in used)
-    if context.settings.annotations and readable:
-        _read_annotations(context.settings.annotations, tree, readable, context)
+    url = context.settings.annotations
+    if url and readable and not _read_annotations(url, tree, readable, context) and not partial:
+        raise UsageError(
+            f"{url} describes none of the images, such as {printable(readable[0].key)}. Give "
+            '--annotations a list of their names or a folder of files named as they are, or "".'
+        )
+    for reason in (_NO_IMAGE, _NO_OWNER) if partial else ():
+        context.findings.skipped.pop(reason, None)
     examples = context.findings.examples
     if not any(member.label and not member.label_from for member in found):
         examples.pop("label", None)  # all are replaced
@@ -161,8 +178,8 @@ def attach(
     yield from found
 
 
-def _read_annotations(url: str, source: Tree, members: list[Member], context: Context) -> None:
-    """Each file is one image's text if it has that image's name, and else a list."""
+def _read_annotations(url: str, source: Tree, members: list[Member], context: Context) -> int:
+    """Counts the images described. A file with an image's name is its sidecar; others are lists."""
     tree, matcher, context = Tree(url), Matcher(members), context.changed(layout="auto")
     names = [entry.name for entry in tree.entries(Counter()) if entry.size]
     own = {name for name in names if extension(name) in (*TEXT_EXTENSIONS, *KINDS)}
@@ -184,15 +201,8 @@ def _read_annotations(url: str, source: Tree, members: list[Member], context: Co
             _apply(described, done, context)
             count += len(described.rows)
         else:
-            context.findings.skipped["annotation files that match no one image"] += 1
-    if not count:
-        problem = (
-            f"{url} describes none of the images, such as {printable(members[0].key)}. Give "
-            '--annotations a list of their names or a folder of files named as they are, or "".'
-        )
-        if context.findings.format != "containers":  # of which only a few may have been opened
-            raise UsageError(problem)
-        context.findings.notes.append(problem)
+            context.findings.skipped[_NO_OWNER] += 1
+    return count
 
 
 def _describe(name: str, load: Load, limit: int, matcher: Matcher, context: Context) -> _Described:
@@ -226,8 +236,7 @@ def _describe(name: str, load: Load, limit: int, matcher: Matcher, context: Cont
         if len(members) == 1 or (members and context.plain):
             described += [(member, listed[path]) for member in members]
         else:
-            which = "several images" if members else "no image"
-            findings.skipped[f"metadata rows that match {which}"] += 1
+            findings.skipped[_SEVERAL_IMAGES if members else _NO_IMAGE] += 1
     return _Described(name, dataclasses.replace(columns, of=printable(name)), described, findings)
 
 

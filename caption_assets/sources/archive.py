@@ -5,8 +5,9 @@ import posixpath
 from collections.abc import Callable
 from typing import Any
 
-from caption_assets.sources.base import CLUTTER, Context, Member, is_clutter, is_image
+from caption_assets.sources.base import CLUTTER, Context, Member, is_clutter, is_image, printable
 from caption_assets.sources.companions import annotate, byte_limit, is_always_read, is_companion
+from caption_assets.sources.names import decode_name
 
 
 class Archive:
@@ -19,6 +20,8 @@ class Archive:
 
     def add(self, name: str, size: int, place: Any, load: Callable[[], bytes]) -> Member | None:
         """`place` is what the reader needs to find it again. A name is never used as a path."""
+        if printable(name) != name:  # a tar's, with bytes that are not UTF-8
+            name = decode_name(name.encode(errors="surrogateescape"), self._context)
         name = posixpath.normpath(f"/{name}").lstrip("/")
         if name in self._images or (name in self._others and is_always_read(name)):
             self.finish()  # archives were joined, and each has its own sidecars

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from caption_assets.config import schema
+from caption_assets.sources.unsupported import advice
 from caption_assets.text_files import decode
 
 EXTENSIONS = frozenset(
@@ -76,16 +77,20 @@ class Findings:
             for role in ("label", "text")
             for origin, (key, value) in list(self.examples.get(role, {}).items())[:4]
         ]
-        lines += [
-            f"read as {encoding}: {name}, with {piece!r}. If that is wrong, give --encoding NAME."
-            for encoding, (name, piece) in self.encodings.items()
-        ]
+        lines += self.encoding_notes()
         if self.declined:
             lines.append(
                 f"The layout is plain. --layout auto would {'; '.join(self.declined[:6])}. "
                 "An image whose prompt changes is captioned again."
             )
         return list(map(printable, lines))
+
+    def encoding_notes(self) -> list[str]:
+        return [
+            f"Text such as {piece!r} in {printable(name)} is read as {encoding}. If that is wrong, "
+            "give --encoding NAME."
+            for encoding, (name, piece) in self.encodings.items()
+        ]
 
 
 @dataclass(frozen=True)
@@ -143,7 +148,7 @@ def is_clutter(name: str) -> bool:
 
 
 def skip_reason(name: str) -> str:
-    return f"{extension(name) or 'extensionless'} files"
+    return advice(name) or f"{extension(name) or 'extensionless'} files"
 
 
 def too_large(size: int, max_bytes: int) -> str:

@@ -67,6 +67,8 @@ def list_columns(
     if not (context.plain or context.settings.image_column or any(map(is_path, values))):
         named = (n for n in table.names if plain_name(n) in _IDS)
         ids = [n for n in named if exists(paths_of(sample, n))][:1]
+    elif not table.headed and table.names == ["path", "value"]:  # the second may be its mask
+        ids = ["path"]
     columns = choose_columns(context, name, table.names, sample, ids)
     more = (n for usual in _MORE_TEXT for n in table.names if plain_name(n) == usual)
     text = None if columns.text or context.settings.text_column else next(more, None)

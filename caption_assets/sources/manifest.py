@@ -18,7 +18,10 @@ from caption_assets.sources.tree import Entry, Tree
 def list_text_manifest(tree: Tree, name: str, context: Context) -> Iterator[Member]:
     if (data := tree.read(name, rows.MAX_BYTES)) is None:
         raise UsageError(f"{name} is over {rows.MAX_BYTES >> 30} GiB. Split it, and give a glob.")
-    return list_manifest(tree, name, read_list(name, data, context), context)
+    try:
+        yield from list_manifest(tree, name, read_list(name, data, context), context)
+    except UsageError as error:  # a wrong encoding may be its cause
+        raise type(error)(" ".join([str(error), *context.findings.encoding_notes()])) from None
 
 
 def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> Iterator[Member]:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -35,6 +35,20 @@ class _Parquet:
             file, buffer_size=8 << 20, pre_buffer=False, page_checksum_verification=True
         )
         self.schema: pa.Schema = self._file.schema_arrow
+        self._source = file
+
+    def prefetch(self, without: Collection[str]) -> None:
+        """Of a remote file, gets all but these columns' pixels side by side."""
+        heavy = tuple(f"{column}." for column in without)
+        groups = map(self._file.metadata.row_group, range(self._file.metadata.num_row_groups))
+        self._source.prefetch(
+            (start, start + chunk.total_compressed_size)
+            for group in groups
+            for chunk in map(group.column, range(group.num_columns))
+            if not f"{chunk.path_in_schema}.".startswith(heavy)
+            or chunk.path_in_schema.endswith(".path")
+            for start in [chunk.dictionary_page_offset or chunk.data_page_offset]
+        )
 
     def groups(self) -> Iterator[tuple[int, int]]:
         """Each group's block and number of rows."""
@@ -146,6 +160,8 @@ def _list(table: _Parquet | _Arrow, name: str, context: Context) -> Iterator[Mem
 
     sample = rows_of(first, 0)[:200]
     columns = choose_columns(context, name, schema.names, sample, pictures, classes)
+    if isinstance(table, _Parquet):
+        table.prefetch(without=heavy)
     if columns.image in light:
         rows = [row for n, (_, count) in enumerate(table.groups()) for row in rows_of(n, count)]
         raise NamesFiles(Rows("Parquet", light, list(enumerate(rows))))

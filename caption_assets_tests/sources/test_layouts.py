@@ -189,7 +189,7 @@ def test_a_folder_of_captions_mirrors_the_classes(tmp_path):
 
 @pytest.mark.parametrize("path", ["", "*.tar"])
 def test_metadata_beside_tars_describes_their_images(tmp_path, path):
-    table = "file_name,text\nowl.jpg,An owl.\n0.tar/x.jpg,First\n1/x.jpg,Second\n"
+    table = "file_name,text\n0/owl.jpg,An owl.\n0.tar/x.jpg,First\n1/x.jpg,Second\n"
     files = {"0.tar": tar_bytes({"owl.jpg": A, "x.jpg": A}), "1.tar": tar_bytes({"x.jpg": A})}
     found = load(write_files(tmp_path, files | {"metadata.csv": table}) / path)
     assert list(found.column("source_text").values()) == ["An owl.", "First", "Second"]
@@ -280,3 +280,21 @@ def test_the_plain_layout_takes_files_as_they_are_and_says_what_auto_would_do(tm
     assert all(
         part in said for part in ("--layout auto", "masks", "label", "boxes", "captions.csv")
     )
+
+
+def test_a_source_whose_first_scan_names_no_layout_keeps_its_rows(cli, control, tmp_path):
+    folder, rows = write_files(tmp_path / "in", OLD), "from images order by key"
+    cli("run", folder, "--model", "echo", "--prompt", "{label} {source_text}", "--layout", "plain")
+    before, captions = cli.sql(rows), cli.stamps("captions/**/*.parquet")
+    config, [record] = cli.project / "captions.toml", (cli.project / "store/scans").iterdir()
+    config.write_text(config.read_text().replace('layout = "plain"', ""))
+    noted = json.loads(record.read_text())
+    del noted["sources"]["in"]["layout"]
+    record.write_text(json.dumps(noted))
+
+    assert "--layout auto would skip masks" in cli("run").err
+    assert (cli.sql(rows), cli.stamps("captions/**/*.parquet")) == (before, captions)
+    said = cli("prepare", "--layout", "auto").err
+    assert "label from folder names, such as 'fox' for 5_fox/b.jpg" in said
+    assert "text from 'caption' in captions.csv, such as 'A fox.' for 5_fox/b.jpg" in said
+    assert cli.pairs("select key, label from images") == {"5_fox/b.jpg": "fox", "train/a.jpg": None}

@@ -29,7 +29,8 @@ def turns(reply):
 
 TEXTS = {"owl": "An owl, grey .", "hen 2": '"Henny" the hen .'}
 CAPTIONS = {
-    "captions.txt": 'image,caption\nowl.jpg,"An owl, grey ."\nowl.jpg,No\nhen 2.jpg,"""Henny"" the hen ."',
+    "captions.txt": 'image,caption\nowl.jpg,"An owl, grey ."\nowl.jpg,No\n'
+    'hen 2.jpg,"""Henny"" the hen ."',
     "Flickr8k.token.txt": "".join(
         f"{n}.jpg#{i}\t{t * (i + 1)}\n" for n, t in TEXTS.items() for i in (0, 1)
     ),

@@ -24,7 +24,7 @@ from caption_assets_tests.support.sources import (
     ("name", "count", "labelled", "with_text"),
     [
         ("imagenet", 256, 256, 0),
-        ("coco", 50, 50, 50),
+        ("coco", 50, 0, 50),
         ("coco/captions_val2017.json", 50, 0, 50),
         ("formats", 16, 0, 0),
         ("containers/cc12m-train-0000.tar", 32, 0, 32),
