@@ -9,6 +9,7 @@ from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
 from caption_assets.models.catalog import effective
 from caption_assets.models.locate import ModelName
 from caption_assets.project import Project
+from caption_assets.sources.base import Findings
 from caption_assets.sources.labels import read_labels
 from caption_assets.sources.plugin import PluginSource, plugin_name
 from caption_assets.sources.source import Source
@@ -45,6 +46,7 @@ class Recipe:
         self._spec = functools.cache(self._make_spec)
         self._fingerprint = functools.cache(lambda *key: fingerprint(self._spec(*key)))
         self._opened: dict[tuple[str, bool], Source | PluginSource] = {}
+        self.label_findings = {name: Findings() for name in self.sources}  # filled by `labels`
 
     def reload_decisions(self) -> None:
         """For when edits, scans or resized images may have been added."""
@@ -54,7 +56,9 @@ class Recipe:
     def labels(self) -> dict[str, dict[str, str]]:
         """By source. Read when first needed, as a node that only resizes may lack the files."""
         return {
-            name: read_labels(self.project.locate(source.labels)) if source.labels else {}
+            name: read_labels(self.project.locate(file), source.encoding, self.label_findings[name])
+            if (file := source.labels)
+            else {}
             for name, source in self.sources.items()
         }
 
