@@ -130,7 +130,8 @@ class Odd:
     calls: ClassVar = []
 
     def __init__(self, model, settings, placement):
-        self.provenance, self.way = {"engine": "odd \ud83d", "layers": object}, settings.revision
+        self.way = settings.revision
+        self.provenance = {"engine": "\ud83d", "layers": object} if self.way == "provenance" else {}
 
     def caption(self, requests):
         for request in requests:
@@ -140,6 +141,7 @@ class Odd:
                 "nul": [Result(id, "A\0bee")],
                 "error": [Result(id, error="no \udc80")],
                 "counts": [Result(id, "A bee.", "stop", 2**40, -1)],
+                "provenance": [Result(id, "A bee.")],
                 "twice": [Result(id, "A bee."), Result(id, "Again.")],
                 "unknown": [Result(id + 1, "A bee.")],
                 "text": ["A bee."],
@@ -156,6 +158,7 @@ class Odd:
         ("nul", "A\0bee", ""),
         ("error", "no \ufffd", ""),
         ("counts", "A bee.", ""),
+        ("provenance", "A bee.", ""),
         ("twice", "A bee.", "answered a request twice"),
         ("unknown", "the captioner gave no result for it", "an id that no request has"),
         ("text", "the captioner gave no result for it", "a str in place of a result"),
