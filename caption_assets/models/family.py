@@ -14,7 +14,7 @@ class Family(Model, Protocol):
         """From uint8 [3, height, width], on either device. Called from several threads."""
 
     def text(self, token_ids: list[int]) -> str:
-        """The tokens as text, without special ones."""
+        """The tokens as text, without special ones but those that mark reasoning."""
 
 
 def plain_prompt(token_ids: list[int], image_id: int, pixels: Tensor) -> Prompt:

@@ -68,7 +68,7 @@ class Qwen:
         self.decoder = LlamaDecoder(
             weights, "model.language_model" if nested else "model", text, sections=[16, 24, 24]
         )
-        self._chat = Chat(checkpoint, _IMAGE)
+        self._chat = Chat(checkpoint, _IMAGE, settings.system_prompt)
 
         self.prefix = self._chat.prefix
         self.patch_size: int = vision["patch_size"]

@@ -70,7 +70,7 @@ class SmolVLM:
         self._longest = min(4096, images["size"]["longest_edge"]) if settings.tiling else self._tile
         self._filter = Image.Resampling(images.get("resample", Image.Resampling.LANCZOS))
         self._normalize = Normalizer(hardware, images["image_mean"], images["image_std"])
-        self._chat = Chat(checkpoint, _IMAGE)
+        self._chat = Chat(checkpoint, _IMAGE, settings.system_prompt)
 
         self.prefix: list[int] = []  # it is one token, which costs less to compute than to gather
         self.footprint = Footprint(
