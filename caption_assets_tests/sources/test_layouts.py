@@ -5,6 +5,7 @@ import json
 import pytest
 
 from caption_assets.errors import UsageError
+from caption_assets_tests.support import fakes
 from caption_assets_tests.support.sources import JPEGS, load, tar_bytes, write_files, zip_bytes
 
 A = JPEGS[0]
@@ -284,7 +285,7 @@ def test_the_plain_layout_takes_files_as_they_are_and_says_what_auto_would_do(tm
 
 def test_a_source_whose_first_scan_names_no_layout_keeps_its_rows(cli, control, tmp_path):
     folder, rows = write_files(tmp_path / "in", OLD), "from images order by key"
-    cli("run", folder, "--model", "echo", "--prompt", "{label} {source_text}", "--layout", "plain")
+    cli("run", folder, "--model", fakes.MODEL, "--prompt", "{label}", "--layout", "plain")
     before, captions = cli.sql(rows), cli.stamps("captions/**/*.parquet")
     config, [record] = cli.project / "captions.toml", (cli.project / "store/scans").iterdir()
     config.write_text(config.read_text().replace('layout = "plain"', ""))
