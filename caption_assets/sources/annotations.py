@@ -1,6 +1,7 @@
 """Lists that lie beside images or containers, and what a source's `annotations` key names."""
 
 import dataclasses
+import itertools
 import posixpath
 import re
 from collections import Counter
@@ -16,16 +17,25 @@ from caption_assets.sources.base import (
     extension,
     is_image,
     printable,
+    skip_reason,
 )
 from caption_assets.sources.columns import Columns, NoImages, Row, as_list, as_text, assign
 from caption_assets.sources.conventions import stem
-from caption_assets.sources.lists import list_columns, paths_of, read_list
-from caption_assets.sources.matching import Matcher
-from caption_assets.sources.sidecars import KINDS, TEXT_EXTENSIONS, Load, apply_sidecar
+from caption_assets.sources.lists import SAMPLE_ROWS, list_columns, paths_of, read_list
+from caption_assets.sources.matching import ARCHIVE, Matcher
+from caption_assets.sources.sidecars import (
+    KINDS,
+    TEXT_EXTENSIONS,
+    Load,
+    apply_sidecar,
+    mention_sidecars,
+)
 from caption_assets.sources.tree import Entry, Tree
 
 _METADATA = re.compile(r"(^|/)(metadata\.(jsonl|csv|tsv|parquet)|captions_\w+\.json)$", re.I)
-_USUAL = re.compile(r"caption|metadata|meta_(cap|clean|lat)|\.token|^(labels|results)\.|^dataset_")
+_USUAL = re.compile(
+    r"caption|metadata|meta_(cap|clean|lat)|\.token|^(labels|results)\.|^dataset_(coco|flickr)"
+)
 # Every scan looks into files that may be lists, but only into a few, and not into large ones.
 _MOST_MISSES, _PEEKED_BYTES = 8, 32 << 20
 _NO_IMAGE = "metadata rows that match no image"
@@ -124,19 +134,28 @@ def _try_list(name: str, load: Load, matcher: Matcher, done: set[int], context: 
 def tables_beside(
     tree: Tree, entries: list[Entry], context: Context
 ) -> tuple[list[str], list[Entry]]:
-    """For a source of containers: the lists that may describe their images, and the other files."""
+    """For a source of containers: the files that may describe their images, and the others."""
+    if not any(ARCHIVE.search(f"{entry.name}/") for entry in entries):
+        return [], entries
     near = entries
     if tree.local and not tree.is_folder:  # *.tar still means the metadata beside them
         folders = sorted({posixpath.join(posixpath.dirname(entry.name), "") for entry in entries})
         near = [entry for folder in folders for entry in tree.children(folder)]
         if any(is_image(entry.name) for entry in near):
             near = []  # it is theirs
-    # img2dataset writes 00000_stats.json beside each tar, so only the usual names count.
     lists = [entry.name for entry in near if entry.size and is_usual_list(entry.name)]
-    rest = [entry for entry in entries if entry.name not in lists]
-    if lists and rest and context.may(f"read {printable(lists[0])}"):
-        return lists, rest
-    return [], entries
+    if context.plain:
+        for name in filter(is_metadata, lists):
+            context.may(f"read {name}")
+        return [], entries
+    if tree.local and tree.is_folder:  # others too, which may be worth a mention
+        lists = [e.name for e in entries if e.size and (is_list(e.name) or _is_text(e.name))]
+    taken = set(lists)
+    return lists, [entry for entry in entries if entry.name not in taken]
+
+
+def _is_text(name: str) -> bool:
+    return extension(name) in TEXT_EXTENSIONS
 
 
 def attach(
@@ -151,16 +170,19 @@ def attach(
 
     If they are only a `partial` listing, it is no fault that rows match none of them.
     """
-    if not (lists or context.settings.annotations):
-        yield from members
+    url, rest = context.settings.annotations, iter(members)
+    if not (lists or url):
+        yield from rest
         return
-    found = list(members)
+    # To mention a file, the first images are enough, and the other containers can wait.
+    whole = url or any(map(is_usual_list, lists))
+    found = list(itertools.islice(rest, None if whole else SAMPLE_ROWS))
     for member in found:
         member.label_from = member.text_from = ""
     readable = [member for member in found if member.key and not member.error]
-    used = read_lists(lists, readable, tree.read, context)
-    context.findings.skipped.update(f"{extension(n)} files" for n in lists if n not in used)
-    url = context.settings.annotations
+    named = mention_sidecars(readable, list(filter(_is_text, lists)), tree.read, context)
+    used = read_lists([name for name in lists if name not in named], readable, tree.read, context)
+    context.findings.skipped.update(skip_reason(name) for name in lists if name not in used)
     if url and readable and not _read_annotations(url, tree, readable, context) and not partial:
         raise UsageError(
             f"{url} describes none of the images, such as {printable(readable[0].key)}. Give "
@@ -176,6 +198,7 @@ def attach(
     for member in found:
         context.findings.sample(member)
     yield from found
+    yield from rest
 
 
 def _read_annotations(url: str, source: Tree, members: list[Member], context: Context) -> int:

@@ -90,7 +90,7 @@ def _counts_files(folder: str, leaf: str) -> bool:
 
 
 def _class_names(folders: Collection[str]) -> dict[str, str | None]:
-    """A name is judged among its siblings: `train` is a split beside `test`, not beside `bus`."""
+    """A name is judged among its siblings: `train` is a class beside `bus` and `car` alone."""
     families = defaultdict(list)
     for folder in folders:
         families[posixpath.dirname(folder)].append(folder)
@@ -101,7 +101,7 @@ def _class_names(folders: Collection[str]) -> dict[str, str | None]:
             names = [name[m.end() :] if (m := _REPEATS.match(name)) else name for name in names]
         own = {name: _own_words(name) for name in names}
         generic = [name for name in own if own[name] == ()]
-        if len(generic) == 1 and len(own) > 1 and generic[0].lower() in _ALSO_CLASSES:
+        if len(generic) == 1 and len(own) > 2 and generic[0].lower() in _ALSO_CLASSES:
             generic = []
         elif len(set(own.values())) == 1 and None not in own.values():
             generic = names  # flickr30k_images, or seg_train beside seg_test

@@ -161,7 +161,8 @@ def _unpack(name: str, whole: Row, context: Context) -> Rows | None:
             return None
         lists = [v for _, v in entries if isinstance(v, list) and v and isinstance(v[0], dict)]
         if lists and len(entries) < 10:  # {"images": [...], "dataset": "coco"}
-            return rows.from_objects("JSON", enumerate(max(lists, key=len), 1))
+            longest = max(lists, key=len)
+            return rows.from_objects("JSON", enumerate(longest, 1))
         if any(plain_name(key) in PATH_NAMES for key, _ in entries):
             return None
     # By name: kohya's {"1.jpg": {"caption": ...}}, or {"1.jpg": "A dog."}

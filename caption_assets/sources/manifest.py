@@ -1,14 +1,15 @@
 """Lists that name image files: CSV, TSV, JSON, JSON Lines, COCO, or Parquet with paths."""
 
+import itertools
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from caption_assets.errors import UsageError
 from caption_assets.sources import rows
 from caption_assets.sources.base import MISSING, SPECIAL, Context, Member
 from caption_assets.sources.columns import NoImages, as_list, fill, is_url
-from caption_assets.sources.conventions import same
+from caption_assets.sources.conventions import same, stem
 from caption_assets.sources.folder import file_member
 from caption_assets.sources.lists import SAMPLE_ROWS, clean_path, list_columns, paths_of, read_list
 from caption_assets.sources.locating import Locator
@@ -37,6 +38,8 @@ def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> 
     if not context.settings.image_root and (shown := posixpath.normpath(root)) != (folder or "."):
         context.findings.columns["folder"] = shown
     files, disputed = _find_files(locator, root, paths, context)
+    if not (columns.text or context.settings.text_column or context.settings.annotations):
+        _mention_sidecar(locator, files.values(), context)
 
     seen = set()
     for number, row in table.rows:
@@ -62,6 +65,17 @@ def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> 
                 yield fill(member, row, columns, context)
     for number, reason in table.damaged:
         yield Member(f"{name}/{number}", error=f"line {number} is {reason}")
+
+
+def _mention_sidecar(locator: Locator, files: Iterable[Entry], context: Context) -> None:
+    """A manifest's images get no text but its own, unless `annotations` asks for it."""
+    for file in itertools.islice(files, 5):
+        if locator.signature(name := f"{stem(file.name)}.txt") not in (MISSING, SPECIAL):
+            context.findings.notes.append(
+                f"Files such as {name} lie beside the images. If they are captions, give the path "
+                "of their folder to --annotations."
+            )
+            return
 
 
 def _find_files(

@@ -10,12 +10,12 @@ from caption_assets.sources.base import Member, is_image
 from caption_assets.sources.conventions import same, splits, stem, words
 from caption_assets.sources.lists import clean_path, is_absolute
 
-_ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.\w+)?)(?=/)", re.I)
+ARCHIVE = re.compile(r"\.(zip|cbz|tgz|tbz2?|txz|tar(\.\w+)?)(?=/)", re.I)
 
 
 def _spelling(path: str) -> str:
     """An archive counts as a folder of its name."""
-    return _ARCHIVE.sub("", same(path))
+    return ARCHIVE.sub("", same(path))
 
 
 class Matcher:
@@ -88,7 +88,8 @@ class Matcher:
     def _search(self, name: str, folder: str, path: str, anchored: bool) -> list[Member]:
         """The images below `folder` whose paths end most like `path`, in the list's own split."""
         wanted, start = path.lower().lstrip("./").split("/"), len(folder) + bool(folder)
-        own, ranked = splits(path) or splits(name), defaultdict(list)
+        own = splits(posixpath.dirname(path)) or splits(name)
+        ranked: dict[tuple[int, bool, int], list[Member]] = defaultdict(list)
         for candidate in self._by_name.get(posixpath.basename(path).lower(), []):
             parts = candidate[start:].lower().split("/")
             shared = len(posixpath.commonprefix([wanted[::-1], parts[::-1]]))

@@ -40,7 +40,8 @@ def lines(*rows):
         {"train/cat": "cat", "test/dog": "dog"},
         {"cat": "cat", "dog": "dog", "test": None},
         {"train/n01/images": "n01", "train/n02/images": "n02", "val/images": None},
-        {"bus": "bus", "train": "train"},
+        {"bus": "bus", "car": "car", "train": "train"},
+        {"misc": "misc", "train": None},
         {"bullet_train": "bullet_train", "chess set": "chess set", "test tube": "test tube"},
         {"cat_images": "cat_images", "dog_images": "dog_images"},
         {"0": "0", "00014": "00014", "2024_05": "2024_05"},
@@ -220,6 +221,24 @@ def test_other_text_is_mentioned_and_a_key_attaches_it(tmp_path, files, said, se
     found = load(tmp_path, project=tmp_path, **settings)
     assert found.members["bird/owl.jpg"].source_text == "An owl."
     assert not found.findings.notes
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "given"),
+    [("train.csv", "file,caption\nowl.jpg,An owl.", "train.csv"), ("t/owl.txt", "An owl.", "t")],
+)
+def test_other_text_beside_an_archive_is_mentioned_too(tmp_path, name, content, given):
+    found = scan(tmp_path, [], {"a.zip": zip_bytes({"owl.jpg": A}), name: content})
+    assert ["--annotations" in note and name in note for note in found.findings.notes] == [True]
+    found = load(tmp_path, annotations=str(tmp_path / given))
+    assert found.column("source_text") == {"a.zip/owl.jpg": "An owl."}
+
+
+def test_sidecars_of_a_manifests_images_are_mentioned_and_can_be_attached(tmp_path):
+    write_files(tmp_path, {"all.txt": "x/owl.jpg", "x/owl.jpg": A, "x/owl.txt": "An owl."})
+    assert "x/owl.txt lie beside the images" in load(tmp_path / "all.txt").findings.notes[0]
+    found = load(tmp_path / "all.txt", annotations=str(tmp_path / "x"))
+    assert found.column("source_text") == {"x/owl.jpg": "An owl."}
 
 
 def test_files_that_are_no_captions_are_not_mentioned(tmp_path):
