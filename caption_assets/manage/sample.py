@@ -1,5 +1,6 @@
 """A seeded sample of the sources' images, drawn with no scan being stored."""
 
+import dataclasses
 import heapq
 import itertools
 import random
@@ -55,6 +56,8 @@ def draw(
     order = itertools.islice(heapq.merge(best, *map(lots_of, samples), key=lambda x: x.rank), most)
     wanted = count
     while chosen := list(itertools.islice(order, wanted)):
+        for sample in samples.values():
+            sample.finish()
         # In the source's own order, which is the only fast one for a container.
         chosen.sort(key=lambda lot: (sources.index(lot.source), lot.place))
         for name, group in itertools.groupby(chosen, lambda lot: lot.source):
@@ -64,10 +67,11 @@ def draw(
             for member, row in zip(members, rows, strict=True):
                 if row["status"] == "ok":
                     wanted -= 1
-                    member.label = member.label and names.get(member.label, member.label)
-                    yield name, member, row
+                    label = member.label and names.get(member.label, member.label)
+                    yield name, dataclasses.replace(member, label=label), row
     for name, sample in samples.items():
-        sample.finish()
+        if wanted == count:
+            sample.finish()  # which may know the cause
         if sample.unopened:
             note(f"{name}: {sample.describe()}. The sample comes from those that were listed.")
     if wanted == count:

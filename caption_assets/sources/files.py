@@ -1,14 +1,34 @@
-"""A local image file, read by whichever process resizes it. Imports little, to start fast."""
+"""A source's files. The processes that resize read local ones, so this imports little."""
 
 import errno
 import os
 import stat
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from caption_assets.errors import UnreadableImage
 from caption_assets.sources.base import LOCKED, MISSING, SPECIAL, Changed, too_large
 
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+class Entry(NamedTuple):
+    name: str  # relative to the tree's root
+    signature: str
+
+    @property
+    def size(self) -> int:
+        size = self.signature.partition(":")[0]
+        return int(size) if size.isdigit() else 0
+
+    @property
+    def is_file(self) -> bool:
+        return ":" in self.signature
+
+    @property
+    def is_versioned(self) -> bool:
+        """Whether its signature shows more than its size."""
+        return bool(self.signature.partition(":")[2])
 
 
 @dataclass(frozen=True, slots=True)

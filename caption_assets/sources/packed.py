@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
 from caption_assets.sources import containers
+from caption_assets.sources.annotations import attach, tables_beside
 from caption_assets.sources.base import LOCKED, MISSING, Context, Findings, Member, skip_reason
 from caption_assets.sources.columns import NoImages
 from caption_assets.sources.listings import Listings
@@ -31,6 +32,9 @@ class PackedFiles:
         self._locators: dict[str, bytes] = {}  # by key
         self._manifests = context.findings.format == "manifest"
         self.remote_containers = not (tree.local or self._manifests)
+        self._lists: list[str] = []
+        if not self._manifests:
+            self._lists, entries = tables_beside(tree, entries, context)
         self.entries = []
         for entry in entries:
             if entry.signature in (MISSING, LOCKED):
@@ -41,9 +45,7 @@ class PackedFiles:
                 context.findings.skipped[skip_reason(entry.name)] += 1
 
     def __iter__(self) -> Iterator[Member]:
-        for entry in self.entries:
-            yield from self.members(entry)
-        self.finish()
+        return self.finish(member for entry in self.entries for member in self.members(entry))
 
     def is_remembered(self, entry: Entry) -> bool:
         """Whether its members are known without opening it."""
@@ -54,11 +56,11 @@ class PackedFiles:
         with self._explaining():
             yield from self._members(entry)
 
-    def finish(self) -> None:
-        """After the last file that is listed."""
+    def finish(self, members: Iterable[Member], partial: bool = False) -> Iterator[Member]:
+        """Takes all that were listed, and fills them from the lists beside their files."""
         with self._explaining():
-            if self._tree.copies:
-                self._tree.copies.save()
+            yield from attach(members, self._tree, self._lists, self._context, partial=partial)
+            self._tree.save_copies()
             if self._empty and not self._locators:
                 raise self._empty[0]
         self._context.findings.notes += [f"Not used: {error}" for error in self._empty[:2]]
@@ -95,8 +97,7 @@ class PackedFiles:
                     found = containers.FORMATS[kind].list(file, entry.name, own)
                     listing = containers.adopt(found, kind, entry), own.findings
                 except NamesFiles as table:
-                    if self._tree.copies:  # it has no listing, as the files that it names change
-                        self._tree.copies.keep(entry)
+                    self._tree.keep_copy(entry)  # it has no listing, as its files may change
                     return list_manifest(self._tree, entry.name, table.rows, context)
                 except NoImages as error:
                     self._listings.put_empty(entry, error)

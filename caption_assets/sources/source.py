@@ -12,16 +12,17 @@ from caption_assets.config import schema
 from caption_assets.errors import Unavailable, UnreadableImage, UsageError, describe
 from caption_assets.project import Project
 from caption_assets.sources import containers, hub
+from caption_assets.sources.annotations import attach
 from caption_assets.sources.base import LOCKED, MISSING, SPECIAL, Context, Findings, Member
 from caption_assets.sources.columns import NoImages, is_url
-from caption_assets.sources.copies import Copies
 from caption_assets.sources.detect import detect, saved_files
 from caption_assets.sources.files import Loaded
 from caption_assets.sources.folder import file_reader, list_folder
-from caption_assets.sources.listings import ListingFiles, Listings
+from caption_assets.sources.listings import Listings
 from caption_assets.sources.packed import PackedFiles
 from caption_assets.sources.streams import ReadFault
 from caption_assets.sources.tree import Entry, Tree
+from caption_assets.store.listings import ListingFiles
 from caption_assets.store.store import Pin, Store
 from caption_assets.system.hub_retries import gave_up
 
@@ -59,8 +60,7 @@ class Source:
         context = Context(settings, self._max_bytes, findings)
         with self._explaining():
             tree = self._tree
-            if not tree.local:
-                tree.copies = Copies(tree, self._listing_files)
+            tree.keep_copies(self._listing_files)
             entries: Iterable[Entry]
             if self._dataset:
                 split = hub.find_split(self._dataset, self._commit, settings)
@@ -74,9 +74,8 @@ class Source:
             elif not (findings.format and tree.is_folder):
                 findings.format, entries = detect(tree, entries)
             if findings.format == "folder":
-                members = list_folder(tree, entries, context)
-                if tree.copies:
-                    tree.copies.save()
+                members = list(attach(list_folder(tree, entries, context), tree, [], context))
+                tree.save_copies()
                 return members
             files = list(entries) if self._dataset else saved_files(tree, list(entries), context)
             listings = Listings(self._listing_files, context)
@@ -84,9 +83,8 @@ class Source:
 
     def remember(self) -> None:
         """Stores what a scan without `remember` has fetched, so that the next one need not."""
-        if self._tree.copies:
-            self._tree.copies.save()
-            self._listing_files.write_held()
+        self._tree.save_copies()
+        self._listing_files.write_held()
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

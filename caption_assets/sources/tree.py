@@ -10,7 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from braceexpand import braceexpand
 from fsspec.implementations.local import LocalFileSystem
@@ -18,12 +18,11 @@ from fsspec.spec import AbstractBufferedFile
 
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import CLUTTER, MISSING, SPECIAL, is_clutter
-from caption_assets.sources.files import local_signature
+from caption_assets.sources.copies import Copies
+from caption_assets.sources.files import Entry, local_signature
 from caption_assets.sources.ranges import Blocks, Fetch, RangeFile
+from caption_assets.store.listings import ListingFiles
 from caption_assets.system.urls import as_os_errors, open_url
-
-if TYPE_CHECKING:
-    from caption_assets.sources.copies import Copies
 
 _VERSION_FIELDS = (
     *("blob_id", "ETag", "etag", "mtime"),
@@ -35,32 +34,15 @@ _MOST_EXPANSIONS = 1_000_000
 _KEPT_BYTES = 64 << 20  # of remote containers, so that listing and then reading fetches once
 
 
-class Entry(NamedTuple):
-    name: str  # relative to the tree's root
-    signature: str
-
-    @property
-    def size(self) -> int:
-        size = self.signature.partition(":")[0]
-        return int(size) if size.isdigit() else 0
-
-    @property
-    def is_file(self) -> bool:
-        return ":" in self.signature
-
-    @property
-    def is_versioned(self) -> bool:
-        """Whether its signature shows more than its size."""
-        return bool(self.signature.partition(":")[2])
-
-
 class Tree:
     def __init__(self, url: str, exclude: Collection[str] = ()) -> None:
         """`exclude` has folders that are never entered: the project's own."""
         self.url = url
         self.fs, path = open_url(url)
         self.local = isinstance(self.fs, LocalFileSystem)
-        self.copies: Copies | None = None  # while a remote source is scanned
+        self._copies: Copies | None = None
+        self._copies_in: ListingFiles | None = None
+        self._others: list[Tree] = []
         self._kept: dict[Entry, Blocks] = {}
         self._room = _KEPT_BYTES
         self._exclude = {os.path.realpath(open_url(folder)[1]) for folder in exclude}
@@ -77,8 +59,13 @@ class Tree:
         self._is_pattern = bool(self._pattern)
         real = f"{os.path.realpath(self.root)}/"
         self._exclude = {folder for folder in self._exclude if not real.startswith(f"{folder}/")}
-        if not self._pattern and self.fs.isfile(self.root):
+        if not self._pattern and self._is_file(self.root):
             self.root, self._pattern = posixpath.split(self.root)
+
+    def _is_file(self, path: str) -> bool:
+        if "http" in self._protocols:  # where `isfile` starts a download
+            return self.signature(path) != MISSING
+        return self.fs.isfile(path)
 
     @property
     def is_folder(self) -> bool:
@@ -97,12 +84,34 @@ class Tree:
             return open(self.path(name), "rb")
         return self.fs.open(self.path(name), "rb")
 
+    def keep_copies(self, files: ListingFiles, name: str = "") -> None:
+        """For one scan: `read` fetches no remote file that an earlier scan has read."""
+        self._copies_in, self._others = files, []
+        self._copies = None if self.local else Copies(self._download, files, name)
+
+    def keep_copy(self, entry: Entry) -> None:
+        """Of a container that every scan opens."""
+        if self._copies:
+            self._copies.keep(entry)
+
+    def save_copies(self) -> None:
+        for tree in (self, *self._others):
+            if tree._copies:
+                tree._copies.save()
+
+    def other(self, url: str) -> "Tree":
+        """A tree whose copies are kept with this one's."""
+        self._others.append(tree := Tree(url))
+        if self._copies_in:
+            tree.keep_copies(self._copies_in, url)
+        return tree
+
     @contextmanager
     def open_container(self, entry: Entry) -> Iterator[BinaryIO | RangeFile]:
         if self.local:
             with self.open(entry.name) as file:
                 yield file
-        elif self.copies and (data := self.copies.get(entry)) is not None:
+        elif self._copies and (data := self._copies.get(entry)) is not None:
             yield io.BytesIO(data)
         else:
             if entry not in self._kept and entry.size <= self._room:
@@ -124,9 +133,12 @@ class Tree:
 
     def read(self, name: str, limit: int) -> bytes | None:
         """None if it has more than `limit` bytes."""
-        return self.copies.read(name, limit) if self.copies else self._stream(name, limit)
+        if not self._copies:
+            return self._stream(name, limit)
+        entry = self._copies.entry(name) or Entry(name, self.signature(name))
+        return self._copies.read(entry, limit)
 
-    def download(self, entry: Entry, limit: int) -> bytes | None:
+    def _download(self, entry: Entry, limit: int) -> bytes | None:
         """As `read`, of a remote file, in one request."""
         if entry.size > limit:
             return None
@@ -167,8 +179,8 @@ class Tree:
             yield from map(self._noted, self._entries(skipped))
 
     def _noted(self, entry: Entry) -> Entry:
-        if self.copies:
-            self.copies.listed(entry)
+        if self._copies:
+            self._copies.listed(entry)
         return entry
 
     def _entries(self, skipped: Counter[str]) -> Iterator[Entry]:

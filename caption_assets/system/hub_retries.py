@@ -43,7 +43,7 @@ def gave_up(error: BaseException | None) -> Unavailable | None:
     """The end of the retries, if that is what lies behind the error."""
     while error and not isinstance(error, Unavailable):
         error = error.__cause__ or error.__context__
-    return error
+    return error and Unavailable(error)  # anew, or raising it would close the chain to a loop
 
 
 def _retrying() -> Any:

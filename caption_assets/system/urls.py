@@ -9,6 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from caption_assets.errors import UsageError, describe
 from caption_assets.system.hub_retries import retry_hub_requests
+from caption_assets.system.packages import install_command
 
 
 def open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -21,10 +22,11 @@ def open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
         # Other processes write while we read, so fsspec must not remember listings.
         return fsspec.core.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
-        raise UsageError(
-            f"Cannot open {url}: {describe(error)}. Check the URL, and install the fsspec package "
-            "for its protocol (s3fs for s3://, gcsfs for gs://)."
-        ) from None
+        package = {"s3": "s3fs", "gs": "gcsfs"}.get(url.partition("://")[0])
+        fix = "Check the URL, and install the plug-in or the fsspec package for its protocol."
+        if package and isinstance(error, ImportError):
+            fix = f"Install it with: {install_command(package)}"
+        raise UsageError(f"Cannot open {url}: {describe(error)}. {fix}") from None
 
 
 @contextlib.contextmanager

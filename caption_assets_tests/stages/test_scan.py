@@ -10,10 +10,15 @@ import duckdb
 import pytest
 from PIL import Image
 
+from caption_assets.config.edit import Overrides
 from caption_assets.config.schema import Compute, Resize
+from caption_assets.manage.configure import configure
 from caption_assets.sources.files import Loaded, LocalFile
 from caption_assets.sources.tree import Tree
+from caption_assets.stages.progress import Progress
+from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.resizing import pool as resize_pool
+from caption_assets.stages.scanning.scan import scan
 from caption_assets_tests.support.pictures import encode, picture, write_photos
 from caption_assets_tests.support.sources import JPEGS, tar_bytes, write_files
 
@@ -245,3 +250,24 @@ def test_a_glob_that_the_shell_expands_again_stays_one_source(cli, tmp_path):
         ran = cli("prepare", *sorted(write_files(tmp_path / "in", tars).iterdir()))
     assert "found 3 images in tar files (1 new, 2 changed, 0 removed)" in ran.err
     assert "3 images: 3 ok" in ran.out
+
+
+@pytest.mark.parametrize(
+    ("name", "full", "emptied", "cause"),
+    [
+        ("list.csv", "path\nant/0.jpg\n", "path\n", "list.csv has no rows"),
+        ("list.jsonl", '{"path": "ant/0.jpg"}\n', "", "list.jsonl has no rows"),
+        ("a.tar", tar_bytes({"0.jpg": JPEGS[0]}), tar_bytes({}), "1 of the 1 images"),
+        ("in/0.jpg", JPEGS[0], None, "1 of the 1 images"),
+    ],
+    ids=["csv", "jsonl", "tar", "folder"],
+)
+def test_an_emptied_source_is_a_wrong_call(cli, photos, name, full, emptied, cause):
+    write_files(photos, {name: full})
+    flags = Overrides(source=str(photos / name.partition("/")[0]))
+    scan(Recipe(configure(cli.project, flags, print, pin_models=False)), Progress())
+    if emptied is None:
+        (photos / name).unlink()
+    else:
+        write_files(photos, {name: emptied})
+    assert cause in cli("prepare", code=2).err

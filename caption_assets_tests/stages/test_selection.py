@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caption_assets.config.schema import Select
-from caption_assets.stages.scanning.selection import choose
+from caption_assets.sources.base import Member
+from caption_assets.sources.tree import Entry
+from caption_assets.stages.scanning.selection import ContainerSample, choose
 from caption_assets_tests.support.pictures import encode, picture, write_photos
 from caption_assets_tests.support.sources import write_files
 
@@ -28,6 +30,40 @@ def test_the_sample_spans_the_dataset_and_can_be_even():
         "common": 45,
         None: 45,
     }
+
+
+class Packed:
+    """Containers of so many images."""
+
+    def __init__(self, counts):
+        self.entries = [Entry(str(n), f"{100 * count + 1}:") for n, count in enumerate(counts)]
+
+    def members(self, entry):
+        return [Member(f"{entry.name}/{n}") for n in range(entry.size // 100)]
+
+
+def drawn(counts, limit, seed=0, loose=()):
+    """The ids, and how many containers were opened."""
+    sample = ContainerSample("s", Packed(counts), seed)
+    chosen = choose(loose, Select(limit=limit, seed=seed), [sample])
+    return chosen, len(counts) - len(sample.unopened)
+
+
+@given(st.lists(st.integers(0, 40), max_size=30), st.integers(1, 700), st.integers(), st.booleans())
+def test_by_container_a_larger_limit_only_adds(counts, limit, seed, mixed):
+    loose = IMAGES[: 50 * mixed]
+    small, _ = drawn(counts, limit, seed, loose)
+    assert len(small) == min(limit, sum(counts) + len(loose))
+    assert small <= drawn(counts, limit + 7, seed, loose)[0]
+
+
+def test_a_larger_sample_spans_more_containers_however_many_there_are():
+    for count in (20, 2000):
+        opened = [drawn([500] * count, limit)[1] for limit in (1, 4, 16, 64, 1000)]
+        assert opened == [1, 2, 3, 4, 6]
+    assert not drawn([500] * 2000, 16)[0] & drawn([500] * 2000, 16, seed=1)[0]
+    chosen, _ = drawn([100] * 30, 400, loose=IMAGES)  # a quarter of all images are loose
+    assert 80 < len(chosen & dict(IMAGES).keys()) < 120
 
 
 def test_the_limit_spans_sources_and_raising_it_keeps_what_is_done(cli, photos, tmp_path):

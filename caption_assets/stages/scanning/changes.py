@@ -251,22 +251,24 @@ def preview(recipe: Recipe, source: schema.SourceSettings) -> None:
     """Refuses a wrong source from its start, where that is enough to tell."""
     names, changes = recipe.labels[source.name], Changes(source.name, Findings())
 
-    def members(changes: Changes) -> Iterator[tuple[str, Member]]:
+    def members(changes: Changes, thorough: bool) -> Iterator[tuple[str, Member]]:
         scan = recipe.open(source.name).scan(changes.findings)
         seed = recipe.config.select.seed  # so that the scan has a use for what is fetched here
         if sample := ContainerSample.of(source.name, scan, seed, _FEW_CONTAINERS):
             changes.sample = sample
-            yield from ((pick.id, pick.member) for pick in sample.draw())
-            sample.finish()
+            next(sample.draw(), None)
+            if thorough:
+                sample.open_all()
+            yield from sample.finish()
         else:
             yield from ((image_id(source.name, member.key), member) for member in scan)
 
     if not any(
         not m.error and (not names or m.label is None or m.label in names)
-        for _, m in members(changes)
+        for _, m in members(changes, thorough=False)
     ):
         changes = Changes(source.name, Findings())
-        _compare(recipe, changes, members(changes), None)
+        _compare(recipe, changes, members(changes, thorough=True), None)
         check(recipe, changes, allow_removals=True)
 
 
@@ -281,6 +283,7 @@ def _no_images(source: schema.SourceSettings, changes: Changes) -> UsageError:
         fix = "" if "split" in str(example.error) else " Download or copy it again."
         if example.signature == MISSING:
             fix = " If the images lie elsewhere, give their folder with --image-root."
+            fix = " ".join([fix, *changes.findings.encoding_notes()])
         return UsageError(
             f"Nothing in {source.path} can be read; {printable(example.key)}: {example.error}.{fix}"
         )

@@ -36,6 +36,7 @@ def scan(
         found = compare(recipe, remember=True, progress=progress)
         for changes in found:
             check(recipe, changes, allow_removals)
+            changes.findings.add(recipe.label_findings[changes.source])
             for line in changes.describe():
                 progress.note(line)
             names = recipe.labels[changes.source]

@@ -105,13 +105,17 @@ class ContainerSample:
     def open_all(self) -> None:
         """As far as it may."""
         for entry in self._order:
-            if self._may_open(entry):
+            if entry not in self._opened and self._may_open(entry):
                 self._open(entry)
 
     def finish(self) -> list[tuple[str, Member]]:
-        """The images of the opened containers, with their ids, in the source's order."""
-        self._files.finish()
-        return [item for entry in self._files.entries for item in self._opened.get(entry, ())]
+        """The images of the opened containers, with their ids, in the source's order.
+
+        Until now, they lacked the text and labels that lie outside their containers.
+        """
+        listed = [item for entry in self._files.entries for item in self._opened.get(entry, ())]
+        list(self._files.finish((member for _, member in listed), partial=bool(self.unopened)))
+        return listed
 
     def unremembered_bytes(self) -> int:
         return sum(entry.size for entry in self._order if not self._files.is_remembered(entry))
@@ -133,9 +137,8 @@ class ContainerSample:
 
     def describe(self) -> str:
         containers = f"{len(self._opened):,} of its {len(self._order):,} containers"
-        return (
-            f"listed {containers}; extrapolated by size, all hold about {self.total():,.0f} images"
-        )
+        total = f"about {self.total():,.0f} images"
+        return f"listed {containers}; extrapolated by size, all hold {total}"
 
     def _may_open(self, entry: Entry) -> bool:
         return self._allowance > 0 or self._files.is_remembered(entry)
