@@ -19,6 +19,7 @@ from caption_assets.engine.hardware import Hardware, choose_hardware
 from caption_assets.engine.kernels import Kernels
 from caption_assets.engine.linear import Linear
 from caption_assets.errors import Unavailable, UsageError
+from caption_assets.replies import clean_reply
 
 
 def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) -> Measurement:
@@ -66,7 +67,10 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) ->
         output_tokens=sum(result.output_tokens or 0 for result in results) / count,
         provenance=captioner.provenance,
         warnings=warnings,
-        captions=[result.caption or "" for result in results],
+        captions=[
+            clean_reply(result.caption or "", one_sentence=trial.settings.first_sentence)
+            for result in results
+        ],
     )
     if hardware is None:
         return measurement

@@ -16,6 +16,7 @@ from caption_assets.captioners.chat_client import ChatClient
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
 from caption_assets.launch.devices import Layout, lay_out
+from caption_assets.launch.preflight import require_runnable
 from caption_assets.models.catalog import MOONDREAM, PRESETS, effective, model_type, preset_of
 from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
@@ -64,6 +65,10 @@ def race(recipe: Recipe, plan: Plan, progress: Progress) -> list[Race]:
     local = [c for c in recipe.config.captioners if recipe.model(c).kind in ("hub", "folder")]
     if not local:
         raise UsageError("bench compares engines on a local model. Name one with --model.")
+    here = recipe.config.compute.model_copy(update={"launcher": "local"})
+    for captioner in local:  # or D would be refused only after the others had run
+        native = captioner.model_copy(update={"engine": "native"})
+        require_runnable(native, recipe.model(captioner), here)
     on_gpu = bool(_layout(recipe, 1).gpus)
     with tempfile.TemporaryDirectory(prefix="caption-assets-bench-") as name:
         progress.begin("Preparing the sample")
@@ -83,6 +88,9 @@ def _race(
         if plan.random_weights:
             progress.begin(f"Writing random weights for {captioner.model}")
             path = _random_model(recipe.model(captioner).name, folder, [p for _, p in images])
+            if captioner.system_prompt:
+                progress.note("Random weights have no system turn, so system_prompt is left out.")
+                captioner = captioner.model_copy(update={"system_prompt": None})
         else:
             progress.begin(f"Fetching {captioner.model}")
             model = recipe.model(captioner)

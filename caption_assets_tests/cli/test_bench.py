@@ -8,7 +8,9 @@ import psutil
 import pytest
 
 from caption_assets.bench import heat, turns
+from caption_assets.errors import UsageError
 from caption_assets_tests.support.commands import COMMAND
+from caption_assets_tests.support.sources import write_files
 
 FLAGS = ["--dtype", "float32", "--max-new-tokens", 12, "--prompt", "a {label}"]
 
@@ -101,12 +103,29 @@ def test_random_weights_need_no_download_source_or_pipeline(tmp_path):
     assert race["contenders"]["C"]["flops_per_image"] == pytest.approx(240e9, rel=0.05)
 
 
+def test_random_weights_leave_a_system_prompt_out(cli, photos, monkeypatch):
+    def stop(trials, progress):
+        raise UsageError(f"with {[trial.settings.system_prompt for trial in trials.values()]}")
+
+    write_files(photos.parent, {"model/config.json": '{"model_type": "smolvlm"}'})
+    monkeypatch.setattr(
+        "caption_assets.bench.race._random_model", lambda *_: str(photos.parent / "model")
+    )
+    monkeypatch.setattr("caption_assets.bench.race.run_trials", stop)
+    settings = '[[captioners]]\nname = "m"\nmodel = "smolvlm2-256m"\nsystem_prompt = "Be brief."'
+    write_files(cli.project, {"captions.toml": settings})
+    err = cli("bench", photos, "--random-weights", "--images", 1, code=2).err
+    assert "system_prompt is left out" in err
+    assert "with [None, None, None]" in err
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["--sweep", "batch=4"], "batch-size=16,64"),
         (["--sweep", "gpus=0"], "Cannot sweep"),
         (["--model", "owner/name", "--random-weights"], "needs a preset"),
+        (["--quantize", "int8", "--dtype", "float16", "--model", "smolvlm2-256m"], "int8"),
         (["--endpoint", "localhost:8000"], "base URL"),
     ],
 )
