@@ -1,5 +1,6 @@
 import os
 
+import psutil
 import pytest
 
 from caption_assets_tests.acceptance.figures import Figures
@@ -11,9 +12,20 @@ _FIGURES = pytest.StashKey[Figures]()
 def figures(pytestconfig):
     import torch
 
-    cpu = "AVX-512" if torch.cpu._is_avx512_supported() else "AVX2"
+    # Those with bfloat16 have VNNI too. An older AVX-512 CPU is nearer to the other column.
+    cpu = "AVX-512" if torch.cpu._is_avx512_bf16_supported() else "AVX2"
     pytestconfig.stash[_FIGURES] = Figures(cpu, recording=bool(os.environ.get("RECORD_FIGURES")))
     return pytestconfig.stash[_FIGURES]
+
+
+@pytest.fixture(scope="module")
+def two_cores():
+    """Ratios depend on the count of cores, and the docs' are from two."""
+    this = psutil.Process()
+    allowed = this.cpu_affinity()
+    this.cpu_affinity(allowed[: 2 * psutil.cpu_count() // psutil.cpu_count(logical=False)])
+    yield
+    this.cpu_affinity(allowed)
 
 
 @pytest.fixture

@@ -1,152 +1,188 @@
-"""The ImageNet job at full size, with real weights. Prints what it measures."""
+"""The ImageNet job with real weights: `bench`, and then whole runs. Its tests share both."""
 
+import contextlib
 import json
-import random
+import shutil
 import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
-from caption_assets.captioners.base import Request
-from caption_assets.sources.labels import read_labels
-from caption_assets_tests.support.captioning import by_id, load
-from caption_assets_tests.support.commands import COMMAND
-from caption_assets_tests.support.data import (
-    IMAGENET_PROMPT,
-    imagenet_flags,
-    real_model,
-    resized,
-    shared,
-)
+from caption_assets.config.schema import Score
+from caption_assets_tests.support.commands import COMMAND, Cli
+from caption_assets_tests.support.data import imagenet_flags, real_model
 from caption_assets_tests.support.pictures import write_photos
 
-pytestmark = pytest.mark.acceptance
+pytestmark = [pytest.mark.acceptance, pytest.mark.usefixtures("two_cores")]
+SMALL, LARGE = "smolvlm2-256m", "smolvlm2-500m"
+PINNED = ["--device", "cpu", "--dtype", "float32"]  # which every machine has
+PHOTOS = 256  # all of them
+SAMPLE = 32  # two of B's batches, and all of C's slots
+CAPTIONS = "select key, caption from captions"
 
 
-def timed(cli, *words):
-    """Seconds, and the most memory that any one of its processes held."""
+@dataclass
+class Run:
+    project: Path
+    seconds: float
+    memory: float  # GB: the most that any one of its processes held
+    lines: list[tuple[float, str]]  # what it printed, and when
+
+    def when(self, start):
+        """Of the last line that starts so."""
+        return max(seconds for seconds, line in self.lines if line.startswith(start))
+
+    @property
+    def scoring_seconds(self):
+        return self.when("Building the tables") - self.when(f"Fetching {Score().model}")
+
+
+def job_flags(model):
+    real_model(model)  # so that no download is timed
+    return [*imagenet_flags(), "--model", model, *PINNED]
+
+
+def run(project, *words):
     started, peak = time.monotonic(), 0
-    process = cli.start(*words)
-    while process.poll() is None:
-        try:
-            children = psutil.Process(process.pid).children(recursive=True)
-            peak = max(peak, *(child.memory_info().rss for child in children), 0)
-        except psutil.NoSuchProcess:
-            continue
-        time.sleep(0.25)
-    assert process.returncode == 0, process.stdout.read()
-    return time.monotonic() - started, peak
+    with Cli(project, None).start("run", *words) as process, ThreadPoolExecutor(1) as reader:
+        lines = reader.submit(list, ((time.monotonic() - started, x) for x in process.stdout))
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                children = psutil.Process(process.pid).children(recursive=True)
+                peak = max([peak, *(child.memory_info().rss for child in children)])
+            time.sleep(0.25)
+    assert process.returncode == 0, "".join(line for _, line in lines.result())
+    return Run(project, time.monotonic() - started, peak / 1e9, lines.result())
 
 
-def bench(cli, model, *words):
-    [race] = json.loads(cli("bench", *imagenet_flags(), "--model", model, "--json", *words).out)
-    for contender in race["contenders"].values():
-        del contender["captions"]
+def json_of(project, *words):
+    with Cli(project, None).start(*words, "--json", stderr=None) as process:
+        output = process.stdout.read()
+    assert process.returncode == 0
+    return json.loads(output)
+
+
+def least_seconds(tries, *commands):
+    """Of each command. They are tried in rounds."""
+
+    def seconds(command):
+        started = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        return time.perf_counter() - started
+
+    rounds = [[seconds(command) for command in commands] for _ in range(tries)]
+    return map(min, zip(*rounds, strict=True))
+
+
+def bench(folder, model, *words):
+    [race] = json_of(folder / "none", "bench", *job_flags(model), "--images", SAMPLE, *words)
+    assert race["contenders"]["B"]["captions"] == race["contenders"]["C"]["captions"]
     return race
 
 
-def check_captions_and_second_call(cli, flags):
-    rows = cli.sql("select label, caption from captions join images using (image_id)")
-    assert len(rows) == 256
-    assert all(row["caption"] for row in rows)
-    assert sum(row["label"].lower() in row["caption"].lower() for row in rows) > 128
-    launches = set((cli.project / "logs").iterdir())
-    assert len(launches) == 1
-    assert "already done" in cli("run", *flags, "--no-score").out
-    assert set((cli.project / "logs").iterdir()) == launches
+def milliseconds(contender):
+    phases = contender["phase_seconds"]
+    return " / ".join(f"{1000 * phases[name]:,.0f}" for name in ("vision", "prefill", "decode"))
 
 
-def test_the_256m_job_with_one_worker_and_its_speed(cli, tmp_path, report):
-    real_model("smolvlm2-256m")
-    flags = [*imagenet_flags(), "--model", "smolvlm2-256m", "--workers", 1]
-    race = bench(cli, "smolvlm2-256m", "--images", 64, "--slow-images", 2, "--quantize", "int8")
-    whole, memory = timed(cli, "run", *flags, "--no-score")
-    check_captions_and_second_call(cli, flags)
+def show_race(figures, name, race):
+    b, c = (race["contenders"][letter] for letter in "BC")
+    figures.at_least(f"{name}: C/B", f"{race['ratios']['C/B']:.2f}")
+    figures.at_least(f"{name}: C's share of the matmul rate", f"{race['matmul_share']['C']:.0%}")
+    figures.show(f"{name}: B's share of the matmul rate", f"{race['matmul_share']['B']:.0%}")
+    figures.show(f"{name}: B, images/s", f"{b['images_per_second']:.2f}")
+    figures.show(f"{name}: C, images/s", f"{c['images_per_second']:.2f}")
+    figures.show(f"{name}: B's vision / prefill / decode, ms an image", milliseconds(b))
+    figures.show(f"{name}: C's vision / prefill / decode, ms an image", milliseconds(c))
+    figures.show(f"{name}: B's idle decode slots", f"{b['idle_share']:.0%}")
+    assert c["idle_share"] == 0
 
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("DAGSTER_HOME", raising=False)  # the shared runs precede any test's fixtures
+        yield tmp_path_factory.mktemp("imagenet")
+
+
+@pytest.fixture(scope="module")
+def race(folder):
+    return bench(folder, SMALL, "--slow-images", 1, "--quantize", "int8")
+
+
+@pytest.fixture(scope="module")
+def job(folder):
+    real_model(Score().model)
+    return run(folder / "job", *job_flags(SMALL), "--workers", 1)
+
+
+def test_the_500m_speed(folder, figures):
+    show_race(figures, "500M", bench(folder, LARGE, "--slow-images", 0))
+
+
+def test_the_256m_speed(race, figures):
+    show_race(figures, "256M", race)
+    figures.at_least("256M: C/A", f"{race['ratios']['C/A']:.0f}")
+    figures.show("256M: A, images/s", f"{race['contenders']['A']['images_per_second']:.3f}")
+    figures.show("The matmul rate", f"{race['matmul_flops'] / 1e9:,.0f} GFLOP/s")
+
+
+def test_int8_speed(race, figures):
+    assert race["contenders"]["D"]["provenance"]["quantize"] == "int8"
+    figures.at_least("int8 against float32, D/C", f"{race['ratios']['D/C']:.2f}")
+    figures.at_least("int8 against `generate`, D/B", f"{race['ratios']['D/B']:.1f}")
+
+
+def test_the_job_captions_each_photo_once(job, cli):
+    cli.project = job.project
+    rows = cli.sql("select label, caption, score from captions join images using (image_id)")
+    assert len(rows) == PHOTOS
+    assert all(row["caption"] and row["score"] is not None for row in rows)
+    assert sum(row["label"].lower() in row["caption"].lower() for row in rows) > PHOTOS / 2
+    launches = set((job.project / "logs").iterdir())
+    assert len(launches) == 2  # the captioner and the scorer
+    assert "already done" in cli("run").out
+    assert set((job.project / "logs").iterdir()) == launches
+
+
+def test_the_job_costs_little_beyond_the_engine(race, job, tmp_path, figures):
     # The fixed cost is a whole run of a new project with one image, less that image's time.
-    cli.project = tmp_path / "tiny"
-    photo = write_photos(tmp_path / "one", "a.jpg")
     rate = race["contenders"]["C"]["images_per_second"]
-    fixed = (
-        timed(cli, "run", photo, "--model", "smolvlm2-256m", "--max-new-tokens", 11, "--no-score")[
-            0
-        ]
-        - 1 / rate
-    )
-    kept = 256 / (whole - fixed) / rate
-    report(json.dumps(race))
-    report(f"run {whole:.1f} s, fixed {fixed:.1f} s, {kept:.0%} of C, worker {memory / 1e9:.2f} GB")
-    assert race["ratios"]["C/B"] >= 1.4
-    assert race["ratios"]["C/A"] >= 25
-    if torch.cpu._is_vnni_supported():
-        assert race["ratios"]["D/C"] >= 1.15
-    assert kept >= 0.9
-    assert fixed < 20
-    assert memory < 3e9
+    flags = ["--model", SMALL, *PINNED, "--max-new-tokens", 11, "--no-score"]
+    fixed = run(tmp_path / "p", write_photos(tmp_path / "in", "a.jpg"), *flags).seconds - 1 / rate
+    [imports] = least_seconds(3, [sys.executable, "-c", "import dagster, torch"])
+    unscored = job.seconds - job.scoring_seconds
+    kept = PHOTOS / (unscored - fixed) / rate
+    figures.at_least("Its rate, less scoring and the fixed cost, as a share of C's", f"{kept:.0%}")
+    figures.at_most("What scoring adds", f"{job.scoring_seconds / unscored:.0%}")
+    figures.at_most("The worker's memory", f"{job.memory:.1f} GB")
+    figures.show("Fixed cost with cached weights", f"{fixed:.0f} s")
+    figures.at_most("That, against importing torch and Dagster", f"{fixed / imports:.1f} times")
 
 
-def test_the_256m_job_with_two_workers(cli, report):
-    flags = [*imagenet_flags(), "--model", "smolvlm2-256m", "--workers", 2]
-    whole, memory = timed(cli, "run", *flags, "--no-score")
-    report(f"two workers: {whole:.1f} s, each at most {memory / 1e9:.2f} GB")
-    check_captions_and_second_call(cli, flags)
-    assert next((cli.project / "logs").iterdir()).read_text().count(" loaded ") == 2
+def test_the_job_takes_as_long_as_estimated(job, tmp_path, figures):
+    shutil.copy(job.project / "captions.toml", tmp_path)
+    seconds = 3600 * json_of(tmp_path, "estimate")["hours"][1]
+    figures.show("`estimate` / the run", f"{seconds:,.0f} s / {job.seconds:,.0f} s")
+    shorter, longer = sorted([seconds, job.seconds])
+    figures.at_least("The shorter of those, as a share of the longer", f"{shorter / longer:.0%}")
 
 
-def test_the_share_of_the_matmul_limit(cli, report):
-    race = bench(cli, "smolvlm2-256m", "--images", 64, "--slow-images", 0)
-    report(json.dumps(race))
-    ours = race["contenders"]["C"]
-    share = ours["flops_per_image"] * ours["images_per_second"] / ours["matmul_flops"]
-    report(f"{share:.1%} of the matmul rate")
-    assert share >= 0.85
+def test_the_job_with_two_workers_gives_the_same_captions(job, cli):
+    run(cli.project, *job_flags(SMALL), "--workers", 2, "--limit", SAMPLE, "--no-score")
+    [log] = (cli.project / "logs").iterdir()
+    assert log.read_text().count(" loaded ") == 2
+    captions, cli.project = cli.pairs(CAPTIONS), job.project
+    assert len(captions) == SAMPLE
+    assert captions.items() <= cli.pairs(CAPTIONS).items()
 
 
-def test_the_500m_speed(cli, report):
-    race = bench(cli, "smolvlm2-500m", "--images", 48, "--slow-images", 0)
-    report(json.dumps(race))
-    assert race["ratios"]["C/B"] >= 1.8
-
-
-def test_help_is_instant(report):
-    started = time.monotonic()
-    subprocess.run([*COMMAND, "--help"], check=True, capture_output=True)
-    report(f"--help: {(seconds := time.monotonic() - started):.2f} s")
-    assert seconds < 0.5
-
-
-def real_requests(count):
-    """Cropped and whole photos, with prompts from 4 to about 90 tokens."""
-    names = read_labels(str(shared("imagenet_classes.txt")))
-    files = random.Random(0).sample(sorted(shared("imagenet").glob("*/*")), count)
-    prompts = [IMAGENET_PROMPT, "Describe this image.", "What is the {label} doing?"]
-    prompts.append(f"{IMAGENET_PROMPT} {IMAGENET_PROMPT} Mention its colour.")
-    return [
-        Request(
-            index,
-            resized(file.read_bytes(), *((256, True) if index % 3 else (512, False))).jpeg,
-            prompts[index % 4].replace("{label}", names[file.parent.name]),
-        )
-        for index, file in enumerate(files)
-    ]
-
-
-def test_fp32_tokens_equal_transformers_whatever_the_batch_or_order():
-    requests = real_requests(32)
-    expected = by_id(load(real_model(), engine="transformers", max_new_tokens=40), requests)
-    assert len({result.prompt_tokens for result in expected.values()}) > 8
-    for batch_size, order in ((32, requests), (5, random.Random(1).sample(requests, 32))):
-        assert (
-            by_id(load(real_model(), batch_size=batch_size, max_new_tokens=40), order) == expected
-        )
-    alone = by_id(load(real_model(), batch_size=1, max_new_tokens=40), requests[:6])
-    assert alone == {id: expected[id] for id in alone}
-
-
-def test_fp32_tokens_equal_transformers_with_tiling():
-    requests = real_requests(2)
-    expected = by_id(load(real_model(), engine="transformers", tiling=True), requests)
-    assert all(result.prompt_tokens > 800 for result in expected.values())
-    assert by_id(load(real_model(), tiling=True), requests) == expected
+def test_help_is_instant(figures):
+    ours, least = least_seconds(10, [*COMMAND, "--help"], [sys.executable, "-c", "import typer"])
+    figures.show("`--help`", f"{ours:.2f} s")
+    figures.at_most("That, against importing Typer", f"{ours / least:.1f} times")

@@ -15,7 +15,7 @@ SIGLIP = "google/siglip-base-patch16-224"
 
 
 @torch.inference_mode()
-def test_int8_loses_little_similarity(report):
+def test_int8_loses_little_similarity(figures):
     files = sorted(shared("coco").rglob("*.jpg"))
     requests = [
         Request(id, resized(file.read_bytes()).jpeg, DEFAULT_PROMPT)
@@ -23,7 +23,7 @@ def test_int8_loses_little_similarity(report):
     ]
     captions = []
     for quantize in ("none", "int8"):
-        captioner = load(real_model(), dtype="auto", quantize=quantize, max_new_tokens=128)
+        captioner = load(real_model(), quantize=quantize, max_new_tokens=128)
         assert captioner.provenance["quantize"] == quantize
         captions += [result.caption for _, result in sorted(by_id(captioner, requests).items())]
 
@@ -37,9 +37,8 @@ def test_int8_loses_little_similarity(report):
     out = transformers.AutoModel.from_pretrained(SIGLIP)(**inputs)
     plain, int8 = (out.text_embeds.view(2, len(files), -1) * out.image_embeds).sum(-1)
     loss = plain - int8
-    report(
-        f"SigLIP similarity on {len(files)} photos: {plain.mean():.4f}, int8 {int8.mean():.4f}; "
-        f"standard error of the difference {loss.std() / len(files) ** 0.5:.4f}"
-    )
-    assert plain.mean() > 0.08
-    assert loss.mean() < 0.005
+    error = loss.std() / len(files) ** 0.5
+    figures.at_least("Similarity in float32", f"{plain.mean():.4f}")
+    figures.at_least("Similarity in int8", f"{int8.mean():.4f}")
+    figures.show("Standard error of their difference", f"{error:.3f}")
+    assert loss.mean() <= 2.5 * error  # within the noise

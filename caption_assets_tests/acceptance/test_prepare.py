@@ -1,5 +1,6 @@
 """The speed of scanning and resizing. Each side is timed as a whole process."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -8,11 +9,15 @@ import time
 
 import pytest
 
+from caption_assets.bench.turns import Processes, take_turns
 from caption_assets.system.cores import usable_cores
+from caption_assets_tests.support.commands import COMMAND
 from caption_assets_tests.support.data import shared
 from caption_assets_tests.support.sources import JPEGS
 
-pytestmark = pytest.mark.acceptance
+pytestmark = [pytest.mark.acceptance, pytest.mark.usefixtures("two_cores")]
+COPIES = 80  # of the ImageNet sample
+FOLDERS = 100  # of 1,000 files
 DATA_LOADER = """
 import sys
 from torch.utils.data import DataLoader
@@ -36,34 +41,45 @@ def seconds(process):
     return time.monotonic() - started, output
 
 
-def test_prepare_beats_a_data_loader(cli, tmp_path, report):
-    copies, source, out = 80, tmp_path / "in", tmp_path / "out"
-    for folder in (source, out):
-        folder.mkdir()
-    for copy in range(copies):
-        (source / str(copy)).mkdir()
-        for file in shared("imagenet").glob("*/*"):
+def test_prepare_beats_a_data_loader(cli, tmp_path, figures):
+    source, out, log = tmp_path / "in", tmp_path / "out", tmp_path / "log"
+    photos = list(shared("imagenet").glob("*/*"))
+    for copy in range(COPIES):
+        (source / str(copy)).mkdir(parents=True)
+        for file in photos:
             (source / str(copy) / file.name).symlink_to(file.resolve())
-    count = 256 * copies
-    command = [sys.executable, "-c", DATA_LOADER, source, out, str(usable_cores())]
-    theirs, _ = seconds(subprocess.Popen(command))
-    os.sync()  # or our own syncs would wait for the other side's files
-    ours, output = seconds(cli.start("prepare", source, "--size", 256, "--crop"))
-    report(f"prepare {count / ours:.0f}/s, DataLoader {count / theirs:.0f}: {theirs / ours:.2f}x")
-    assert f"{count:,} ok" in output
+    out.mkdir()
+    count = len(photos) * COPIES
+    os.sync()  # or `prepare`'s own syncs would wait for other tests' files
+    with contextlib.ExitStack() as stack:
+        stream, started = stack.enter_context(log.open("w")), []
+
+        def start(command, expected_seconds):
+            started.append(subprocess.Popen(command, stdout=stream, stderr=stream, process_group=0))
+            stack.callback((side := Processes(started[-1:], expected_seconds)).kill)
+            return side
+
+        # Only the ratio of the expected times matters.
+        theirs = start([sys.executable, "-c", DATA_LOADER, source, out, str(usable_cores())], 4)
+        ours = start([*COMMAND, *cli.arguments("prepare", source, "--size", 256, "--crop")], 3)
+        take_turns([theirs, ours])
+    assert [process.returncode for process in started] == [0, 0], log.read_text()
+    assert f"{count:,} ok" in log.read_text()
     assert len(list(out.iterdir())) == count
     for folder in (out, cli.project):
         shutil.rmtree(folder)
-    assert theirs / ours >= 1.5
+    figures.at_least("`prepare` against the DataLoader", f"{theirs.seconds / ours.seconds:.2f}")
+    rates = f"{count / ours.seconds:,.0f} / {count / theirs.seconds:,.0f}"
+    figures.show("`prepare` / the DataLoader, images/s", rates)
 
 
-def test_a_rescan_of_100000_files(cli, tmp_path, report):
-    for label in range(100):
+def test_a_rescan_of_100000_files(cli, tmp_path, figures):
+    for label in range(FOLDERS):
         (folder := tmp_path / "in" / str(label)).mkdir(parents=True)
         for number in range(1000):
             (folder / f"{number}.jpg").write_bytes(JPEGS[number % len(JPEGS)])
-    seconds(cli.start("prepare", tmp_path / "in"))
+    first, _ = seconds(cli.start("prepare", tmp_path / "in"))
     again, output = seconds(cli.start("prepare"))
-    report(f"the whole second prepare: {again:.1f} s")
-    assert "found 100,000 images in image files (0 new, 0 changed, 0 removed)" in output
-    assert again < 10
+    assert f"found {1000 * FOLDERS:,} images in image files (0 new, 0 changed, 0 removed)" in output
+    figures.show("A whole second `prepare` of 100,000 unchanged tiny files", f"{again:.1f} s")
+    figures.at_most("That, as a share of the first", f"{again / first:.0%}")

@@ -2,7 +2,9 @@
 
 import cProfile
 import pstats
+import re
 import tracemalloc
+from collections import Counter
 
 import pytest
 import torch
@@ -15,16 +17,18 @@ from caption_assets_tests.support.captioning import load, prompt_of
 from caption_assets_tests.support.data import real_model, resized, shared
 from caption_assets_tests.support.projects import project
 
-pytestmark = pytest.mark.acceptance
+pytestmark = [pytest.mark.acceptance, pytest.mark.usefixtures("two_cores")]
 
 
-def largest(seconds):
-    total, ranked = sum(seconds.values()), sorted(seconds, key=seconds.get, reverse=True)
-    return ", ".join(f"{name} {seconds[name] / total:.0%}" for name in ranked[:6])
+def share(seconds, pattern):
+    """Of the time, in the functions whose names match."""
+    spent = sum(spent for name, spent in seconds.items() if re.search(pattern, name))
+    assert spent, f"no {pattern} among {sorted(seconds, key=seconds.get, reverse=True)[:10]}"
+    return f"{spent / sum(seconds.values()):.0%}"
 
 
 @torch.inference_mode()
-def test_profile_of_the_vision_tower(report):
+def test_profile_of_the_vision_tower(figures):
     native, photo = load(real_model()), min(shared("imagenet").glob("*/*"))
     tiles = list(prompt_of(native, Request(0, resized(photo.read_bytes()).jpeg, "Hi")).pixels)
     native.model.encode(tiles)
@@ -32,23 +36,27 @@ def test_profile_of_the_vision_tower(report):
         for _ in range(5):
             native.model.encode(tiles)
     seconds = {event.key: event.self_cpu_time_total for event in profile.key_averages()}
-    report(largest(seconds))
-    products = sum(spent for name, spent in seconds.items() if "mm" in name or "linear" in name)
-    assert products > sum(seconds.values()) / 2
+    figures.at_least("256M: the vision tower's time in products", share(seconds, "mm|linear"))
+    figures.show("256M: the vision tower's time in attention", share(seconds, "attention"))
 
 
-def test_profile_of_resizing(report):
+def test_profile_of_resizing(figures):
     photos = [file.read_bytes() for file in shared("imagenet").glob("*/*")]
     resized(photos[0], 256, True)
     with cProfile.Profile() as profile:
         for data in photos * 4:
             resized(data, 256, True)
-    seconds = {name: row[2] for (_, _, name), row in pstats.Stats(profile).stats.items()}
-    report(f"{1000 * sum(seconds.values()) / len(photos) / 4:.1f} ms an image: {largest(seconds)}")
-    assert "decode" in max(seconds, key=seconds.get)
+    seconds = Counter()
+    for (_, _, name), (_, _, own, *_) in pstats.Stats(profile).stats.items():
+        seconds[name] += own
+    each = 1000 * seconds.total() / len(photos) / 4
+    figures.show("One core resizes an image, under the profiler", f"{each:.1f} ms")
+    figures.at_least("Of that, decoding", share(seconds, "decode"))
+    shares = (share(seconds, pattern) for pattern in ("encode", "resize", "cms|Cms"))
+    figures.show("Encoding / resampling / colour profiles", " / ".join(shares))
 
 
-def test_profile_of_a_scans_memory(tmp_path, report):
+def test_profile_of_a_scans_memory(tmp_path, figures):
     for label in range(50):
         (folder := tmp_path / f"in/n{label:08}").mkdir(parents=True)
         for number in range(1000):
@@ -58,5 +66,4 @@ def test_profile_of_a_scans_memory(tmp_path, report):
     [changes] = compare(recipe)
     each = tracemalloc.get_traced_memory()[1] / changes.found
     tracemalloc.stop()
-    report(f"a first scan holds {each:.0f} bytes an image")
-    assert each < 1000
+    figures.at_most("What a first scan holds for each image", f"{each:,.0f} bytes")

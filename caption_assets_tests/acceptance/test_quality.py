@@ -1,9 +1,7 @@
-"""The score's threshold, the score's cost, and the estimate, with real weights."""
+"""The score's threshold, with real weights."""
 
 import json
-import re
 import tarfile
-import time
 from collections import defaultdict
 
 import numpy as np
@@ -13,17 +11,25 @@ import torch
 from caption_assets.captioners.base import Placement, ToScore
 from caption_assets.captioners.scorer import SiglipScorer
 from caption_assets.config.schema import CaptionerSettings, Flags, Score
+from caption_assets.engine import hardware
 from caption_assets.system.cores import compute_cores
 from caption_assets_tests.support.data import imagenet_flags, real_model, resized, shared
 
 pytestmark = pytest.mark.acceptance
 
 
-@torch.inference_mode()
-def own_and_swapped(photos):
-    """`photos` are (bytes, texts). Each text's score on its own photo, and on every other."""
+@pytest.fixture(scope="module")
+def scorer():
+    """In float32, so that the same few captions fall under the threshold on every CPU."""
     folder, placement = real_model(Score().model), Placement("cpu", threads=compute_cores())
-    scorer = SiglipScorer(folder, CaptionerSettings(name="s", model="s"), placement)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hardware, "has_fast_bf16", lambda _: False)
+        return SiglipScorer(folder, CaptionerSettings(name="s", model="s"), placement)
+
+
+@torch.inference_mode()
+def own_and_swapped(scorer, photos):
+    """`photos` are (bytes, texts). Each text's score on its own photo, and on every other."""
     requests = [ToScore(id, resized(data).jpeg, None, []) for id, (data, _) in enumerate(photos)]
     pictures = np.stack([np.frombuffer(r.embedding, np.float16) for r in scorer.score(requests)])
     own, swapped = [], []
@@ -36,20 +42,21 @@ def own_and_swapped(photos):
     return np.array(own), np.array(swapped)
 
 
-def test_the_threshold_lies_between_own_and_swapped_alt_texts(report):
+def test_the_threshold_lies_between_own_and_swapped_alt_texts(scorer, report):
     """It is set on these photos, and judged on COCO's."""
     samples = defaultdict(dict)
     with tarfile.open(shared("containers/cc12m-train-0000.tar")) as tar:
         for member in filter(tarfile.TarInfo.isfile, tar):
             key, _, kind = member.name.rpartition(".")
             samples[key][kind] = tar.extractfile(member).read()
-    own, swapped = own_and_swapped([(s["jpg"], [s["txt"].decode()]) for s in samples.values()])
+    photos = [(sample["jpg"], [sample["txt"].decode()]) for sample in samples.values()]
+    own, swapped = own_and_swapped(scorer, photos)
     low, high = np.quantile(swapped, 0.95), np.quantile(own, 0.03)
     report(f"CC12M: 95% of swapped texts are under {low:.3f}, and 3% of own ones under {high:.3f}")
     assert low < Flags().mismatch_below < high
 
 
-def test_mismatch_catches_swapped_coco_captions(report):
+def test_mismatch_catches_swapped_coco_captions(scorer, figures):
     coco, captions = json.loads(shared("coco/captions_val2017.json").read_text()), defaultdict(list)
     for note in coco["annotations"]:
         captions[note["image_id"]].append(note["caption"])
@@ -57,40 +64,19 @@ def test_mismatch_catches_swapped_coco_captions(report):
     photos = [
         ((folder / i["file_name"]).read_bytes(), captions[i["id"]][:5]) for i in coco["images"]
     ]
-    own, swapped = own_and_swapped(photos)
+    own, swapped = own_and_swapped(scorer, photos)
     flagged, caught = ((scores < Flags().mismatch_below).mean() for scores in (own, swapped))
-    report(
-        f"COCO, {len(own)} captions: own {own.mean():.3f}, {flagged:.1%} flagged; "
-        f"swapped {swapped.mean():.3f}, {caught:.1%} caught"
-    )
-    assert caught >= 0.95
-    assert flagged <= 0.03
+    assert (len(own), len(swapped)) == (250, 12_250)
+    figures.at_most("The annotators' 250 captions: flagged", f"{flagged:.1%}")
+    figures.at_most("All 12,250 pairings with another photo: not flagged", f"{1 - caught:.1%}")
 
 
-def test_the_estimate_holds_and_scoring_costs_little(cli, report):
-    flags = [*imagenet_flags(), "--model", "smolvlm2-256m"]
-    hours = json.loads(cli("estimate", *flags, "--json").out)["hours"]
-    started = time.monotonic()
-    process, marks = cli.start("run", *flags), {}
-    for line in process.stdout:
-        if task := re.match(r"(Fetching google|Building the tables)", line):
-            marks[task[1]] = time.monotonic()
-    assert process.wait() == 0
-    whole, scoring = (
-        time.monotonic() - started,
-        marks["Building the tables"] - marks["Fetching google"],
-    )
-    added = scoring / (whole - scoring)
-    report(
-        f"estimated {[round(h * 3600) for h in hours]} s, took {whole:.0f} s; "
-        f"scoring adds {added:.1%}"
-    )
-    assert abs(hours[1] * 3600 / whole - 1) <= 0.2
-    assert added < 0.25
-
-
-def test_captions_to_read(cli, report):
+def test_captions_to_read(cli, report, pytestconfig):
     """Those that docs/quality.md judges. Another CPU may word a few differently."""
+    if "captions_to_read" not in pytestconfig.option.keyword:
+        pytest.skip(
+            "it prints captions for a reader, and takes long; ONLY=captions_to_read runs it"
+        )
     cli("run", *imagenet_flags(), "--model", "smolvlm2-256m", "--model", "smolvlm2-500m")
     for model in ("smolvlm2-256m", "smolvlm2-500m"):
         quarter = ("--where", "hash(key) % 4 = 0")
