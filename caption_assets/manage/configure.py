@@ -19,8 +19,9 @@ from caption_assets.models.locate import ModelName
 from caption_assets.project import CONFIG_NAME, Project, locate, read_config_text
 from caption_assets.sources import hub
 from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.scanning.changes import preview
+from caption_assets.stages.scanning.changes import preview, remember_preview
 from caption_assets.system.atomic import replacing
+from caption_assets.system.hub_retries import announcing_waits
 
 _LARGE_MODEL_MIB = 7_500  # the 2.2B's 4.5 GB of weights, and room to batch; twice that in float32
 
@@ -122,8 +123,9 @@ def save(
     """Says what changed. With `only`, no model but that captioner's is looked up."""
     project, before, folder = new.project, new.before, new.project.folder
     recipe = Recipe(project)
-    for source in project.config.sources:
-        if before is None or source not in before.config.sources:
+    added = [s for s in project.config.sources if before is None or s not in before.config.sources]
+    with announcing_waits(note):
+        for source in added:
             preview(recipe, source)
     captioners = [c for c in project.config.captioners if pin_models and only in (None, c.name)]
     used = [*captioners, recipe.scorer] if pin_models and not only else captioners
@@ -145,6 +147,8 @@ def save(
                 file.write_bytes(encoded)
         for key, pin in pins.items():
             recipe.store.pin(key, pin)
+        for source in added:
+            remember_preview(recipe, source)
     except UnicodeEncodeError:
         raise UsageError("A path or prompt is not valid UTF-8. Rename or retype it.") from None
     except OSError as error:

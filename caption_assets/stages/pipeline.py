@@ -16,6 +16,7 @@ from caption_assets.stages.resizing.resize import resize_shards
 from caption_assets.stages.scanning.scan import describe_shard
 from caption_assets.stages.score import Scoring
 from caption_assets.store.store import Shard, shard_of
+from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.system.locks import hold
 
 _SCORING: tuple[Stage, ...] = ("embed", "score")
@@ -44,6 +45,7 @@ def process(
     with (
         hold(recipe.project.run_lock, "another run of this project", progress.note),
         recipe.files.repairing(progress.note),
+        announcing_waits(progress.note),
     ):
         recipe.project.unbuilt.touch()
         for shard in shards:
