@@ -1,16 +1,18 @@
-"""The schedule and sensors that `[schedule]` turns on.
+"""The schedule and sensors that `[schedule]` turns on, and the sensor that keeps the catalog true.
 
 A scan can outlast a tick, so a tick only launches one. `launch_missing` then launches the captions.
 """
 
 import json
 import time
+from pathlib import Path
 
 import dagster as dg
 
 from caption_assets.defs.instance import AUTOMATIC_TAG, UNFINISHED, clear_dead_runs
 from caption_assets.defs.names import OWN, Names
 from caption_assets.defs.planning import backfilling, in_flight, range_tags, ranges, unfinished
+from caption_assets.defs.sync import sync_if_changed
 from caption_assets.errors import UsageError
 from caption_assets.manage.status import QUICK_SCAN_IMAGES
 from caption_assets.project import Project
@@ -81,7 +83,21 @@ def build_sensors(project: Project, names: Names) -> list[dg.SensorDefinition]:
         """After a scheduled or watching scan, launches what is missing and not in flight."""
         return _launch(project, context.instance, names, context.cursor)
 
-    return [new_files] * settings.watch + [launch_missing] * bool(settings.cron or settings.watch)
+    if settings.watch:
+        return [new_files, launch_missing]
+    return [launch_missing] if settings.cron else []
+
+
+def catalog_sensor(folder: Path, names: Names) -> dg.SensorDefinition:
+    """For a server that `caption-assets ui` did not start, which does this itself."""
+
+    @dg.sensor(name=names.of("sync_catalog"), default_status=dg.DefaultSensorStatus.RUNNING)
+    def sync_catalog(context: dg.SensorEvaluationContext) -> dg.SkipReason:
+        """Tells Dagster what changed outside its runs, such as the config. Launches nothing."""
+        context.update_cursor(sync_if_changed(folder, context.instance, names, context.cursor))
+        return dg.SkipReason("The catalog follows the store.")
+
+    return sync_catalog
 
 
 def _launch(

@@ -3,8 +3,8 @@
 import dagster as dg
 from pydantic import Field
 
-from caption_assets.defs.assets import build_assets
-from caption_assets.defs.automation import build_schedules, build_sensors
+from caption_assets.defs.assets import build_assets, sync_in_run
+from caption_assets.defs.automation import build_schedules, build_sensors, catalog_sensor
 from caption_assets.defs.instance import owner_resource
 from caption_assets.defs.names import OWN, Names
 from caption_assets.defs.resources import ComputeResource, LoggedProgress
@@ -41,6 +41,7 @@ def build_definitions(
         context.instance.add_dynamic_partitions(names.shards, keys)
         for key in set(context.instance.get_dynamic_partitions(names.shards)) - set(keys):
             context.instance.delete_dynamic_partition(names.shards, key)  # its scan is lost
+        sync_in_run(project, context.instance, names, logged)
         context.add_output_metadata({changes.source: changes.counts() for changes in found})
 
     @dg.job(name=names.of("scan"), executor_def=dg.in_process_executor)
@@ -50,11 +51,13 @@ def build_definitions(
 
     compute = project.config.compute.model_dump(include=set(ComputeResource.model_fields))
     resources: dict[str, object] = {names.of("compute"): ComputeResource(**compute)}
+    sensors = build_sensors(project, names)
     if names == OWN:
         # Results go to the store, never through Dagster.
         resources |= {"owner": owner_resource(project), "io_manager": dg.mem_io_manager}
     else:  # a host's run may outlive the process of our step, and is the host's to watch
         resources[names.of("owner")] = dg.ResourceDefinition.none_resource()
+        sensors.append(catalog_sensor(project.folder, names))
     return dg.Definitions(
         assets=[pipeline, quality_stats],
         jobs=[
@@ -73,7 +76,7 @@ def build_definitions(
             ),
         ],
         schedules=build_schedules(project, names),
-        sensors=build_sensors(project, names),
+        sensors=sensors,
         resources=resources,
         executor=dg.in_process_executor if names == OWN else None,
     )

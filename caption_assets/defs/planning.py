@@ -89,12 +89,14 @@ def batches(recipe: Recipe, captions: bool, captioner: str | None) -> list[Batch
     ]
 
 
-def in_flight(instance: dg.DagsterInstance, names: Names, keys: list[str]) -> set[str]:
-    """The shards of queued and running runs."""
+def in_flight(
+    instance: dg.DagsterInstance, names: Names, keys: list[str], but: str | None = None
+) -> set[str]:
+    """The shards of queued and running runs, `but` for the run with this id."""
     busy = set()
     for run in instance.get_runs(dg.RunsFilter(statuses=UNFINISHED)):
-        if not _is_ours(run, names):
-            continue  # another project's shards have the same keys
+        if run.run_id == but or not _is_ours(run, names):  # another project's have the same keys
+            continue
         first, last = (run.tags.get(tag, run.tags.get("dagster/partition")) for tag in _RANGE_TAGS)
         if first in keys and last in keys:
             busy.update(keys[keys.index(first) : keys.index(last) + 1])

@@ -1,80 +1,145 @@
 """From the stages' outcomes to Dagster's events."""
 
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
 import dagster as dg
+from dagster._core.definitions.asset_checks.asset_check_evaluation import (
+    AssetCheckEvaluationTargetMaterializationData,
+)
 
 from caption_assets.defs.names import Names
 from caption_assets.defs.previews import markdown_table
-from caption_assets.stages.checks import shard_checks
-from caption_assets.stages.progress import Outcome, Progress
+from caption_assets.defs.specs import asset_specs
+from caption_assets.stages.checks import Check, shard_checks
+from caption_assets.stages.progress import Outcome
 from caption_assets.stages.recipe import Recipe
+from caption_assets.stages.results import Result, Step, failed_images, results, steps
+from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Shard
+
+VERSION_TAG = "dagster/data_version"
+Log = Callable[[dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation], None]
+_MOST_FAILED = 20  # images listed for one shard
 
 
 class Reporter:
     def __init__(
         self,
         recipe: Recipe,
-        shards: list[Shard],
-        specs: list[dg.AssetSpec],
+        instance: dg.DagsterInstance,
         names: Names,
-        context: dg.AssetExecutionContext,
-        progress: Progress,
+        log: Log,
+        selected: Collection[dg.AssetCheckKey] | None = None,
     ) -> None:
+        """It runs the `selected` checks, or all."""
         self._recipe = recipe
+        self._instance = instance
         self._names = names
-        self._progress = progress
-        self._shards = {shard.key: shard for shard in shards}
-        self._specs = {spec.key: spec for spec in specs}
-        self._instance, self._log = context.instance, context.log_event
-        selected = context.selected_asset_check_keys
-        checks = {
-            dg.AssetCheckKey(names.asset(check.stage, check.captioner), check.name): check
-            for check in shard_checks(recipe)
-        }
-        self._checks = {key: check for key, check in checks.items() if key in selected}
-        self._checked: set[tuple[dg.AssetKey, str]] = set()
-        self._failed: dict[dg.AssetCheckKey, list[str]] = {}  # what was found in each shard
+        self._log = log
+        self._specs = {spec.key: spec for spec in asset_specs(recipe, names)}
+        self._steps = steps(recipe)
+        self._limits: dict[Step, list[str]] = defaultdict(list)
+        self.checks: dict[Step, dict[dg.AssetCheckKey, Check]] = defaultdict(dict)
+        for check in shard_checks(recipe):
+            step = (check.stage, check.captioner)
+            key = dg.AssetCheckKey(names.asset(*step), check.name)
+            self._limits[step].append(check.description)
+            if selected is None or key in selected:
+                self.checks[step][key] = check
+        self.findings: dict[dg.AssetCheckKey, list[str]] = defaultdict(list)  # of failed checks
 
-    def report(self, outcome: Outcome) -> None:
+    def versions(self, found: Mapping[Step, Result]) -> dict[Step, str]:
+        """The data version of each of a shard's results.
+
+        It differs when the result must be reported again: when its rows, its settings, its checks'
+        limits or its inputs do. Dagster would call it stale after an input's new version.
+        """
+        by_asset: dict[dg.AssetKey, str] = {}
+        for step in self._steps:
+            if result := found.get(step):
+                spec = self._specs[self._names.asset(*step)]
+                inputs = [by_asset.get(dep.asset_key) for dep in spec.deps]
+                parts = [result.version, result.done, spec.code_version, self._limits[step], inputs]
+                by_asset[spec.key] = fingerprint(parts)
+        return {step: by_asset[self._names.asset(*step)] for step in found}
+
+    def report(self, outcome: Outcome, shard: Shard) -> None:
         """A shard that fails is not materialized, which is what marks it as failed."""
-        key = self._names.asset(outcome.stage, outcome.captioner)
+        step = (outcome.stage, outcome.captioner)
+        asset, found = self._names.asset(*step), results(self._recipe, shard)
         if not outcome.error:
-            event = dg.AssetMaterialization(
-                key,
-                partition=outcome.shard,
-                metadata={
-                    "dagster/partition_row_count": outcome.rows,
-                    **outcome.figures,
-                    "preview": dg.MetadataValue.md(markdown_table(outcome.preview)),
-                },
-                tags=self._version_tags(key, outcome),
+            metadata = {
+                "preview": dg.MetadataValue.md(markdown_table(outcome.preview)),
+                "dagster/partition_row_count": outcome.rows,
+                **outcome.figures,
+            }
+            version = self.versions({step: Result(outcome.version), **found})[step]
+            tags = {VERSION_TAG: version, **self._provenance(asset, shard)}
+            self._log(dg.AssetMaterialization(asset, None, metadata, shard.key, tags))
+            self.check(step, shard)
+        elif step in found and not found[step].done:
+            tags = {VERSION_TAG: self.versions(found)[step]}
+            failed = self._failed(shard, outcome.captioner)
+            self._log(dg.AssetObservation(asset, outcome.error, failed, shard.key, tags))
+            self.check(step, shard, quietly=True)
+
+    def check(self, step: Step, shard: Shard, quietly: bool = False) -> None:
+        if not self.checks[step]:
+            return
+        target = check_target(self._instance, self._names.asset(*step), shard.key)
+        for key, check in self.checks[step].items():
+            passed, found = check.run(self._recipe, shard)
+            if not passed and not quietly:
+                self.findings[key].append(f"in shard {shard.key}, {found}")
+            self._log(
+                dg.AssetCheckEvaluation(
+                    key.asset_key,
+                    key.name,
+                    passed,
+                    target_materialization_data=target,
+                    description=found,
+                    partition=shard.key,
+                )
             )
-            self._log(event)
-        self._check(key, outcome.shard, quietly=bool(outcome.error))
 
-    def finish(self) -> None:
-        """Runs the checks that were selected without their asset, and sums up those that failed."""
-        for asset in dict.fromkeys(key.asset_key for key in self._checks):
-            for shard in self._shards:
-                if (asset, shard) not in self._checked:
-                    self._check(asset, shard)
-        for key, findings in self._failed.items():
-            more = f" (it fails in {len(findings):,} shards)" if len(findings) > 1 else ""
-            self._progress.note(f"The check {key.to_user_string()} fails: {findings[0]}{more}")
+    def summary(self, key: dg.AssetCheckKey) -> str:
+        """What a failed check found."""
+        first, *others = self.findings[key]
+        return f"{first} (it fails in {len(others) + 1:,} shards)" if others else first
 
-    def _version_tags(self, key: dg.AssetKey, outcome: Outcome) -> dict[str, str]:
+    def sum_up(self, key: dg.AssetCheckKey, shards: int) -> None:
+        """Logs one result for all the shards that were checked."""
+        failed = key in self.findings
+        self._log(
+            dg.AssetCheckEvaluation(
+                key.asset_key,
+                key.name,
+                not failed,
+                target_materialization_data=check_target(self._instance, key.asset_key),
+                description=self.summary(key) if failed else f"it passes in {shards:,} shards",
+            )
+        )
+
+    def _failed(self, shard: Shard, name: str | None) -> dict[str, Any]:
+        rows = [
+            {"key": key, "captioner": captioner.name, "error": error}
+            for captioner in self._recipe.config.captioners
+            if name in (None, captioner.name)
+            for key, error in failed_images(self._recipe, captioner, shard).items()
+        ]
+        table = markdown_table(rows[:_MOST_FAILED])
+        return {"failed_images": dg.MetadataValue.md(table), "failed": len(rows)}
+
+    def _provenance(self, asset: dg.AssetKey, shard: Shard) -> dict[str, str]:
         """Without these an event made by hand is never stale, and without the inputs' always."""
-        spec = self._specs[key]
-        tags = {
-            "dagster/code_version": spec.code_version or "",
-            "dagster/data_version": outcome.version,
-        }
+        spec = self._specs[asset]
+        tags = {"dagster/code_version": spec.code_version or ""}
         for dep in spec.deps:
-            latest = self._instance.get_latest_data_version_record(
-                dep.asset_key, False, outcome.shard
-            )
+            latest = self._instance.get_latest_data_version_record(dep.asset_key, False, shard.key)
             event = latest and latest.asset_materialization
-            version = (event.tags or {}).get("dagster/data_version") if event else None
+            version = (event.tags or {}).get(VERSION_TAG) if event else None
             name = dep.asset_key.to_user_string()
             tags[f"dagster/input_data_version/{name}"] = version or "NULL"
             tags[f"dagster/input_event_pointer/{name}"] = (
@@ -82,15 +147,14 @@ class Reporter:
             )
         return tags
 
-    def _check(self, asset: dg.AssetKey, shard: str, quietly: bool = False) -> None:
-        self._checked.add((asset, shard))
-        for key, check in self._checks.items():
-            if key.asset_key == asset:
-                passed, found = check.run(self._recipe, self._shards[shard])
-                if not passed and not quietly:
-                    self._failed.setdefault(key, []).append(f"in shard {shard}, {found}")
-                self._log(
-                    dg.AssetCheckEvaluation(
-                        asset, key.name, passed, description=found, partition=shard
-                    )
-                )
+
+def check_target(
+    instance: dg.DagsterInstance, asset: dg.AssetKey, shard: str | None = None
+) -> AssetCheckEvaluationTargetMaterializationData | None:
+    """The UI shows a check's result only if it names the latest materialization."""
+    latest = instance.get_latest_data_version_record(asset, False, shard)
+    if latest is None:
+        return None
+    return AssetCheckEvaluationTargetMaterializationData(
+        storage_id=latest.storage_id, run_id=latest.run_id, timestamp=latest.timestamp
+    )

@@ -12,6 +12,7 @@ from caption_assets.errors import describe
 from caption_assets.stages.inventory import caption_tally, resized_tally, shard_state
 from caption_assets.stages.progress import Stage
 from caption_assets.stages.recipe import Recipe
+from caption_assets.stages.results import failed_images
 from caption_assets.store.parquet import tuples
 from caption_assets.store.store import Shard, merged_file, shard_file
 
@@ -42,7 +43,7 @@ def shard_checks(recipe: Recipe) -> list[Check]:
     rejected = f"At most {limits.max_rejected_rate:.1%} of the images are rejected."
     flagged = f"At most {limits.max_flagged_rate:.1%} of each captioner's captions are flagged."
     scored = f"Each captioner's mean score is at least {limits.min_mean_score:g}."
-    return [
+    checks = [
         Check("resize", "rows_reconcile", "Each image has one row, in order.", _resized_rows),
         Check("resize", "rejected_rate", rejected, _rejected),
         *(_failed_check(c, limits.max_failed_rate) for c in recipe.config.captioners),
@@ -50,8 +51,10 @@ def shard_checks(recipe: Recipe) -> list[Check]:
             "merge", "rows_reconcile", "Each captioner has one row for each of its images.", _merged
         ),
         Check("merge", "flagged_rate", flagged, _flagged),
-        *[Check("merge", "mean_score", scored, _mean_score)] * bool(recipe.scorer),
     ]
+    if recipe.scorer:
+        checks.append(Check("merge", "mean_score", scored, _mean_score))
+    return checks
 
 
 def _resized_rows(recipe: Recipe, shard: Shard) -> Finding:
@@ -74,6 +77,9 @@ def _failed_check(captioner: CaptionerSettings, limit: float) -> Check:
         tally = caption_tally(recipe, captioner, shard, resized_tally(recipe, shard))
         total = tally.ok + tally.bad + tally.pending
         found = f"{tally.bad:,} of {total:,} images failed, and {tally.pending:,} are pending"
+        if tally.bad:
+            keys = list(failed_images(recipe, captioner, shard))
+            found += f". Failed: {', '.join(keys[:5])}{', ...' if keys[5:] else ''}"
         return not tally.pending and tally.bad <= limit * total, found
 
     description = f"Each image was tried, and at most {limit:.1%} failed."
