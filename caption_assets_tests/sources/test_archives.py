@@ -2,10 +2,14 @@
 
 import gzip
 import io
+import shutil
+import struct
+import subprocess
 import tarfile
 import tracemalloc
 import uuid
 import zipfile
+import zlib
 
 import fsspec
 import pyarrow as pa
@@ -203,3 +207,79 @@ def test_a_bad_first_record_and_an_unlabelled_one(tmp_path):
         [b"junk", A],
         [None] * 2,
     )
+
+
+NAMES = {"gbk": "楷书", "cp932": "表ソ", "cp866": "кошки"}  # Shift-JIS has a backslash in those two
+
+
+def unflagged_zip(folder, extra=b""):
+    """With one image in a folder of that name in bytes. zipfile itself would write UTF-8."""
+    entry = zipfile.ZipInfo("#" * len(folder) + "/1.jpg")
+    entry.extra = extra
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        archive.writestr(entry, A)
+    return out.getvalue().replace(entry.filename.encode(), folder + b"/1.jpg")
+
+
+def unicode_path(old, new):
+    field = b"\x01" + struct.pack("<I", zlib.crc32(old)) + new.encode()
+    return struct.pack("<HH", 0x7075, len(field)) + field
+
+
+@pytest.mark.parametrize(("encoding", "label"), NAMES.items())
+@pytest.mark.parametrize("kind", ["zip", "cut zip", "tar"])
+def test_names_that_are_not_utf8_are_pointed_out_and_take_the_encoding_key(
+    tmp_path, kind, encoding, label
+):
+    name = label.encode(encoding)
+    data = unflagged_zip(name)[: -30 if kind == "cut zip" else None]
+    if kind == "tar":
+        data = tar_bytes({name.decode(errors="surrogateescape") + "/1.jpg": A})
+    [note] = one(tmp_path, "a", data).findings.notes
+    assert "not UTF-8" in note and "--encoding" in note
+    told = one(tmp_path, "a", data, encoding=encoding)
+    assert (told.members[f"a/{label}/1.jpg"].label, told.findings.notes) == (label, [])
+
+
+def test_without_the_key_a_zips_names_are_utf8_or_cp437(tmp_path):
+    found = one(tmp_path, "a", unflagged_zip("楷书".encode()))
+    assert (list(found.data), found.findings.notes) == (["a/楷书/1.jpg"], [])
+    assert list(one(tmp_path, "a", unflagged_zip(b"caf\x82")).data) == ["a/café/1.jpg"]
+
+
+def test_the_encoding_key_spares_flagged_names_and_tells_of_those_that_could_be_utf8(tmp_path):
+    assert list(one(tmp_path, "a", zip_bytes({"é.jpg": A}), encoding="gbk").data) == ["a/é.jpg"]
+    found = one(tmp_path, "a", unflagged_zip("è".encode()), encoding="utf-16")
+    assert list(found.data) == ["a/è/1.jpg"]
+    found = one(tmp_path, "a", unflagged_zip("è".encode()), encoding="gbk")
+    assert list(found.data) == ["a/猫/1.jpg"]
+    assert "may be UTF-8" in found.findings.notes[0]
+
+
+def test_a_zips_unicode_path_is_taken_unless_it_is_stale_or_the_layout_is_plain(tmp_path):
+    data = unflagged_zip(b"\xaa\xae\xe2", unicode_path(b"\xaa\xae\xe2/1.jpg", "кот/1.jpg"))
+    found = one(tmp_path, "a", data)
+    assert (list(found.data), found.findings.notes) == (["a/кот/1.jpg"], [])
+    assert list(one(tmp_path, "a", data, layout="plain").data) == ["a/¬«Γ/1.jpg"]
+    renamed = unflagged_zip(b"dog", unicode_path(b"cat/1.jpg", "кот/1.jpg"))
+    assert list(one(tmp_path, "a", renamed).data) == ["a/dog/1.jpg"]
+
+
+@pytest.mark.skipif(not shutil.which("zip"), reason="needs Info-ZIP's zip on the PATH")
+@pytest.mark.parametrize("options", [[], ["-fz"]], ids=["zip", "zip64"])
+def test_a_split_zip_says_how_to_join_it(tmp_path, options):
+    files = {name: data + bytes(20_000) for name, data in FILES.items()}
+    write_files(tmp_path, files)
+    (tmp_path / "in").mkdir()
+    split = ["zip", "-q0", "-s", "64k", *options, "in/a.zip", *files]
+    subprocess.run(split, cwd=tmp_path, check=True)
+    found = load(tmp_path / "in")
+    assert all(files[key.removeprefix("a.zip/")] == data for key, data in found.data.items())
+    assert len(found.data) + len(found.errors) == (1 if options else 12)
+    assert found.errors and all("split zip; join it" in error for error in found.errors.values())
+
+
+def test_a_whole_zip_with_a_wrong_part_number_is_read(tmp_path):
+    data = PACKED["a.zip"]
+    found = one(tmp_path, "a.zip", data[:-18] + b"\1\0\1\0" + data[-14:])
+    assert (list(found.data.values()), found.errors) == (JPEGS, {})
