@@ -171,6 +171,7 @@ def test_images_with_no_caption_are_shown_unless_they_are_excluded(cli, tmp_path
     assert keys(file) == {"a.jpg"}
     assert coverage(file) == "This page shows 1 of the 2 images. Left out: 1 excluded."
     assert "<b>1</b>without one" in file.read_text()
+    assert "no captions yet" in file.read_text()
 
 
 def test_a_cleaned_caption_has_its_whole_reply_beside_it(cli, judged, tmp_path):
@@ -179,9 +180,3 @@ def test_a_cleaned_caption_has_its_whole_reply_beside_it(cli, judged, tmp_path):
     assert re.findall('The whole reply.*?text">(.*?)<', file.read_text()) == [
         "&lt;think&gt;Hm.&lt;/think&gt;A dog."
     ]
-
-
-def test_a_project_with_no_captions_has_a_report(cli, photos, tmp_path):
-    cli("prepare", photos)
-    cli("report", "--out", tmp_path / "r.html")
-    assert "no captions yet" in (tmp_path / "r.html").read_text()
