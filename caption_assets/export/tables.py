@@ -18,12 +18,12 @@ from caption_assets.text_files import guarded
 def write_parquet(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:
     if (first := next(samples, None)) is None:
         return
-    columns, features = {name: _arrow_type(kind) for name, kind in RECORD.items()}, {}
+    columns, features = dict.fromkeys(RECORD, pa.string()) | {"score": pa.float64()}, {}
     if first.picture:
         columns["image"], features["image"] = base.IMAGE, {"_type": "Image"}
 
     def row(sample: Sample) -> base.Row:
-        values = _with_json_text(base.record(sample))
+        values = _flat(base.record(sample))
         values["image"] = sample.picture and base.image_struct(sample)
         return base.Row(values, base.weight(sample))
 
@@ -43,8 +43,7 @@ def write_csv(samples: Iterator[Sample], folder: Path, options: base.Options) ->
         for number, row in enumerate(_rows(samples, folder)):
             if not number:
                 writer.writerow(row)
-            cells = _with_json_text(row) | {"flags": ",".join(row["flags"])}
-            writer.writerow(guarded(v) if isinstance(v, str) else v for v in cells.values())
+            writer.writerow(guarded(v) if isinstance(v, str) else v for v in _flat(row).values())
 
 
 def write_imagefolder(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:
@@ -61,11 +60,7 @@ def _rows(samples: Iterator[Sample], folder: Path) -> Iterator[dict[str, Any]]:
         yield file | base.record(sample)
 
 
-def _with_json_text(record: dict[str, Any]) -> dict[str, Any]:
-    return record | {"metadata": json.dumps(record["metadata"], ensure_ascii=False)}
-
-
-def _arrow_type(kind: str | list[str]) -> pa.DataType:
-    if isinstance(kind, list):
-        return pa.list_(_arrow_type(kind[0]))
-    return pa.json_() if kind == "json" else pa.type_for_alias(kind)
+def _flat(record: dict[str, Any]) -> dict[str, Any]:
+    """With `flags` and `metadata` as text, which is their type in Parquet and CSV."""
+    metadata = json.dumps(record["metadata"], ensure_ascii=False)
+    return record | {"flags": ",".join(record["flags"]), "metadata": metadata}

@@ -134,9 +134,10 @@ def check_rare_values(records, flags=("refusal",)):
 def test_datasets_loads_values_that_the_first_rows_lack(export, format, small_batches, streaming):
     folder = export(format, *["--no-shuffle"] * (format == "webdataset"))
     rows = load(folder, folder, streaming=streaming, **small_batches)
-    check_rare_values(
-        [row.get("json", row) for row in rows], "refusal" if format == "csv" else ["refusal"]
-    )
+    records = [row.get("json", row) for row in rows]
+    if format == "parquet":  # its columns are those of the first release
+        records = [record | {"metadata": json.loads(record["metadata"])} for record in records]
+    check_rare_values(records, "refusal" if format in ("csv", "parquet") else ["refusal"])
 
 
 def test_datasets_loads_shuffled_tars_without_their_card(export):
