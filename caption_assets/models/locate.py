@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from caption_assets import plugins
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.errors import UsageError, describe
+from caption_assets.errors import Unavailable, UsageError, describe
 from caption_assets.models import moondream_release
 from caption_assets.models.catalog import (
     ENDPOINT,
@@ -24,6 +24,7 @@ from caption_assets.models.catalog import (
     preset_of,
 )
 from caption_assets.store.store import Pin
+from caption_assets.system.hub_retries import announcing_waits, gave_up, retry_hub_requests
 
 PLUGIN_PREFIX = "python:"
 _SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
@@ -103,7 +104,8 @@ class ModelName:
         if self.kind == "hub":
             if (preset := preset_of(self.name)) and preset.notice:
                 note(preset.notice)
-            snapshot = self._snapshot()
+            with announcing_waits(note):
+                snapshot = self._snapshot()
             return Pin(f"{self.name}@{snapshot.name}", model_type(snapshot))
         digest = hashlib.sha256()
         for file in self._files():
@@ -140,6 +142,7 @@ class ModelName:
                 if self.unit == "B" and self.total and not over.is_set():
                     report(f"{self.n / 1e6:,.0f}/{self.total / 1e6:,.0f} MB")
 
+        retry_hub_requests()
         try:
             return str(
                 snapshot_download(
@@ -151,7 +154,7 @@ class ModelName:
                 )
             )
         except Exception as error:  # the Hub client raises its own, httpx's and the system's
-            raise UsageError(
+            raise gave_up(error) or UsageError(
                 f"Cannot download {self.name}: {describe(error)}. "
                 "Check the connection and the free disk space, then run again."
             ) from None
@@ -191,12 +194,18 @@ class ModelName:
             close = difflib.get_close_matches(self.name.lower(), known, n=1)
             hint = f" Did you mean {close[0]}?" if close else ""
             raise UsageError(f"Unknown model {self.name!r}.{hint} {choices}")
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import HFValidationError
 
+        retry_hub_requests()
         try:
             # Offline, this gives the last answer again.
             return Path(hf_hub_download(self.name, "config.json", revision=revision)).parent
+        except Unavailable:
+            cached = try_to_load_from_cache(self.name, "config.json", revision=revision)
+            if not isinstance(cached, str):
+                raise
+            return Path(cached).parent
         except HFValidationError:
             raise UsageError(f"{self.name!r} is no folder and no Hub id. {choices}") from None
         except Exception as error:

@@ -7,6 +7,7 @@ load and write nonsense.
 from pathlib import Path
 
 from caption_assets.errors import UsageError, describe
+from caption_assets.system.hub_retries import gave_up, retry_hub_requests
 
 REPOSITORY = "vikhyatk/moondream2"
 RELEASE = "2025-06-21"
@@ -36,10 +37,11 @@ def tokenizer_file(folder: Path) -> Path:
         return folder / "tokenizer.json"
     from huggingface_hub import hf_hub_download
 
+    retry_hub_requests()
     try:
         return Path(hf_hub_download(_TOKENIZER, "tokenizer.json", revision=_TOKENIZER_COMMIT))
     except Exception as error:  # the Hub client raises its own, httpx's and the system's
-        raise UsageError(
+        raise gave_up(error) or UsageError(
             f"Cannot download Moondream2's tokenizer, {_TOKENIZER}: {describe(error)}. Check the "
             f"connection, or put its tokenizer.json in place of the one in {folder}."
         ) from None
