@@ -41,7 +41,8 @@ def build_definitions(
         context.instance.add_dynamic_partitions(names.shards, keys)
         for key in set(context.instance.get_dynamic_partitions(names.shards)) - set(keys):
             context.instance.delete_dynamic_partition(names.shards, key)  # its scan is lost
-        sync_in_run(project, context.instance, names, logged)
+        if progress is None:  # our own commands do that when their work is done
+            sync_in_run(project, context.instance, names, logged)
         context.add_output_metadata({changes.source: changes.counts() for changes in found})
 
     @dg.job(name=names.of("scan"), executor_def=dg.in_process_executor)

@@ -111,6 +111,7 @@ class _Keeper:
                 execute_scan(self._project, progress, allow_removals)
         except (UsageError, RunFailed) as error:
             self._note(f"The scan failed: {error}")
+        self._next_sync = 0.0
 
     def follow_config(self) -> None:
         """Reloads the definitions if captions.toml was edited, and scans if its sources were."""

@@ -10,12 +10,10 @@ import pytest
 from caption_assets import CaptionProject, RunFailed
 from caption_assets.defs import sync as syncing
 from caption_assets.defs.definitions import build_definitions
-from caption_assets.defs.execute import execute_scan
 from caption_assets.defs.instance import open_instance
 from caption_assets.defs.names import OWN
 from caption_assets.defs.planning import range_tags
 from caption_assets.project import Project
-from caption_assets.stages.progress import Progress
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.catalog import latest_check, scored_project, shard_checks, shown
 from caption_assets_tests.support.pictures import write_photos
@@ -53,11 +51,11 @@ class Catalog:
         return self.left()
 
     def scan(self):
-        execute_scan(Project.open(self.folder), Progress())
+        self.job("scan").execute_in_process(instance=self.instance)
         return self.left()
 
-    def job(self):
-        return build_definitions(Project.open(self.folder)).resolve_job_def("caption")
+    def job(self, name="caption"):
+        return build_definitions(Project.open(self.folder)).resolve_job_def(name)
 
     def events(self):
         return self.instance.event_log_storage.get_maximum_record_id()
