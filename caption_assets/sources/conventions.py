@@ -66,6 +66,11 @@ def splits(path: str) -> frozenset[str]:
     return found | {"train", "val"} if "trainval" in found else found
 
 
+def clash(ours: Set[str], theirs: Set[str]) -> bool:
+    """Whether two paths, with these splits, are of different ones."""
+    return bool(ours and theirs and ours.isdisjoint(theirs))
+
+
 def folder_labels(keys: Collection[str]) -> dict[str, str | None]:
     """The label of each folder that holds images: its name, if that names a class."""
     numbered: dict[str, bool] = {}

@@ -30,7 +30,8 @@ _IDS = {"id", "image id", "img id", "image name", "imageid", "name", "key"}
 _MORE_TEXT = ("comment", "sentence", "sentences", "caption str", "prompt", "tags")  # in this order
 _IMAGE = rf"(?i:{'|'.join(map(re.escape, sorted(EXTENSIONS)))})"
 # `1.jpg 3`, `1.jpg A dog.`, or Flickr's `1.jpg#0<tab>A dog .`
-_LINE = re.compile(rf"([^\t]+?)#\d+[ \t]+(.*)|([^\t]+?{_IMAGE}) +([^\s,;|][^\t]*)")
+_LINE = re.compile(rf"([^\t]+?)#\d+[ \t]+([^\t]*)|([^\t]+?{_IMAGE}) +([^\s,;|][^\t]*)")
+_NUMBERED = re.compile(rf'({_IMAGE})#\d+(?=["\t,;|]|$)', re.M)  # those, once a spreadsheet has them
 
 
 def clean_path(path: str) -> str:
@@ -49,13 +50,15 @@ def read_list(name: str, data: bytes, context: Context) -> Rows:
         return _parquet(name, data)
     rows.refuse_workbook(name, data)
     text = context.text(name, data)
-    is_json = extension(name) in rows.JSON_EXTENSIONS
-    if not (is_json or context.plain) and (table := _named_lines(text)):
-        return _name_values(name, table, context)
-    table = rows.parse_rows(name, text, context.settings.image_column)
+    image_column = context.settings.image_column
     if context.plain:
-        return table
-    return _reshape(name, table, context) if is_json else _name_values(name, table, context)
+        return rows.parse_rows(name, text, image_column)
+    if extension(name) in rows.JSON_EXTENSIONS:
+        return _reshape(name, rows.parse_rows(name, text, image_column), context)
+    if _NUMBERED.search(text, 0, 10_000) and not _named_lines(text[:10_000]):
+        text = _NUMBERED.sub(r"\1", text)
+    table = _named_lines(text) or rows.parse_rows(name, text, image_column)
+    return _name_values(name, table, context)
 
 
 def list_columns(
@@ -105,9 +108,10 @@ def _named_lines(text: str) -> Rows | None:
     table = Rows("text", ["path", "text"], [], headed=False)
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if match := _LINE.fullmatch(line):
-            table.rows.append(
-                (number, {"path": match[1] or match[3], "text": match[2] or match[4]})
-            )
+            value = match[4] or match[2]
+            if '""' in value and re.fullmatch(r'"([^"]|"")*"', value):  # as a spreadsheet saves it
+                value = value[1:-1].replace('""', '"')
+            table.rows.append((number, {"path": match[1] or match[3], "text": value}))
         elif is_path(path := re.sub(r"#\d+$", "", line)):
             table.rows.append((number, {"path": path, "text": None}))
         elif table.rows and line and not line.startswith("#"):  # titles stand above the rows

@@ -8,7 +8,15 @@ from collections.abc import Iterator, Sequence
 
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import MISSING, SPECIAL, Context, is_clutter, is_image
-from caption_assets.sources.conventions import TEXT_WORDS, is_generic, same, splits, stem, words
+from caption_assets.sources.conventions import (
+    TEXT_WORDS,
+    clash,
+    is_generic,
+    same,
+    splits,
+    stem,
+    words,
+)
 from caption_assets.sources.lists import clean_path, is_absolute
 from caption_assets.sources.tree import Tree
 
@@ -23,6 +31,8 @@ class Locator:
         self._tree, self._name, self._context = tree, name, context
         self._listing = functools.lru_cache(64)(self._list)
         self._spellings = functools.cache(self._index)
+        self._parts = functools.cache(self._list_parts)
+        self._moved = False  # whether relative paths, too, start with folders that are not here
 
     def signature(self, place: str) -> str:
         """Only the source's own file system is asked, whatever protocol a row spells."""
@@ -32,21 +42,20 @@ class Locator:
 
     def find_root(self, paths: Sequence[str]) -> str | None:
         """The folder in which these paths start. None if none of their files is found."""
-        if given := self._context.settings.image_root:
-            return given if self._count(given, paths) else None
-        folder, leaf = posixpath.split(self._name)
+        given, (folder, leaf) = self._context.settings.image_root, posixpath.split(self._name)
         split = stem(leaf).rpartition("_")[2]  # captions_val2017.json goes with val2017
         places = ["", split, stem(leaf), "images", f"images/{split}"]
-        roots = [posixpath.join(folder, up, place) for up in ("", "..") for place in places]
-        for root in roots:
+        usual = [posixpath.join(folder, up, place) for up in ("", "..") for place in places]
+        for root in [given] if given else usual:
             if any(self.signature(self.literal(root, path)) != MISSING for path in paths):
                 return root
-        if self._context.plain:
-            return None
-        for level in self._levels(folder):
-            counts = {root: self._count(root, paths) for root in level}
-            if most := max(counts.values(), default=0):
-                return self._choose([root for root in level if counts[root] == most])
+        for moved in () if self._context.plain else (False, True):
+            self._moved = moved
+            for level in [[given]] if given else self._levels(folder):
+                counts = {root: self._count(root, paths) for root in level}
+                if most := max(counts.values(), default=0):
+                    return self._choose([root for root in level if counts[root] == most])
+        self._moved = False
         return None
 
     def literal(self, root: str, path: str) -> str:
@@ -66,12 +75,25 @@ class Locator:
         cleaned = clean_path(path)
         if "://" in cleaned:
             return None
-        if not (self._tree.local and cleaned.startswith("/")):
-            whole = self._respell(root, cleaned)
+        if self._tree.local and cleaned.startswith("/"):
+            tries = [("/", cleaned.lstrip("/"))]
         else:
-            whole = self._respell("/", cleaned.lstrip("/"))
-        tails = _tails(cleaned) if is_absolute(cleaned) else []
-        return whole or next(filter(None, (self._respell(root, tail) for tail in tails)), None)
+            tries = [(root, cleaned)]
+        if self._moved or is_absolute(cleaned):
+            tries += [(root, tail) for tail in _tails(cleaned)]
+        own = splits(posixpath.dirname(cleaned))
+        for start, rest in tries:
+            found = [place for part in self._parts(start) if (place := self._respell(part, rest))]
+            if len(found) == 1 and not clash(own, splits(posixpath.dirname(found[0]))):
+                return found[0]
+        return None
+
+    def _list_parts(self, root: str) -> list[str]:
+        """Both images_part_1 and images_part_2, for either. Any other folder stands alone."""
+        if "part" not in words(posixpath.basename(root)):
+            return [root]
+        shape = re.sub(r"\d+", "", root)
+        return [n for n in self._folders(posixpath.dirname(root)) if re.sub(r"\d+", "", n) == shape]
 
     def _count(self, root: str, paths: Sequence[str]) -> int:
         return sum(
@@ -94,10 +116,10 @@ class Locator:
         """Of those that hold as many of the files, the one for the manifest's own split."""
         own = splits(self._name)
         fitting = [root for root in roots if own and splits(root) == own] or roots
-        if len(fitting) > 1:
+        if rivals := [root for root in fitting if root not in self._parts(fitting[0])]:
             raise UsageError(
-                f"The files that {self._name} names are both in {fitting[0]} and in {fitting[1]}. "
-                "Choose the folder with --image-root."
+                f"{self._name} names files both in {fitting[0]} and in {rivals[0]}. Choose one with "
+                "--image-root, or give their parent as the source and the list to --annotations."
             )
         return fitting[0]
 

@@ -34,7 +34,7 @@ def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> 
     if (kind := f"{table.kind} manifest") not in context.findings.kinds:
         context.findings.kinds.append(kind)
     paths = paths_of((row for _, row in table.rows), columns.image)
-    root = context.settings.image_root or locator.find_root(paths[:SAMPLE_ROWS]) or folder
+    root = locator.find_root(paths[:SAMPLE_ROWS]) or context.settings.image_root or folder
     if not context.settings.image_root and (shown := posixpath.normpath(root)) != (folder or "."):
         context.findings.columns["folder"] = shown
     files, disputed = _find_files(locator, root, paths, context)

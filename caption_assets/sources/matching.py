@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from caption_assets.sources.base import Member, is_image
-from caption_assets.sources.conventions import same, splits, stem, words
+from caption_assets.sources.conventions import clash, same, splits, stem, words
 from caption_assets.sources.lists import clean_path, is_absolute
 
 ARCHIVE = re.compile(r"\.(zip|cbz|tgz|tbz2?|txz|tar(\.\w+)?)(?=/)", re.I)
@@ -35,9 +35,12 @@ class Matcher:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[str]]:
+        """The paths by their last part, and by their last two, in lower case."""
         index = defaultdict(list)
         for path in self._by_path:
-            index[posixpath.basename(path).lower()].append(path)
+            parts = path.lower().split("/")
+            for ending in {parts[-1], "/".join(parts[-2:])}:
+                index[ending].append(path)
         return index
 
     @functools.cached_property
@@ -64,10 +67,13 @@ class Matcher:
         taken = {id(member) for members in found.values() for member in members}
         while folder not in self._folders and folder:  # from annotations/ up to the dataset
             folder = posixpath.dirname(folder)
+        search = functools.cache(functools.partial(self._search, name, folder))
         claims = defaultdict(list)
         for path, spelling in spelt.items():
             if not found[path]:
-                near = self._search(name, folder, spelling, anchored and not is_absolute(spelling))
+                own = splits(posixpath.dirname(spelling)) or splits(name)
+                rule = "any" if is_absolute(spelling) else "whole" if anchored else "end"
+                near = search(self._telling_parts(spelling), own, rule)
                 found[path] = [member for member in near if id(member) not in taken]
                 if len(found[path]) == 1:
                     claims[id(found[path][0])].append(path)
@@ -85,24 +91,26 @@ class Matcher:
             index[same(posixpath.basename(member.key) if anywhere else member.key)].append(member)
         return {p: index[same(clean_path(posixpath.join(folder, clean_path(p))))] for p in paths}
 
-    def _search(self, name: str, folder: str, path: str, anchored: bool) -> list[Member]:
-        """The images below `folder` whose paths end most like `path`, in the list's own split."""
-        wanted, start = path.lower().lstrip("./").split("/"), len(folder) + bool(folder)
-        own = splits(posixpath.dirname(path)) or splits(name)
+    def _telling_parts(self, path: str) -> tuple[str, ...]:
+        """With one blank for all folders that no image is in, so that each frame_0 is sought once."""
+        parts = [part for part in path.lower().split("/") if part not in ("", "..")] or [""]
+        return tuple(parts) if "/".join(parts[-2:]) in self._by_name else ("", parts[-1])
+
+    def _search(
+        self, name: str, folder: str, wanted: tuple[str, ...], own: frozenset[str], rule: str
+    ) -> list[Member]:
+        """The images below `folder`, and in no split but `own`, whose paths end most like `wanted`.
+
+        By `rule`, the paths must share the `whole`, the whole of one as an `end`, or `any` end.
+        """
+        prefix, named = posixpath.join(folder, ""), set(words(name))
         ranked: dict[tuple[int, bool, int], list[Member]] = defaultdict(list)
-        for candidate in self._by_name.get(posixpath.basename(path).lower(), []):
-            parts = candidate[start:].lower().split("/")
-            shared = len(posixpath.commonprefix([wanted[::-1], parts[::-1]]))
-            theirs = splits(posixpath.dirname(candidate))
-            if not candidate.startswith(f"{folder}/" if folder else "") or (
-                own and theirs and not own & theirs
-            ):
-                continue
-            if anchored:
-                fits = parts == wanted
-            else:
-                fits = is_absolute(path) or shared in (len(wanted), len(parts))
-            if fits:
-                alike = len(set(words(posixpath.dirname(candidate))) & set(words(name)))
-                ranked[shared, bool(own & theirs), alike] += self._by_path[candidate]
+        for path in self._by_name.get("/".join(filter(None, wanted[-2:])), []):
+            parts, parent = path[len(prefix) :].lower().split("/"), posixpath.dirname(path)
+            shared = len(posixpath.commonprefix([list(wanted[::-1]), parts[::-1]]))
+            shorter, longer = sorted([len(wanted), len(parts)])
+            needed = {"whole": longer, "end": shorter, "any": 1}[rule]
+            if path.startswith(prefix) and shared >= needed and not clash(own, splits(parent)):
+                alike = len(named.intersection(words(parent)))
+                ranked[shared, bool(own & splits(parent)), alike] += self._by_path[path]
         return ranked[max(ranked)] if ranked else []

@@ -72,7 +72,7 @@ def _json(name: str, text: str) -> Rows:
         whole = parse_json(text)
     except ValueError as error:
         found = _lines(text)
-        if len(found.rows) < max(1, len(found.damaged)):
+        if text.strip() and len(found.rows) < max(1, len(found.damaged)):
             raise UsageError(
                 f"{name} is not valid JSON or JSON Lines: {error}. Correct it."
             ) from None

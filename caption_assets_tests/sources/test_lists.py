@@ -95,12 +95,32 @@ def test_a_path_may_be_in_another_unicode_form(tmp_path, on_disk, in_list):
 
 
 @pytest.mark.parametrize(
-    "root", ["/home/nobody/set/", "C:\\Users\\Me\\", "\\\\nas\\share\\", "~/set/"]
+    "root",
+    ["/home/nobody/set/", "C:\\Users\\Me\\", "\\\\nas\\share\\", "~/set/", "../input/birds/"],
 )
 def test_paths_of_another_machine_are_found_beside_the_list(tmp_path, root):
     content = f"path,label\n{root}owl/1.jpg,owl\n{root}HEN/1.JPG,hen\n"
     found = listed(tmp_path, "a.csv", content, {"owl/1.jpg": OWL, "hen/1.jpg": HEN})
     assert pairs(found, "label") == {OWL: "owl", HEN: "hen"}
+
+
+def test_a_path_is_not_looked_for_in_another_split(tmp_path):
+    assert not listed(tmp_path, "a.csv", "/old/train/1.jpg,An owl", {"test/1.jpg": HEN}).data
+
+
+def test_images_may_lie_in_numbered_parts(tmp_path):
+    images = {"images_part_1/a.jpg": OWL, "images_part_2/b.jpg": HEN}
+    found = listed(tmp_path, "a.csv", "image_id,label\na,owl\nb,hen", images)
+    assert pairs(found, "label") == {OWL: "owl", HEN: "hen"}
+
+
+@pytest.mark.parametrize(
+    "content", ['1.jpg#0\t"A ""wise"" owl"', '"1.jpg#0";"A ""wise"" owl"', 'A "wise" owl\t1.jpg#0']
+)
+def test_flickrs_list_may_have_been_through_a_spreadsheet(tmp_path, content):
+    header = "caption\timage\n" if content.endswith("#0") else ""
+    found = listed(tmp_path, "a.txt", header + content, {"1.jpg": OWL})
+    assert pairs(found, "source_text") == {OWL: 'A "wise" owl'}
 
 
 def test_two_paths_that_end_at_one_file_do_not_both_get_it(tmp_path):
