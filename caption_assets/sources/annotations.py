@@ -203,7 +203,7 @@ def attach(
 
 def _read_annotations(url: str, source: Tree, members: list[Member], context: Context) -> int:
     """Counts the images described. A file with an image's name is its sidecar; others are lists."""
-    tree, matcher, context = Tree(url), Matcher(members), context.changed(layout="auto")
+    tree, matcher, context = source.other(url), Matcher(members), context.changed(layout="auto")
     names = [entry.name for entry in tree.entries(Counter()) if entry.size]
     own = {name for name in names if extension(name) in (*TEXT_EXTENSIONS, *KINDS)}
     inside = posixpath.relpath(tree.root, source.root)

@@ -81,7 +81,8 @@ class Locator:
             tries = [(root, cleaned)]
         if self._moved or is_absolute(cleaned):
             tries += [(root, tail) for tail in _tails(cleaned)]
-        own = splits(posixpath.dirname(cleaned))
+        given = self._context.settings.image_root  # whatever split its name suggests
+        own = frozenset() if given else splits(posixpath.dirname(cleaned))
         for start, rest in tries:
             found = [place for part in self._parts(start) if (place := self._respell(part, rest))]
             if len(found) == 1 and not clash(own, splits(posixpath.dirname(found[0]))):
@@ -118,7 +119,7 @@ class Locator:
         fitting = [root for root in roots if own and splits(root) == own] or roots
         if rivals := [root for root in fitting if root not in self._parts(fitting[0])]:
             raise UsageError(
-                f"{self._name} names files both in {fitting[0]} and in {rivals[0]}. Choose one with "
+                f"{self._name} names files both in {fitting[0]} and in {rivals[0]}. Choose with "
                 "--image-root, or give their parent as the source and the list to --annotations."
             )
         return fitting[0]

@@ -1,6 +1,7 @@
 """Decides which of the images that a scan has found each row of a list describes."""
 
 import functools
+import itertools
 import posixpath
 import re
 from collections import defaultdict
@@ -74,7 +75,8 @@ class Matcher:
                 own = splits(posixpath.dirname(spelling)) or splits(name)
                 rule = "any" if is_absolute(spelling) else "whole" if anchored else "end"
                 near = search(self._telling_parts(spelling), own, rule)
-                found[path] = [member for member in near if id(member) not in taken]
+                free = (member for member in near if id(member) not in taken)
+                found[path] = list(itertools.islice(free, 2))
                 if len(found[path]) == 1:
                     claims[id(found[path][0])].append(path)
         for rivals in claims.values():  # /old/cat/1.jpg and /old/dog/1.jpg, where only 1.jpg is
@@ -92,7 +94,7 @@ class Matcher:
         return {p: index[same(clean_path(posixpath.join(folder, clean_path(p))))] for p in paths}
 
     def _telling_parts(self, path: str) -> tuple[str, ...]:
-        """With one blank for all folders that no image is in, so that each frame_0 is sought once."""
+        """With a blank for folders that no image is in, so that each frame_0 is sought once."""
         parts = [part for part in path.lower().split("/") if part not in ("", "..")] or [""]
         return tuple(parts) if "/".join(parts[-2:]) in self._by_name else ("", parts[-1])
 

@@ -136,3 +136,16 @@ def test_any_text_as_a_manifest_or_labels_file(folder, parts):
     survives(write_files(folder, {"b.csv": "".join(parts)}) / "b.csv")
     with contextlib.suppress(UsageError):
         assert read_labels(str(folder / "b.csv"))
+
+
+PIECES = [*',|"\t\n\0 /\\#0', "a.jpg", "img/", "../", "C:", "é", "\udce9", "train", "id", "caption"]
+
+
+@settings(max_examples=200)
+@given(parts=st.lists(st.sampled_from(PIECES), max_size=12))
+def test_any_list_beside_images_or_as_a_source(folder, parts):
+    text = "".join(parts)
+    files = {"img/a.jpg": "", "captions.txt": text.encode(errors="surrogateescape")}
+    root = write_files(folder / "lists", files | {"captions.json": json.dumps({text: parts})})
+    for name in ("", "captions.txt", "captions.json"):
+        survives(root / name)
