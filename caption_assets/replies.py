@@ -23,6 +23,7 @@ _END_TOKENS = (
     *("<eos>", "</s>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|end|>", "<|return|>"),
     *("<end_of_utterance>", "<end_of_turn>", "<turn|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
     *("<|eos|>", "<|user|>", "<|END_OF_TURN_TOKEN|>", "<seed:eos>", "[END FINAL RESPONSE]"),
+    "</answer>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 _QUOTED = r'```(?s:.*?)```|`[^`\n]+`|(?<![\w.!?])"[^"\n]*+"'
@@ -61,6 +62,9 @@ _THE_IMAGE = r"(?:the|this|your) (?:\w+ )?(?:image|picture|photo(?:graph)?)"
 _OF_THE_IMAGE = rf"(?:of|for|describing|(?:that )?describes|based on) {_THE_IMAGE}"
 _LEAD_INS = (
     rf"(?:{_ASSENT}|ok)[!,.]\s+{_HERE}[^:\n]{{0,160}}:",  # Sure, here is what I see:
+    rf"{_ASSENT}[!,.]\s+(?:(?:the|a|my) (?:\w+ )?{_TEXT}|i(?:'d|'ll| would| will| can) "
+    r"(?:describe|caption))[^:.\n]{0,60}:",
+    r"here (?:you go|it is):",
     rf"{_A_CAPTION}(?: for you| you (?:asked for|requested)|,? as requested)?:",
     rf"{_A_CAPTION}[\w ,-]{{0,30}}? {_OF_THE_IMAGE}\b[^:.\n]{{0,80}}:",
     rf"{_A_CAPTION} {_OF_THE_IMAGE}[.!](?=\s+\S)",
@@ -151,13 +155,12 @@ def _without_markers(text: str) -> str:
 
 
 def _end_token(text: str) -> re.Match[str] | None:
-    is_html = "<s>" in text
-    ends = (end for end in _markers(_END_TOKEN, text) if not (is_html and end[0] == "</s>"))
-    return next(ends, None)
+    paired = [f"</{tag}>" for tag in ("s", "answer") if f"<{tag}>" in text.lower()]
+    return next((end for end in _markers(_END_TOKEN, text) if end[0].lower() not in paired), None)
 
 
 def _without_reasoning(text: str) -> str:
-    kept, start = [], 0
+    kept, start = list[str](), 0
     while marker := next(_markers(_THOUGHT, text, start), None):
         if _CLOSER.match(marker[0]):  # the prompt opened it
             if _OPENER.search(text, start, marker.start()):
@@ -213,4 +216,4 @@ def _unwrapped(text: str) -> str:
 def _inside(text: str, start: int, closer: str) -> str:
     """What lies between `start` and `closer` or the end, if that is all that the text holds."""
     inside, _, after = text[start:].partition(closer)
-    return text if after else inside
+    return text if _SIGN_OFF.sub("", after).strip() else inside
