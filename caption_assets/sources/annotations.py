@@ -19,7 +19,7 @@ from caption_assets.sources.base import (
     printable,
     skip_reason,
 )
-from caption_assets.sources.columns import Columns, NoImages, Row, as_list, as_text, assign
+from caption_assets.sources.columns import Columns, NoImages, Row, as_list, as_text, assign, is_path
 from caption_assets.sources.conventions import stem
 from caption_assets.sources.lists import SAMPLE_ROWS, list_columns, paths_of, read_list
 from caption_assets.sources.matching import ARCHIVE, Matcher
@@ -77,6 +77,13 @@ class _Described:
                     return f"{kind}, such as {value[:EXAMPLE_CHARS]!r} for {member.key}"
         return None
 
+    def is_doubtful(self) -> bool:
+        """Only Flickr's results.csv is the truth. The 0 in a labels.json may be a class."""
+        leaf = posixpath.basename(self.name).lower()
+        if leaf.startswith("results."):
+            return self.columns.text != "comment"
+        return leaf.startswith("labels.") and not is_path(self.rows[0][1][self.columns.image])
+
 
 def read_lists(
     names: Iterable[str], members: Sequence[Member], load: Load, context: Context
@@ -115,7 +122,7 @@ def _try_list(name: str, load: Load, matcher: Matcher, done: set[int], context: 
         if posixpath.basename(name).lower().startswith("caption"):
             notes.append(f"Not used: {error}")
         return False
-    if (example := found.example()) and usual:
+    if (example := found.example()) and usual and not found.is_doubtful():
         if context.may(f"read {name}"):
             _apply(found, done, context)
         return not context.plain

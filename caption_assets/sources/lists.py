@@ -167,7 +167,7 @@ def _unpack(name: str, whole: Row, context: Context) -> Rows | None:
         if lists and len(entries) < 10:  # {"images": [...], "dataset": "coco"}
             longest = max(lists, key=len)
             return rows.from_objects("JSON", enumerate(longest, 1))
-        if any(plain_name(key) in PATH_NAMES for key, _ in entries):
+        if any(plain_name(key) in PATH_NAMES | _IDS for key, _ in entries):
             return None
     # By name: kohya's {"1.jpg": {"caption": ...}}, or {"1.jpg": "A dog."}
     column = _value_column(name, [v for _, v in entries if not isinstance(v, dict)], context)

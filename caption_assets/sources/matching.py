@@ -35,6 +35,15 @@ class Matcher:
         return index
 
     @functools.cached_property
+    def _by_key(self) -> dict[str, list[Member]]:
+        """Also by `*/` and the file's name."""
+        index = defaultdict(list)
+        for member in self._members:
+            for spelling in {member.key, f"*/{posixpath.basename(member.key)}"}:
+                index[same(spelling)].append(member)
+        return index
+
+    @functools.cached_property
     def _by_name(self) -> dict[str, list[str]]:
         """The paths by their last part, and by their last two, in lower case."""
         index = defaultdict(list)
@@ -88,10 +97,9 @@ class Matcher:
         self, name: str, paths: Iterable[str], *, anywhere: bool = False
     ) -> dict[str, list[Member]]:
         """Paths start at the list's folder. With `anywhere`, each means all files of its name."""
-        folder, index = "" if anywhere else posixpath.dirname(name), defaultdict(list)
-        for member in self._members:
-            index[same(posixpath.basename(member.key) if anywhere else member.key)].append(member)
-        return {p: index[same(clean_path(posixpath.join(folder, clean_path(p))))] for p in paths}
+        folder = "*" if anywhere else posixpath.dirname(name)
+        spelt = {path: clean_path(posixpath.join(folder, clean_path(path))) for path in paths}
+        return {path: self._by_key.get(same(spelling), []) for path, spelling in spelt.items()}
 
     def _telling_parts(self, path: str) -> tuple[str, ...]:
         """With a blank for folders that no image is in, so that each frame_0 is sought once."""

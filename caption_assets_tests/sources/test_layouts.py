@@ -241,6 +241,20 @@ def test_sidecars_of_a_manifests_images_are_mentioned_and_can_be_attached(tmp_pa
     assert found.column("source_text") == {"x/owl.jpg": "An owl."}
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "label"),
+    [
+        ("labels.csv", "file,label\n0.jpg,hen", "hen"),
+        ("labels.json", '{"0": "hen"}', "owl"),
+        ("results.csv", "file,label\n0.jpg,hen", "owl"),
+    ],
+)
+def test_class_names_and_predictions_are_not_taken_unasked(tmp_path, name, content, label):
+    found = scan(tmp_path, ["owl/0.jpg"], {name: content})
+    assert found.column("label") == {"owl/0.jpg": label}
+    assert bool(found.findings.notes) == (label == "owl")
+
+
 def test_files_that_are_no_captions_are_not_mentioned(tmp_path):
     files = {
         "labels/a.txt": BOXES["YOLO"],
