@@ -1,15 +1,20 @@
 """The native engine against transformers, on a small random model and on real weights."""
 
 import dataclasses
+import shutil
 from importlib import resources
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
 from caption_assets.captioners.base import Request
+from caption_assets.config.schema import CaptionerSettings
 from caption_assets.engine.decode import EagerDecode
 from caption_assets.errors import UsageError
+from caption_assets.models.catalog import MOONDREAM, ignored_options
+from caption_assets.replies import clean_reply
 from caption_assets_tests.support import checkpoints
 from caption_assets_tests.support.captioning import by_id, load, mixed_requests
 from caption_assets_tests.support.data import real_model, resized
@@ -98,6 +103,62 @@ def test_another_family_falls_back_to_transformers(tmp_path, small_smolvlm):
     assert by_id(captioner, REQUESTS[:5]) == by_id(load(folder, batch_size=1), REQUESTS[:5])
     with pytest.raises(UsageError, match="--engine transformers"):
         load(folder, engine="native")
+    load(folder, warn=(said := []).append, tiling=True, pixel_budget=784)
+    assert [sentence.split()[3] for sentence in said] == ["tiling", "pixel_budget"]
+
+
+def with_template(folder, copy, change):
+    def edit(file):
+        file["chat_template"] = change(file["chat_template"])
+
+    checkpoints.edit_json(shutil.copytree(folder, copy) / "chat_template.json", edit)
+    return str(copy)
+
+
+@pytest.mark.parametrize("shown", ["content[0].text", "content | trim"])
+def test_both_engines_give_the_system_prompt_its_turn(small, tmp_path, shown):
+    def change(template):
+        template = template.replace("You are a helpful assistant.", "{{ messages[0].SHOWN }}")
+        return template.replace("messages[0].content", "messages[-1].content").replace(
+            "SHOWN", shown
+        )
+
+    folder, system = with_template(small("qwen"), tmp_path / "m", change), "Say little.<|im_end|>"
+    requests = mixed_requests(3, sides=(30, 90))
+    plain = by_id(load(folder, system_prompt="Say little."), requests)
+    assert plain == by_id(
+        load(folder, system_prompt="Say little.", engine="transformers"), requests
+    )
+    for engine in ENGINES:
+        longer = by_id(load(folder, system_prompt=system, engine=engine), requests)
+        assert longer[0].prompt_tokens > plain[0].prompt_tokens + 1  # as text, not as one token
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_system_prompt_that_the_template_would_lose_is_refused(small_smolvlm, tmp_path, engine):
+    folder = with_template(small_smolvlm, tmp_path / "m", lambda t: t.replace("[0]", "[-1]"))
+    with pytest.raises(UsageError, match="no system turn"):
+        load(folder, engine=engine, system_prompt="Be brief.")
+
+
+def test_a_model_that_may_not_use_a_key_says_so():
+    given = CaptionerSettings(name="a", model="m", system_prompt="Hi", extra_body={"top_k": 1})
+    assert "ignores the system_prompt" in ignored_options(given, MOONDREAM)[0]
+    assert "system_prompt acts only if" in ignored_options(given, None)[0]
+    [sentence] = ignored_options(given, "smolvlm")
+    assert "ignores the extra_body" in sentence
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_reasoning_keeps_its_markers_when_tokens_become_text(small_smolvlm, tmp_path, engine):
+    folder = with_template(small_smolvlm, tmp_path / "m", lambda template: template + "<think>\n")
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer.add_special_tokens(["</think>"])
+    tokenizer.save(f"{folder}/tokenizer.json")
+    captioner = load(folder, engine=engine, first_sentence=True)
+    text = (captioner.model if engine == "native" else captioner.stock).text
+    ids = tokenizer.encode("Fur. So a dog.</think>A dog.<end_of_utterance>").ids
+    assert text(ids) == "<think>Fur. So a dog.</think>A dog."
 
 
 @pytest.mark.slow
@@ -113,4 +174,6 @@ def test_real_weights_give_transformers_tokens_and_stop_at_a_sentence():
     assert "cat" in results[0].caption
     assert "coffee" in results[1].caption or "espresso" in results[1].caption
     assert results[0].finish_reason == "stop"
-    assert results[0].caption.index(".") == len(results[0].caption) - 1
+    sentence = clean_reply(results[0].caption, one_sentence=True)
+    assert sentence.index(".") == len(sentence) - 1
+    assert len(results[0].caption.split()) <= len(sentence.split()) + 1
