@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from caption_assets.errors import UsageError
 from caption_assets.sources import rows
-from caption_assets.sources.base import MISSING, SPECIAL, Context, Member
-from caption_assets.sources.columns import NoImages, as_list, fill, is_url
-from caption_assets.sources.conventions import same, stem
+from caption_assets.sources.base import EXAMPLE_CHARS, MISSING, SPECIAL, Context, Member
+from caption_assets.sources.columns import Columns, NoImages, as_list, fill, is_url
+from caption_assets.sources.conventions import is_boxes, same, stem
 from caption_assets.sources.folder import file_member
 from caption_assets.sources.lists import SAMPLE_ROWS, clean_path, list_columns, paths_of, read_list
 from caption_assets.sources.locating import Locator
@@ -40,6 +40,7 @@ def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> 
     files, disputed = _find_files(locator, root, paths, context)
     if not (columns.text or context.settings.text_column or context.settings.annotations):
         _mention_sidecar(locator, files.values(), context)
+        _mention_columns(name, table, columns, context)
 
     seen = set()
     for number, row in table.rows:
@@ -65,6 +66,18 @@ def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> 
                 yield fill(member, row, columns, context)
     for number, reason in table.damaged:
         yield Member(f"{name}/{number}", error=f"line {number} is {reason}")
+
+
+def _mention_columns(name: str, table: rows.Rows, columns: Columns, context: Context) -> None:
+    """Tells of the first other column that holds a sentence."""
+    for column, value in table.rows[0][1].items():
+        is_sentence = isinstance(value, str) and len(value.split()) > 2 and not is_boxes(value)
+        if is_sentence and column not in (columns.image, columns.label):
+            context.findings.notes.append(
+                f"The column {column!r} of {name} looks like captions ({value[:EXAMPLE_CHARS]!r}). "
+                "To use it, name it with --text-column."
+            )
+            return
 
 
 def _mention_sidecar(locator: Locator, files: Iterable[Entry], context: Context) -> None:

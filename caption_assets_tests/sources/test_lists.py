@@ -82,6 +82,11 @@ def test_a_name_and_a_class_on_each_line(tmp_path, content, labels):
     assert set(found.column("source_text").values()) == {None}
 
 
+def test_sentences_in_an_unusual_column_are_mentioned(tmp_path):
+    found = listed(tmp_path, "a.csv", "file,year,blurb\n1.jpg,2020,A wise old owl", {"1.jpg": OWL})
+    assert "'blurb' of a.csv looks like captions ('A wise old owl')" in found.findings.notes[0]
+
+
 def test_single_words_can_be_asked_for_as_text(tmp_path):
     found = listed(tmp_path, "gt.txt", "1.jpg EXIT", {"1.jpg": OWL}, text_column="text")
     assert pairs(found, "source_text") == {OWL: "EXIT"}
