@@ -124,6 +124,8 @@ def estimate(
             for s in found.steps
         ),
     )
+    if found.extrapolated:
+        say("The counts are extrapolated from a few remote containers.")
     unit = "machine" if found.measured_on == "the CPU" else "GPU"
     units = unit if found.gpus == 1 else f"{unit}s"
     say(f"\nFrom {found.sample:,} images on {found.measured_on}, with {found.gpus} {units}:")

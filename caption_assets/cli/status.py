@@ -41,6 +41,8 @@ def status(
             table(
                 ["source", *titles], ([name, *row.values()] for name, row in found.sources.items())
             )
+        for note in found.notes:
+            out(note)
         out("\nThe next run would:" if found.next_run else "\nNothing is left to do.")
         for step in found.next_run:
             out(f"  - {step}")

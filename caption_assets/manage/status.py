@@ -22,6 +22,7 @@ class Status:
     captioners: dict[str, dict[str, int | str | None]]
     sources: dict[str, dict[str, int]] = field(default_factory=dict)  # empty if not scanned
     next_run: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on sources that were listed only in part
 
 
 def status(recipe: Recipe, scan: bool | None = None) -> Status:
@@ -75,6 +76,8 @@ def _look_at_sources(recipe: Recipe, result: Status) -> None:
         return
     for changes in found:
         name = changes.source
+        if changes.partial:
+            result.notes.append(f"{name}: {changes.partial.describe()}.")
         if changes.incoming:
             result.next_run.append(
                 f"take {changes.new:,} new and {changes.changed:,} changed images from {name}"
