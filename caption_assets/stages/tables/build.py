@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -178,7 +179,7 @@ def _write(
     project = recipe.project
     if not recipe.files.local:
         shard_states(recipe, shards)  # fetches an object store's footers side by side
-    with replacing(project.database) as draft:
+    with _replacing_database(project.database) as draft:
         with duckdb.connect(str(draft), config=dict(_SETTINGS)) as database:
             _limit_memory(database, sum(s.live for s in shards) * len(recipe.config.captioners))
             database.execute(read_sql("tables"))
@@ -203,6 +204,18 @@ def _write(
         # A log left by someone who wrote to the old file would be replayed onto the new one.
         Path(f"{project.database}.wal").unlink(missing_ok=True)
     return quality
+
+
+@contextlib.contextmanager
+def _replacing_database(path: Path) -> Iterator[Path]:
+    """DuckDB takes a `?` in the path for a URL's query, and then cannot write its log."""
+    with replacing(path) as draft:
+        if "?" not in str(draft):
+            yield draft
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            yield (elsewhere := Path(folder, draft.name))
+            shutil.move(elsewhere, draft)
 
 
 def _limit_memory(database: duckdb.DuckDBPyConnection, captions: int) -> None:
