@@ -13,7 +13,7 @@ import dagster as dg
 from caption_assets.defs.instance import AUTOMATIC_TAG
 from caption_assets.defs.names import Names
 from caption_assets.defs.quality import flagged_rate, tables_metadata
-from caption_assets.defs.reports import Reporter
+from caption_assets.defs.reports import Reporter, failed_metadata
 from caption_assets.defs.resources import LoggedProgress
 from caption_assets.defs.specs import asset_specs, check_specs, quality_check_specs, quality_spec
 from caption_assets.defs.sync import not_in_store, sync, tables_version
@@ -134,10 +134,12 @@ class _ShardStep:
             lines.append(f"and {len(failures) - _MOST_PROBLEMS} more")
         if failures:
             lines.append(_HOW_TO_RETRY)
-        if lacking:
+        if lacking and self._partitioned:
             lines.append(not_in_store(recipe, names, lacking))
         if lines:
-            raise dg.Failure("\n".join(lines), allow_retries=False)
+            images = self._reporter.failed_images
+            metadata = failed_metadata(images) if images else None
+            raise dg.Failure("\n".join(lines), metadata, allow_retries=False)
 
     def _make(self, shards: list[Shard]) -> list[Outcome]:
         """Does the selected assets, builds the tables, and returns what failed."""

@@ -4,8 +4,8 @@ from typing import Any
 
 import dagster as dg
 
-from caption_assets.defs.previews import markdown_table
-from caption_assets.defs.specs import table_schema
+from caption_assets.defs.previews import preview
+from caption_assets.defs.specs import TABLES, table_schema
 from caption_assets.project import Project
 from caption_assets.stages.checks import Finding, few_flagged
 from caption_assets.stages.tables.query import connect, records
@@ -25,14 +25,13 @@ def tables_metadata(project: Project) -> dict[str, Any]:
     }
     with connect(project) as database:
         rows = {name: database.sql(q).to_arrow_table().to_pylist() for name, q in queries.items()}
-        columns = {name: table_schema(database, name) for name in ("final_captions", "quality")}
+        # Not as "dagster/column_schema", whose long list would push the captions off the screen.
+        columns = {f"columns_of_{name}": table_schema(database, name) for name in TABLES}
     return {
-        **{name: dg.MetadataValue.md(markdown_table(each)) for name, each in rows.items() if each},
+        **{name: preview(each) for name, each in rows.items() if each},
         "captions": sum(row["ok"] for row in rows["quality"]),
         "database": dg.MetadataValue.path(project.database),
-        "final_captions_columns": columns["final_captions"],
-        "dagster/column_schema": columns["quality"],
-        "dagster/row_count": len(rows["quality"]),
+        **columns,
     }
 
 

@@ -10,7 +10,7 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import (
 )
 
 from caption_assets.defs.names import Names
-from caption_assets.defs.previews import markdown_table
+from caption_assets.defs.previews import markdown_table, preview
 from caption_assets.defs.specs import asset_specs
 from caption_assets.stages.checks import Check, shard_checks
 from caption_assets.stages.progress import Outcome
@@ -21,7 +21,7 @@ from caption_assets.store.store import Shard
 
 VERSION_TAG = "dagster/data_version"
 Log = Callable[[dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation], None]
-_MOST_FAILED = 20  # images listed for one shard
+_MOST_FAILED = 20  # images in one list
 
 
 class Reporter:
@@ -49,6 +49,7 @@ class Reporter:
             if selected is None or key in selected:
                 self.checks[step][key] = check
         self.findings: dict[dg.AssetCheckKey, list[str]] = defaultdict(list)  # of failed checks
+        self.failed_images: list[dict[str, str]] = []  # the first of each shard
 
     def versions(self, found: Mapping[Step, Result]) -> dict[Step, str]:
         """The data version of each of a shard's results.
@@ -71,7 +72,7 @@ class Reporter:
         asset, found = self._names.asset(*step), results(self._recipe, shard)
         if not outcome.error:
             metadata = {
-                "preview": dg.MetadataValue.md(markdown_table(outcome.preview)),
+                "preview": preview(outcome.preview),
                 "dagster/partition_row_count": outcome.rows,
                 **outcome.figures,
             }
@@ -82,7 +83,10 @@ class Reporter:
         elif step in found and not found[step].done:
             tags = {VERSION_TAG: self.versions(found)[step]}
             failed = self._failed(shard, outcome.captioner)
-            self._log(dg.AssetObservation(asset, outcome.error, failed, shard.key, tags))
+            metadata = {**failed_metadata(failed), "failed": len(failed)}
+            self._log(dg.AssetObservation(asset, outcome.error, metadata, shard.key, tags))
+            if outcome.captioner:
+                self.failed_images += failed[:_MOST_FAILED]
             self.check(step, shard, quietly=True)
 
     def check(self, step: Step, shard: Shard, quietly: bool = False) -> None:
@@ -122,15 +126,14 @@ class Reporter:
             )
         )
 
-    def _failed(self, shard: Shard, name: str | None) -> dict[str, Any]:
-        rows = [
+    def _failed(self, shard: Shard, name: str | None) -> list[dict[str, str]]:
+        """The images that this captioner, or any, failed on."""
+        return [
             {"key": key, "captioner": captioner.name, "error": error}
             for captioner in self._recipe.config.captioners
             if name in (None, captioner.name)
             for key, error in failed_images(self._recipe, captioner, shard).items()
         ]
-        table = markdown_table(rows[:_MOST_FAILED])
-        return {"failed_images": dg.MetadataValue.md(table), "failed": len(rows)}
 
     def _provenance(self, asset: dg.AssetKey, shard: Shard) -> dict[str, str]:
         """Without these an event made by hand is never stale, and without the inputs' always."""
@@ -146,6 +149,11 @@ class Reporter:
                 str(latest.storage_id) if latest else "NULL"
             )
         return tags
+
+
+def failed_metadata(images: list[dict[str, str]]) -> dict[str, Any]:
+    table = markdown_table(images[:_MOST_FAILED])
+    return {"failed_images": dg.MetadataValue.md(table)}
 
 
 def check_target(

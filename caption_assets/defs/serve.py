@@ -114,7 +114,7 @@ class _Keeper:
         self._next_sync = 0.0
 
     def follow_config(self) -> None:
-        """Reloads the definitions if captions.toml was edited, and scans if its sources were."""
+        """Reloads the definitions after an edit, and scans if it was to the sources."""
         if (now := _contents(self._project)) == self._loaded:
             return
         self._next_sync = 0.0
@@ -163,10 +163,14 @@ def _ended(server: subprocess.Popen[bytes]) -> bool:
     return server.returncode is not None
 
 
-def _contents(project: Project) -> bytes | None:
-    with contextlib.suppress(OSError):
-        return project.config_file.read_bytes()
-    return None
+def _contents(project: Project) -> list[bytes]:
+    """Of the local files that the definitions are made from."""
+    labels = [project.locate(source.labels) for source in project.config.sources if source.labels]
+    found = []
+    for path in (project.config_file, *map(Path, labels)):
+        with contextlib.suppress(OSError):
+            found.append(path.read_bytes())
+    return found
 
 
 def _ask(url: str, query: str) -> bool:

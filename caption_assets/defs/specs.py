@@ -21,6 +21,7 @@ from caption_assets.stages.sql import read_sql
 from caption_assets.store.fingerprints import caption_spec, fingerprint
 
 UP_TO_DATE, FLAGGED_RATE = "up_to_date", "flagged_rate"
+TABLES = ("final_captions", "captions", "images", "quality")
 
 
 def asset_specs(recipe: Recipe, names: Names) -> list[dg.AssetSpec]:
@@ -31,20 +32,14 @@ def asset_specs(recipe: Recipe, names: Names) -> list[dg.AssetSpec]:
         deps: list[dg.AssetSpec],
         version: str,
         about: str,
-        table: str | None = None,
-        query: str = "",
         kind: str = "parquet",
+        **metadata: object,
     ) -> dg.AssetSpec:
-        """`table` is the DuckDB table that has its rows, and `query` shows some of them."""
-        columns = {
-            "dagster/table_name": table,
-            "dagster/column_schema": _table_schemas().get(table),
-        }
         return dg.AssetSpec(
             key,
             deps=[dep.key for dep in deps],
-            description=_with_commands(about, recipe.project, query) if table else about,
-            metadata=columns if table else {},
+            description=about,
+            metadata=metadata,
             code_version=version,
             group_name=names.group,
             kinds={kind},
@@ -52,56 +47,58 @@ def asset_specs(recipe: Recipe, names: Names) -> list[dg.AssetSpec]:
             skippable=True,
         )
 
-    about = (
-        f"The images of each shard. The job `{names.of('scan')}` looks for new, changed and "
-        "removed ones."
-    )
-    raw = spec(names.asset("raw"), [], "1", about, "images", "select key, label from images")
+    def in_table(asset: dg.AssetSpec, table: str, columns: str, where: str = "") -> dg.AssetSpec:
+        """Adds a command that shows its rows, and the columns of the DuckDB table that has them."""
+        query = f"select {columns} from {table}{where and f' where {where}'}"
+        about = _with_commands(asset.description or "", recipe.project, query)
+        schema = _table_schemas()[table]
+        # The UI lists "dagster/column_schema" above the preview, which pushes that off the screen.
+        previews_captions = "caption" in columns.split(", ")
+        if previews_captions:
+            about += f"\n\nIts columns: {', '.join(f'`{c.name}`' for c in schema.columns)}."
+        label = f"columns_of_{table}" if previews_captions else "dagster/column_schema"
+        return asset.replace_attributes(description=about).merge_attributes(
+            metadata={"dagster/table_name": table, label: schema}
+        )
+
+    about = f"The images of each shard. The job `{names.of('scan')}` looks for changes in them."
+    raw = in_table(spec(names.asset("raw"), [], "1", about), "images", "key, label")
     about = "Upright sRGB JPEGs at the configured size. An unreadable file is a rejected row."
-    query = "select key, error from images where status = 'rejected'"
-    resized = spec(names.asset("resize"), [raw], recipe.resize, about, "images", query)
-    captions = [
-        spec(
-            names.asset("caption", captioner.name),
-            [resized],
-            _settings_version(recipe, captioner),
-            "A caption for each image from one model. A shard is resized first if need be.",
-            "captions",
-            f"select key, caption, error from captions where captioner = '{captioner.name}'",
-            "pytorch",
-        ).merge_attributes(metadata={"model": captioner.model, "prompt": captioner.prompt})
-        for captioner in recipe.config.captioners
-    ]
+    resized = spec(names.asset("resize"), [raw], recipe.resize, about)
+    resized = in_table(resized, "images", "key, error", "status = 'rejected'")
+    captions = []
+    for each in recipe.config.captioners:
+        key, version = names.asset("caption", each.name), _settings_version(recipe, each)
+        about = "A caption for each image from one model. A shard is resized first if need be."
+        asset = spec(
+            key, [resized], version, about, "pytorch", model=each.model, prompt=each.prompt
+        )
+        where = f"captioner = '{each.name}'"
+        captions.append(in_table(asset, "captions", "key, caption, error", where))
     embeddings, scores = [], []
     if scorer := recipe.scorer:
         version = fingerprint([scorer.model, scorer.revision, recipe.resize])
         about = "A SigLIP embedding of each image, for scores and `caption-assets search`."
-        embeddings = [spec(names.asset("embed"), [resized], version, about, kind="pytorch")]
+        embeddings = [spec(names.asset("embed"), [resized], version, about, "pytorch")]
         about = "The cosine of each image with each of its captions, and with its source text."
-        deps, query = embeddings + captions, "select key, caption, score from captions"
-        scores = [spec(names.asset("score"), deps, version, about, "captions", query, "pytorch")]
-    merged = spec(
-        names.asset("merge"),
-        captions + scores or [resized],
-        fingerprint([recipe.merge_version, [each.code_version for each in captions + scores]]),
-        "One row for each image and captioner, also as Parquet in `store/merged`.",
-        "captions",
-        "select key, captioner, caption, error from captions",
-    )
+        asset = spec(names.asset("score"), embeddings + captions, version, about, "pytorch")
+        scores = [in_table(asset, "captions", "key, captioner, score")]
+    version = fingerprint([recipe.merge_version, [each.code_version for each in captions + scores]])
+    about = "One row for each image and captioner, also as Parquet in `store/merged`."
+    merged = spec(names.asset("merge"), captions + scores or [resized], version, about)
+    merged = in_table(merged, "captions", "key, captioner, caption, error")
     return [raw, resized, *captions, *embeddings, *scores, merged]
 
 
 def quality_spec(project: Project, names: Names) -> dg.AssetSpec:
-    about = (
-        "The DuckDB tables: `final_captions`, `captions`, `images` and `quality`. "
-        "Every run of the assets above rebuilds them too."
-    )
-    queries = ("select key, caption from final_captions", "from quality")
+    tables = ", ".join(f"`{name}`" for name in TABLES)
+    about = f"The DuckDB tables: {tables}. Every run of the assets above rebuilds them too."
+    failed = "select key, captioner, error from captions where status = 'failed'"
+    queries = ("select key, caption from final_captions", failed)
     return dg.AssetSpec(
         names.quality,
         deps=[names.asset("merge")],
         description=_with_commands(about, project, *queries),
-        metadata={"dagster/table_name": "quality"},
         group_name=names.group,
         kinds={"duckdb"},
         skippable=True,
@@ -137,7 +134,7 @@ def _up_to_date(asset: dg.AssetKey) -> dg.AssetCheckSpec:
 def _with_commands(about: str, project: Project, *queries: str) -> str:
     """As an indented block of Markdown, which no folder's name can end."""
     where = shlex.quote(str(project.folder))
-    lines = "\n".join(f'caption-assets sql "{q} limit 20" --project {where}' for q in queries)
+    lines = "\n".join(f'caption-assets sql "{q} limit 20" \\\n  --project {where}' for q in queries)
     return f"{about}\n\n{textwrap.indent(lines, '    ')}"
 
 
@@ -149,7 +146,7 @@ def table_schema(database: duckdb.DuckDBPyConnection, name: str) -> dg.TableSche
 
 
 @functools.cache
-def _table_schemas() -> dict[str | None, dg.TableSchema]:
+def _table_schemas() -> dict[str, dg.TableSchema]:
     with duckdb.connect() as database:
         database.execute(read_sql("tables"))
         return {name: table_schema(database, name) for name in ("images", "captions")}

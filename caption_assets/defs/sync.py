@@ -120,6 +120,7 @@ class _Sync:
         self._names = names
         self._own = names == OWN
         self._step = step
+        self._run_id = step.run.run_id if step else None
         self._failed = failed
         runless: Log = instance.report_runless_asset_event
         self._log: Log = step.log_event if step else runless
@@ -132,7 +133,7 @@ class _Sync:
         if new := sorted(self._shards.keys() - known):
             instance.add_dynamic_partitions(names.shards, new)
         self._keys = [*known, *new]
-        self._busy = in_flight(instance, names, self._keys, but=step.run.run_id if step else None)
+        self._busy = in_flight(instance, names, self._keys, but=self._run_id)
         self._last_event = instance.event_log_storage.get_maximum_record_id() or 0
         self._shown = {each: self._read_dagster(each) for each in steps(recipe)}
         self._results = self._read_store()
@@ -221,26 +222,26 @@ class _Sync:
                     return False
                 shard, result = self._shards[key], self._results[key][step]
                 if key in unheard:
-                    self._reporter.report(describe(self._recipe, shard, step, result), shard)
+                    with contextlib.suppress(OSError):  # a damaged file, for the next run to mend
+                        self._reporter.report(describe(self._recipe, shard, step, result), shard)
                 else:
                     self._reporter.check(step, shard)
         return True
 
     def _left(self, step: Step) -> list[str]:
         done = {key for key, found in self._results.items() if step in found and found[step].done}
-        return [key for key in self._keys if key not in done]
+        # In our own instance, a partition with no shard was added by hand, and is no work.
+        return [key for key in (self._shards if self._own else self._keys) if key not in done]
 
     def _problem(self, left: list[str]) -> str | None:
         if not self._keys:
             return f"No image is scanned yet. Launch the job {self._names.of('scan')}."
         if lacking := [key for key in left if not self._results[key]]:
             return not_in_store(self._recipe, self._names, lacking)
-        if left:
-            return (
-                f"{len(left):,} of {len(self._keys):,} shards have work left: {_some(left)}. "
-                + ('Press Materialize, then "Failed and missing".' if self._own else "")
-            ).strip()
-        return None
+        if not left:
+            return None
+        problem = f"{len(left):,} of {len(self._keys):,} shards have work left: {_some(left)}."
+        return f'{problem} Press Materialize, then "Failed and missing".' if self._own else problem
 
     def _sync_tables(self, left: list[str]) -> str | None:
         """`quality_stats` is green if `status` has nothing left. Returns why it is not."""
@@ -305,7 +306,7 @@ class _Sync:
             latest = instance.get_latest_asset_check_evaluation_record(key)
             if latest and latest.status.value == "PLANNED":
                 run = instance.get_run_by_id(latest.run_id)
-                if run and not run.is_finished:
+                if run and not run.is_finished and run.run_id != self._run_id:
                     return
             elif latest and latest.evaluation and _says(latest.evaluation) == _says(evaluation):
                 return
@@ -325,8 +326,8 @@ def tables_version(project: Project, instance: dg.DagsterInstance, names: Names)
 def not_in_store(recipe: Recipe, names: Names, keys: list[str]) -> str:
     return (
         f"Shard {_some(keys)} is not in the store at {recipe.files.url}. If each run gets its own "
-        "copy of the project folder, put the folder on a shared volume. If the store has lost "
-        f"files, launch the job {names.of('scan')}."
+        "copy of the project folder, put the folder on a shared volume. Otherwise launch the job "
+        f"{names.of('scan')}, which makes the shards and their partitions."
     )
 
 

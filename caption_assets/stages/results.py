@@ -1,5 +1,6 @@
 """What the store holds of each stage for a shard, under today's config. Writes nothing."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
@@ -49,9 +50,10 @@ def results(recipe: Recipe, shard: Shard, state: ShardState | None = None) -> di
         if tally.done or tally.bad:
             found["caption", name] = Result(tally.version, tally.done)
     if state.scores and (scores := recipe.scores(shard)):
-        footer = scores.footer()
-        if footer and not footer["failed"]:  # new captions need no new embeddings
-            found["embed", None] = Result(f"{scores.fingerprint}-{state.resized.version}")
+        with contextlib.suppress(OSError):  # what cannot be read counts as not done
+            footer = scores.footer()
+            if footer and not footer["failed"]:  # new captions need no new embeddings
+                found["embed", None] = Result(f"{scores.fingerprint}-{state.resized.version}")
         if not state.lack:
             found["score", None] = Result(state.scores.version)
     tallies = state.captions.values()
@@ -63,7 +65,8 @@ def results(recipe: Recipe, shard: Shard, state: ShardState | None = None) -> di
 
 def describe(recipe: Recipe, shard: Shard, step: Step, result: Result) -> Outcome:
     """The outcome that a run would report for one of the shard's `results`."""
-    (stage, name), bare = step, Outcome(step[0], shard.key, step[1], version=result.version)
+    stage, name = step
+    bare = Outcome(stage, shard.key, name, version=result.version)
     if result == EMPTY:
         return bare
     if not result.done:
@@ -86,7 +89,10 @@ def describe(recipe: Recipe, shard: Shard, step: Step, result: Result) -> Outcom
 def failed_images(recipe: Recipe, captioner: CaptionerSettings, shard: Shard) -> dict[str, str]:
     """The error of each image that this captioner failed on, by the image's key."""
     captions = recipe.captions(captioner, shard)
-    rows = captions.read().rows if captions else {}
-    ids, _ = split_skipped(recipe, shard, usable_ids(recipe, shard, captioner), rows)
-    keys = dict(tuples(recipe.files.read_table(shard_file(shard.key), ["image_id", "key"])))
+    try:
+        rows = captions.read().rows if captions else {}
+        ids, _ = split_skipped(recipe, shard, usable_ids(recipe, shard, captioner), rows)
+        keys = dict(tuples(recipe.files.read_table(shard_file(shard.key), ["image_id", "key"])))
+    except OSError:  # the stage that makes the file reports that
+        return {}
     return {keys[id]: rows[id]["error"] for id in ids if id in rows and rows[id]["status"] != "ok"}

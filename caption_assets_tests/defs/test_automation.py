@@ -4,12 +4,13 @@ import dagster as dg
 import pytest
 from dagster._core.test_utils import create_run_for_test
 
+from caption_assets.defs import serve
 from caption_assets.defs.definitions import build_definitions
 from caption_assets.defs.instance import AUTOMATIC_TAG, open_instance
-from caption_assets.defs.names import OWN
 from caption_assets.defs.planning import range_tags
 from caption_assets.project import Project
 from caption_assets_tests.support import inline
+from caption_assets_tests.support.catalog import shown
 from caption_assets_tests.support.pictures import write_photos
 from caption_assets_tests.support.projects import project
 
@@ -81,10 +82,6 @@ def test_a_tick_launches_what_is_stale_and_leaves_what_is_spent(
     control.set(refuse="cat")
     inline.run(ticks.folder, monkeypatch)
     ticks.schedule()
-    for key in ("000000", "000001"):
-        ticks.instance.report_runless_asset_event(
-            dg.AssetMaterialization(OWN.asset("merge"), partition=key)
-        )
     assert ticks.launched() == []
     project(ticks.folder, photos, more=SCHEDULE.replace("max_attempts = 1", ""))
     ticks.schedule()
@@ -117,3 +114,19 @@ def test_a_wrong_cron_is_refused_and_not_saved(cli, photos, cron):
     project(cli.project, photos)
     assert '"0 2 * * *"' in cli("ui", "--cron", cron, code=2).err
     assert cron not in (cli.project / "captions.toml").read_text()
+
+
+def test_ui_takes_the_flags_of_run_and_scans_before_it_serves(
+    cli, photos, server, port, monkeypatch
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(serve, "_start", interrupt)
+    flags = ["--endpoint", server.url, "--model", "served", "--shard-size", 6, "--port", port]
+    cli("ui", photos, *flags)
+    assert (opened := Project.open(cli.project)).config.captioners[0].endpoint == server.url
+    with open_instance(opened) as instance:
+        assert (shown(instance, "raw_shards"), shown(instance, "captions/served")) == ("MM", "..")
+    photos.rename(photos.with_name("away"))
+    assert "The scan failed" in cli("ui", "--port", port).out

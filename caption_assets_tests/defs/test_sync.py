@@ -1,10 +1,10 @@
 """The catalog follows the store. Workers run in this process."""
 
+import re
 import shlex
 import shutil
 
 import dagster as dg
-import duckdb
 import pytest
 
 from caption_assets import CaptionProject, RunFailed
@@ -14,6 +14,7 @@ from caption_assets.defs.instance import open_instance
 from caption_assets.defs.names import OWN
 from caption_assets.defs.planning import range_tags
 from caption_assets.project import Project
+from caption_assets.store.parquet import tuples
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.catalog import latest_check, scored_project, shard_checks, shown
 from caption_assets_tests.support.pictures import write_photos
@@ -259,21 +260,24 @@ def test_checks_run_with_no_partition_and_skip_what_is_not_made(catalog):
     assert catalog.left() == {"merged_captions": "M.M", "quality_stats": "."}
 
 
-def test_each_asset_lists_the_columns_of_its_table_and_a_command_that_works(catalog, cli):
+def test_each_asset_lists_real_columns_and_commands_that_work(catalog, cli):
     graph = build_definitions(Project.open(catalog.folder)).resolve_asset_graph()
     event = catalog.instance.get_latest_materialization_event(OWN.quality).asset_materialization
+    assert next(iter(event.metadata)) == "final_captions"
+    listed = [("final_captions", event.metadata["columns_of_final_captions"].value)]
     for name in set(ASSETS) - {"image_embeddings"}:
         node = graph.get(dg.AssetKey.from_user_string(name))
-        schema = node.metadata.get("dagster/column_schema")
-        columns = (schema or event.metadata["dagster/column_schema"].value).columns
-        with duckdb.connect(catalog.folder / "captions.duckdb", read_only=True) as database:
-            real = database.sql(f"describe {node.metadata['dagster/table_name']}").fetchall()
-        assert {(c.name, c.type) for c in columns} == {row[:2] for row in real}
-        program, *words, _, cli.project = shlex.split(node.description.splitlines()[-1])
-        assert (program, "captioner" if name == "quality_stats" else "key") == (
-            "caption-assets",
-            cli(*words).out.split()[0].split(",")[0],
-        )
+        schemas = [value for value in node.metadata.values() if isinstance(value, dg.TableSchema)]
+        listed += [(node.metadata["dagster/table_name"], schema) for schema in schemas]
+        commands = re.findall(r"^    caption-assets (.*)\\\n(.*)", node.description, re.MULTILINE)
+        assert commands
+        for command in commands:
+            *words, _, cli.project = shlex.split("".join(command))
+            assert "key" in cli(*words).out
+    assert len(listed) == 7
+    for table, schema in listed:
+        real = catalog.api.sql(f"select column_name, column_type from (describe {table})")
+        assert {(c.name, c.type) for c in schema.columns} == set(tuples(real))
 
 
 def test_a_host_loses_no_history_and_gets_a_failed_check(catalog, tmp_path):
