@@ -12,7 +12,7 @@ from typing import Any
 from caption_assets.config import schema
 from caption_assets.errors import UsageError, describe
 from caption_assets.sources.base import Context, is_image
-from caption_assets.sources.companions import is_companion
+from caption_assets.sources.companions import is_always_read, is_companion
 from caption_assets.sources.containers import kind_by_name
 from caption_assets.sources.tree import Entry, Tree
 from caption_assets.system.hub_retries import gave_up, retry_hub_requests
@@ -84,8 +84,6 @@ def split_entries(tree: Tree, split: Split, context: Context) -> list[Entry]:
             known = {entry.name: entry for folder in folders for entry in tree.children(folder)}
         return [known[file] for file in split.files]
     own, entries = set(split.files), list(tree.entries(Counter()))
-    if context.plain:
-        return [entry for entry in entries if entry.name in own]
     strangers = [e.name for e in entries if is_image(e.name) and e.name not in own]
     if unclaimed := len(set(strangers) - split.others):
         context.findings.skipped["images in no split of this subset"] += unclaimed
@@ -96,7 +94,10 @@ def split_entries(tree: Tree, split: Split, context: Context) -> list[Entry]:
         data = is_image(name) or _is_container(name) or name in split.others
         return not data and posixpath.dirname(name) not in theirs
 
-    return [entry for entry in entries if entry.name in own or is_nearby(entry.name)]
+    nearby = {entry.name for entry in entries if is_nearby(entry.name)} - own
+    if any(map(is_always_read, nearby)):
+        context.may("read the text beside the images")
+    return [e for e in entries if e.name in own or (e.name in nearby and not context.plain)]
 
 
 def _match_patterns(name: str, commit: str, subset: str | None) -> tuple[str, dict[str, list[str]]]:

@@ -1,12 +1,21 @@
 """The real `datasets` and Hub client, in a process of their own, against a stand-in."""
 
 import io
+import json
 import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
 
+import dagster as dg
 import pytest
 
+from caption_assets_tests.support import fakes
+from caption_assets_tests.support.data import ROOT
 from caption_assets_tests.support.hub import Hub
-from caption_assets_tests.support.sources import JPEGS, dataset, tar_bytes
+from caption_assets_tests.support.sources import JPEGS, dataset, example, tar_bytes, tfrecord_bytes
 
 pytestmark = pytest.mark.slow
 CARD = b"""---
@@ -37,16 +46,13 @@ def hub():
         files["data/test-0.parquet"] = parquet(JPEGS[:2], [-1, -1])
         server.commit(files)
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
 def prepare(cli, hub, tmp_path):
     def call(*words, code=0, **variables):
-        clean = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
-        ours = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
-        quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        process = cli.start("prepare", *words, env=clean | ours | quiet | variables, cwd=tmp_path)
+        environment = hub.environment(tmp_path / "hf") | variables
+        process = cli.start("prepare", *words, env=environment, cwd=tmp_path)
         output = process.communicate()[0]
         assert process.returncode == code, output
         assert "Traceback" not in output
@@ -91,3 +97,178 @@ def test_what_is_left_open_is_explained(cli, hub, prepare):
     assert "hf auth login" in out
     assert not cli.project.exists()
     assert "1 ok" in prepare("owner/pets", "--subset", "tars", HF_TOKEN=hub.token)
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Hub() as server:
+        home = tmp_path_factory.mktemp("client")
+        environment = server.environment(home) | {fakes.VARIABLE: str(home)}
+        environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.getenv("PYTHONPATH", "")])
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        arguments = [sys.executable, "-um", "caption_assets_tests.support.hub_client"]
+        with subprocess.Popen(arguments, env=environment, cwd=home, text=True, **pipes) as process:
+            yield server, process
+
+
+@pytest.fixture
+def client(shared, cli):
+    """Evaluates an expression in that one process, and keeps what it prints."""
+
+    class Client:
+        hub, process = shared
+
+        def __call__(self, expression):
+            print(expression, file=self.process.stdin, flush=True)
+            self.said = ""
+            for line in self.process.stdout:
+                if line.startswith("RESULT "):
+                    return json.loads(line[7:])
+                self.said += line
+            raise AssertionError(self.said)
+
+        def command(self, *words, code=0):
+            assert self(f"command(*{cli.arguments(*words)!r})") == code, self.said
+            return self.said
+
+    Client.hub.reset_counts()
+    Client.hub.fault = lambda *_: None
+    return Client()
+
+
+@pytest.mark.parametrize("images", [[], ["--images", 2]], ids=["default", "two"])
+def test_try_fetches_under_a_twentieth_of_200_tars(client, tmp_path, images):
+    def tar(number):
+        pictures = {f"{n}.jpg": JPEGS[n] + os.urandom(20_000) for n in range(10)}
+        return tar_bytes(pictures | {f"{n}.txt": f"tar {number}" for n in range(10)})
+
+    client.hub.commit(files := {f"{number:03}.tar": tar(number) for number in range(200)})
+    page = tmp_path / "try.html"
+    said = client.command("try", "owner/pets", "--model", fakes.MODEL, "--out", page, *images)
+    share = client.hub.served / sum(map(len, files.values()))
+    print(f"fetched {share:.2%}")
+    assert share < 0.05
+    assert page.read_text().count("<img") == (2 if images else 50)
+    assert f"listed {2 if images else 5} of its 200 containers" in said
+
+
+A, B = JPEGS[:2]
+SUBSETS = """---
+configs:
+- {config_name: one, data_files: "one/*.jpg"}
+- {config_name: two, data_dir: two}
+---
+"""
+LOOSE = {  # the files, the source's keys, and each image's label and text
+    "pairs": (
+        {"1.png": A, "1.txt": "An ant.", "2.png": B, "2.txt": "A bee."},
+        {},
+        {"1.png": [None, "An ant."], "2.png": [None, "A bee."]},
+    ),
+    "fewer texts": (
+        {"README.md": "Hi", "1.png": A, "1.txt": "An ant.", "2.png": B, "2.caption": "A bee."},
+        {},
+        {"1.png": [None, "An ant."], "2.png": [None, "A bee."]},
+    ),
+    "json": ({"1.jpg": A, "1.json": '{"caption": "An ant."}'}, {}, {"1.jpg": [None, "An ant."]}),
+    "splits of classes, whose commonest files differ": (
+        {"train/ant/1.png": A, "train/ant/1.txt": "An ant.", "test/bee/1.png": B},
+        {"split": "train"},
+        {"train/ant/1.png": ["ant", "An ant."]},
+    ),
+    "a table for each split": (
+        {
+            f"{split}/{name}": content
+            for split in ("train", "test")
+            for name, content in {
+                "ant/1.png": A,
+                "metadata.jsonl": json.dumps({"file_name": "ant/1.png", "text": split}),
+            }.items()
+        },
+        {"split": "test"},
+        {"test/ant/1.png": ["ant", "test"]},
+    ),
+    "a table above the splits": (
+        {"train/ant/1.png": A, "test/ant/1.png": B}
+        | {"metadata.csv": "file_name,text\ntrain/ant/1.png,Seen\ntest/ant/1.png,Unseen\n"},
+        {"split": "train"},
+        {"train/ant/1.png": ["ant", "Seen"]},
+    ),
+    "a subset that names only images": (
+        {"README.md": SUBSETS, "one/1.jpg": A, "one/1.txt": "One", "two/1.jpg": B},
+        {"subset": "one", "label_column": "none"},
+        {"one/1.jpg": [None, "One"]},
+    ),
+    "a subset that is a folder": (
+        {"README.md": SUBSETS, "one/1.jpg": A, "two/1.jpg": B, "two/1.txt": "Two"},
+        {"subset": "two", "label_column": "none"},
+        {"two/1.jpg": [None, "Two"]},
+    ),
+    "containers that datasets cannot read": (
+        {"a.tfrecord": tfrecord_bytes([example({"image": A, "caption": "An ant."})])},
+        {},
+        {"a.tfrecord/0": [None, "An ant."]},
+    ),
+    "the plain layout": (
+        {"1.png": A, "1.txt": "An ant.", "2.png": B},
+        {"layout": "plain"},
+        {"1.png": [None, None], "2.png": [None, None]},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LOOSE)
+def test_a_repository_of_loose_files_gives_images_with_their_text(client, case):
+    files, settings, expected = LOOSE[case]
+    client.hub.commit(files)
+    assert client(f"texts(**{settings!r})") == expected
+
+
+def refusing_in_turn(status, headers):
+    """Every request, each other time that it is made."""
+    seen = Counter()
+
+    def fault(*request):
+        seen[request] += 1
+        return (status, headers) if seen[request] % 2 else None
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "said"),
+    [
+        (429, {"RateLimit": '"api";r=0;t=240'}, "our requests (HTTP 429). Trying again in 241 s."),
+        (502, {}, "has a fault (HTTP 502). Trying again in 1 s."),
+    ],
+)
+def test_a_busy_hub_is_asked_again_aloud(client, cli, status, headers, said):
+    client.hub.commit({"train/1.png": A, "train/1.txt": str(status), "test/1.png": B})
+    client.hub.fault = refusing_in_turn(status, headers)
+    output = client.command("prepare", "owner/pets", "--split", "train")
+    assert all(said in part for part in re.split("Scanning|Resizing\\.", output))
+    assert cli.pairs("select key, source_text from images") == {"train/1.png": str(status)}
+    with dg.DagsterInstance.from_config(str(cli.project / ".dagster")) as instance:
+        logs = [instance.all_logs(run) for run in instance.get_run_ids()]
+    assert [any(said in entry.user_message for entry in log) for log in logs] == [True, True]
+
+
+@pytest.mark.parametrize("route", ["/api/", "/tree/", "0.tar"])
+def test_a_hub_that_stays_busy_is_not_taken_for_a_wrong_name(client, route):
+    client.hub.commit({"0.tar": tar_bytes({"0.jpg": A, "0.txt": route})})
+    client.hub.fault = lambda _, path: (429, {"Retry-After": 7}) if route in path else None
+    said = client.command("prepare", "owner/pets", code=1)
+    assert "(HTTP 429), after 6 tries. Try again later." in said
+    assert said.count("Trying again in 7 s.") == 5
+
+
+def test_a_model_is_fetched_whole_from_a_busy_hub_and_then_needs_none(client):
+    client.hub.commit({"config.json": '{"model_type": "idefics3"}', "model.safetensors": A})
+    client.hub.fault = lambda _, path: (503, {}) if "/tree/" in path else None
+    assert client("model_folder()").startswith("Unavailable: The Hugging Face Hub has a fault")
+    client.hub.fault = refusing_in_turn(429, {})
+    folder = client("model_folder()")
+    assert Path(folder, "model.safetensors").read_bytes() == A
+    assert "Trying again in 1 s." in client.said
+    client.hub.fault = lambda *_: (503, {})
+    assert client("model_folder()") == folder

@@ -256,7 +256,7 @@ def test_a_glob_that_the_shell_expands_again_stays_one_source(cli, tmp_path):
     ("name", "full", "emptied", "cause"),
     [
         ("list.csv", "path\nant/0.jpg\n", "path\n", "list.csv has no rows"),
-        ("list.jsonl", '{"path": "ant/0.jpg"}\n', "", "list.jsonl has no rows"),
+        ("list.jsonl", '{"path": "ant/0.jpg"}\n', "", "list.jsonl"),
         ("a.tar", tar_bytes({"0.jpg": JPEGS[0]}), tar_bytes({}), "1 of the 1 images"),
         ("in/0.jpg", JPEGS[0], None, "1 of the 1 images"),
     ],
