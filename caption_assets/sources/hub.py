@@ -51,7 +51,7 @@ def find_split(name: str, commit: str, settings: schema.SourceSettings) -> Split
     datasets.disable_progress_bars()
     datasets.config.USE_PARQUET_EXPORT = False  # that service knows only the latest commit
     splits: Mapping[str, list[str]] = {}
-    features = {}
+    features: dict[str, Any] = {}
     with explaining(name):
         try:
             builder = datasets.load_dataset_builder(name, settings.subset, revision=commit)
@@ -66,7 +66,7 @@ def find_split(name: str, commit: str, settings: schema.SourceSettings) -> Split
         if not (settings.layout == "plain" if with_images else any(map(_is_container, kept))):
             subset, splits = _match_patterns(name, commit, settings.subset)
     split = settings.split or (next(iter(splits)) if len(splits) == 1 else None)
-    if split not in splits:
+    if split is None or split not in splits:
         raise UsageError(f"Choose a split of {name} with --split: {', '.join(splits)}.")
     return Split(
         splits[split],

@@ -43,7 +43,8 @@ def gave_up(error: BaseException | None) -> Unavailable | None:
     """The end of the retries, if that is what lies behind the error."""
     while error and not isinstance(error, Unavailable):
         error = error.__cause__ or error.__context__
-    return error and Unavailable(error)  # anew, or raising it would close the chain to a loop
+    # A new one, as raising the old would close the chain of causes to a loop.
+    return Unavailable(error) if error else None
 
 
 def _retrying() -> Any:

@@ -1,12 +1,13 @@
 """The real `datasets` and Hub client, in a process of their own, against a stand-in."""
 
 import io
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import dagster as dg
@@ -224,30 +225,20 @@ def test_a_repository_of_loose_files_gives_images_with_their_text(client, case):
     assert client(f"texts(**{settings!r})") == expected
 
 
-def refusing_in_turn(status, headers):
-    """Every request, each other time that it is made."""
-    seen = Counter()
-
-    def fault(*request):
-        seen[request] += 1
-        return (status, headers) if seen[request] % 2 else None
-
-    return fault
+def refusing_in_turn(*faults):
+    """Answers each request with these statuses and headers before it lets it through."""
+    turns = defaultdict(lambda: itertools.cycle([*faults, None]))
+    return lambda *request: next(turns[request])
 
 
-@pytest.mark.parametrize(
-    ("status", "headers", "said"),
-    [
-        (429, {"RateLimit": '"api";r=0;t=240'}, "our requests (HTTP 429). Trying again in 241 s."),
-        (502, {}, "has a fault (HTTP 502). Trying again in 1 s."),
-    ],
-)
-def test_a_busy_hub_is_asked_again_aloud(client, cli, status, headers, said):
-    client.hub.commit({"train/1.png": A, "train/1.txt": str(status), "test/1.png": B})
-    client.hub.fault = refusing_in_turn(status, headers)
+def test_a_busy_hub_is_asked_again_aloud(client, cli):
+    client.hub.commit({"train/1.png": A, "train/1.txt": "Busy", "test/1.png": B})
+    client.hub.fault = refusing_in_turn((429, {"RateLimit": '"api";r=0;t=240'}), (502, {}))
     output = client.command("prepare", "owner/pets", "--split", "train")
-    assert all(said in part for part in re.split("Scanning|Resizing\\.", output))
-    assert cli.pairs("select key, source_text from images") == {"train/1.png": str(status)}
+    said = "is limiting our requests (HTTP 429). Trying again in 241 s."
+    assert [said in part for part in re.split(r"Scanning|Resizing\.", output)] == [True] * 3
+    assert "has a fault (HTTP 502). Trying again in 2 s." in output
+    assert cli.pairs("select key, source_text from images") == {"train/1.png": "Busy"}
     with dg.DagsterInstance.from_config(str(cli.project / ".dagster")) as instance:
         logs = [instance.all_logs(run) for run in instance.get_run_ids()]
     assert [any(said in entry.user_message for entry in log) for log in logs] == [True, True]
@@ -266,7 +257,7 @@ def test_a_model_is_fetched_whole_from_a_busy_hub_and_then_needs_none(client):
     client.hub.commit({"config.json": '{"model_type": "idefics3"}', "model.safetensors": A})
     client.hub.fault = lambda _, path: (503, {}) if "/tree/" in path else None
     assert client("model_folder()").startswith("Unavailable: The Hugging Face Hub has a fault")
-    client.hub.fault = refusing_in_turn(429, {})
+    client.hub.fault = refusing_in_turn((429, {}))
     folder = client("model_folder()")
     assert Path(folder, "model.safetensors").read_bytes() == A
     assert "Trying again in 1 s." in client.said

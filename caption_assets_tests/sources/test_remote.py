@@ -111,12 +111,12 @@ def test_a_limit_fetches_a_few_containers_and_a_second_run_none(web, tmp_path, k
 
 
 def test_lowering_a_limit_is_no_disappearance_and_no_limit_takes_all(web, tmp_path):
-    url, _ = serve(web)
+    url, _ = serve(web, count=12)
     counts = [
         scan(project(tmp_path, url, limit=limit, by_container=True), Progress())[0]
         for limit in (60, 1, 0)
     ]
-    assert [(c.new, c.unchanged, c.removed) for c in counts] == [(60, 0, 0), (0, 1, 0), (399, 1, 0)]
+    assert [(c.new, c.unchanged, c.removed) for c in counts] == [(60, 0, 0), (0, 1, 0), (119, 1, 0)]
 
 
 def test_a_project_without_the_key_keeps_its_sample_of_all_images(web, tmp_path):
@@ -152,6 +152,12 @@ def test_estimate_extrapolates_from_a_few_containers_and_says_so(cli, web, contr
     assert len(web.sent) == 3
     prepare(cli.project, url, limit=20)
     assert estimate("--limit", 0) == (380, True)
+
+
+def test_an_estimate_for_a_stratified_limit_lists_only_a_few(web, tmp_path):
+    url, _ = serve(web, count=12)
+    [changes] = compare(project(tmp_path, url, limit=40, stratify=True), extrapolate=True)
+    assert (len(web.sent), len(changes.incoming), changes.partial.total()) == (3, 10, 120)
 
 
 def test_a_sample_of_containers_gets_its_text_from_a_list_that_is_fetched_once(web, tmp_path):
