@@ -51,8 +51,8 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) ->
     seconds = warm_up_seconds
     if hardware and not accelerated and len(requests) > 4:
         _, seconds = timed(few)  # it sizes the turns, and a first call may be far slower
-    expected = seconds * len(requests) / len(few)
-    wait_for_start(Ready(expected_seconds=expected, device=hardware and hardware.device.type))
+    device = hardware.device.type if hardware else None
+    wait_for_start(Ready(expected_seconds=seconds * len(requests) / len(few), device=device))
     if hardware:
         captioner.stats.reset()
     results, seconds = timed(requests)

@@ -51,9 +51,10 @@ def test_profile_of_resizing(figures):
         seconds[name] += own
     each = 1000 * seconds.total() / len(photos) / 4
     figures.show("One core resizes an image, under the profiler", f"{each:.1f} ms")
-    figures.at_least("Of that, decoding", share(seconds, "decode"))
+    figures.show("Of that, decoding", share(seconds, "decode"))
     shares = (share(seconds, pattern) for pattern in ("encode", "resize", "cms|Cms"))
     figures.show("Encoding / resampling / colour profiles", " / ".join(shares))
+    assert "decode" in max(seconds, key=seconds.get)
 
 
 def test_profile_of_a_scans_memory(tmp_path, figures):

@@ -17,16 +17,16 @@ FLAGS = ["--dtype", "float32", "--max-new-tokens", 12, "--prompt", "a {label}"]
 
 @pytest.fixture
 def turns_taken(monkeypatch):
-    """The name of the contender of each turn."""
-    names, run_for = [], turns.Processes.run_for
+    """The contender of each turn."""
+    taken, run_for = [], turns.Processes.run_for
 
     def noting(contender, seconds):
-        names.append(contender.trial.name)
+        taken.append(contender)
         return run_for(contender, seconds)
 
     monkeypatch.setattr(turns.Processes, "run_for", noting)
     monkeypatch.setattr(turns, "ROUND_SECONDS", 0.1)
-    return names
+    return taken
 
 
 @pytest.mark.slow
@@ -50,9 +50,12 @@ def test_it_races_all_contenders_in_turns_and_saves_nothing(
     assert not cli.project.exists()
 
     one_round = [*(m["name"] for m in (a, b, c, d)), "matmul probe"]
-    assert [name for name in turns_taken if name != "endpoint"][:10] == one_round * 2
-    assert turns_taken.count("endpoint") == 1
-    assert all(min(m["phase_seconds"].values()) >= 0 for m in (a, b, c, d))
+    names = [contender.trial.name for contender in turns_taken]
+    assert [name for name in names if name != "endpoint"][:10] == one_round * 2
+    assert names.count("endpoint") == 1
+    for m in (a, b, c, d):  # the others' turns are not on its clock
+        own_seconds = turns_taken[names.index(m["name"])].seconds
+        assert sum(m["phase_seconds"].values()) * m["images"] <= own_seconds
     assert [m["matmul_flops"] for m in (a, b, c, d, e)] == [race["matmul_flops"]] * 4 + [None]
 
 
@@ -64,7 +67,7 @@ def test_contenders_that_do_not_fit_together_are_timed_apart(
     monkeypatch.setattr(psutil, "virtual_memory", lambda: short)
     ran = cli("bench", photos, *FLAGS, "--model", small_smolvlm, "--images", 2, "--slow-images", 0)
     assert "no memory for C beside B" in ran.err
-    contenders = (name for name in turns_taken if name != "matmul probe")
+    contenders = (each for each in turns_taken if not each.trial.probe_seconds)
     assert len(list(itertools.groupby(contenders))) == 2
     assert "C/B = " in ran.out
 
