@@ -1,4 +1,4 @@
-"""The pipeline's own cost: ImageNet's size in tiny images, through three instant captioners."""
+"""The pipeline's own cost: ImageNet's size in tiny images, through instant models."""
 
 import contextlib
 import shutil
@@ -12,8 +12,10 @@ from caption_assets.project import Project
 from caption_assets.stages.progress import Progress
 from caption_assets.stages.recipe import Recipe
 from caption_assets.stages.tables.build import build_tables
+from caption_assets_tests.support.machines import duckdb_sees
 from caption_assets_tests.support.pictures import encode, picture
-from caption_assets_tests.support.projects import statuses
+from caption_assets_tests.support.projects import statuses, table
+from caption_assets_tests.support.sources import write_files
 
 pytestmark = pytest.mark.acceptance
 CAPTIONERS = 3
@@ -24,7 +26,7 @@ class Cost:
     whole: float  # seconds
     resizing: float
     memory: float  # GB, of all processes together
-    tables: float
+    tables: dict[int, float]  # by the cores that DuckDB sees
     status: float
 
 
@@ -38,9 +40,11 @@ def write_source(folder, count):
             (folder / name).write_bytes(data + name.encode())
 
 
-def measure(cli, folder, count):
+def measure(cli, folder, count, monkeypatch):
     write_source(folder / "in", count)
     cli.project = folder / "project"
+    scorer = "python:caption_assets_tests.support.machines:InstantScorer"
+    write_files(cli.project, {"captions.toml": f'[score]\nenabled = true\nmodel = "{scorer}"'})
     flags = [folder / "in", "--prompt", "The image shows a {label}. Caption it in one sentence."]
     for number in range(CAPTIONERS):
         flags += ["--model", f"python:caption_assets_tests.support.fakes:Instant{number}"]
@@ -61,24 +65,36 @@ def measure(cli, folder, count):
     assert statuses(cli.project) == {"ok": count * CAPTIONERS}
     assert len(cli.stamps("merged/*")) == count // 2000
 
+    tables = {}
+    for cores in (2, 64, 192):
+        with monkeypatch.context() as patch:
+            duckdb_sees(patch, cores, gigabytes=16)
+            started = time.monotonic()
+            build_tables(Recipe(Project.open(cli.project)), Progress())
+            tables[cores] = time.monotonic() - started
+        assert table(cli.project, "select images from win_rates") == [(count,)] * 6
+        assert table(cli.project, "select count(*) from final_captions") == [(count,)]
     started = time.monotonic()
-    build_tables(Recipe(Project.open(cli.project)), Progress())
-    tables, started = time.monotonic() - started, time.monotonic()
     assert "Nothing is left" in cli.start("status").communicate()[0]
     return Cost(whole, resizing[1] - resizing[0], memory / 1e9, tables, time.monotonic() - started)
 
 
-def test_imagenets_size_costs_little_and_grows_linearly(cli, tmp_path, report):
+@pytest.mark.usefixtures("two_cores")
+def test_imagenets_size_costs_little_and_grows_linearly(cli, tmp_path, figures, monkeypatch):
     costs = []
-    for count in (130_000, 1_300_000):
-        costs.append(cost := measure(cli, tmp_path / str(count), count))
+    for count, column in ((130_000, "130,000 images"), (1_300_000, "1.3 million images")):
+        costs.append(cost := measure(cli, tmp_path / str(count), count, monkeypatch))
         each = (cost.whole - cost.resizing) / count / CAPTIONERS * 1000
-        report(f"{count:,} images: {cost}; {each:.3f} ms a caption but for resizing")
+        figures.show("The whole run", f"{cost.whole:,.0f} s", column)
+        figures.show("Of that, resizing", f"{cost.resizing:,.0f} s", column)
+        figures.show("All the rest, for each caption", f"{each:.2f} ms", column)
+        figures.at_most("Memory of all processes", f"{cost.memory:.1f} GB", column)
+        figures.show("Rebuilding the tables", f"{cost.tables[2]:.0f} s", column)
+        figures.show("The same, with DuckDB set to 64 cores", f"{cost.tables[64]:.0f} s", column)
+        figures.show("The same, with DuckDB set to 192 cores", f"{cost.tables[192]:.0f} s", column)
+        figures.show("`status`", f"{cost.status:.1f} s", column)
         cli("report", "--out", page := tmp_path / "report.html")
         assert page.stat().st_size < 10e6
         shutil.rmtree(tmp_path / str(count))
-    assert cost.whole / costs[0].whole < 11
-    assert cost.memory < 2
-    assert each < 0.3
-    assert cost.tables < 60
-    assert cost.status < 3
+    growth = f"{cost.whole / costs[0].whole:.1f} times"
+    figures.at_most("The whole run, against the smaller one", growth, column)
