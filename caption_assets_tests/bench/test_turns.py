@@ -1,3 +1,4 @@
+import contextlib
 import math
 import subprocess
 import sys
@@ -114,14 +115,16 @@ def spinner(pause_file):
 
 
 def stopped(pids):
-    return all(psutil.Process(pid).status() == psutil.STATUS_STOPPED for pid in pids)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return all(psutil.Process(pid).status() == psutil.STATUS_STOPPED for pid in pids)
+    return False
 
 
 def test_between_its_turns_a_process_and_its_clock_stand_still(tmp_path):
     process, runner, family = spinner(tmp_path / "paused")
     try:
         while not runner.run_for(0.05):
-            wait_for(lambda: process.poll() is not None or stopped(family))
+            wait_for(lambda: any(map(gone, family)) or stopped(family))  # it may be exiting
             time.sleep(0.15)
     finally:
         runner.kill()
