@@ -45,6 +45,9 @@ def dataset_card(
             preset = preset_of(model.name)
             licence = preset.licence if preset else "unknown; see its own card"
             name = model.name.rpartition("/")[2] if model.kind == "folder" else model.name
+            system = (
+                f"system_prompt: {captioner.system_prompt}\n" if captioner.system_prompt else ""
+            )
             lines += [
                 "",
                 f"### {captioner.name}: {count:,} of them",
@@ -54,7 +57,7 @@ def dataset_card(
                 _block(
                     f"model: {name}\nversion: {recipe.version(captioner)}\n"
                     f"max_new_tokens: {captioner.max_new_tokens}\n"
-                    f"temperature: {captioner.temperature}\nprompt: {captioner.prompt}"
+                    f"temperature: {captioner.temperature}\n{system}prompt: {captioner.prompt}"
                 ),
             ]
     reasons = [f"- {count:,} {reason}" for reason, count in counts.left_out.most_common() if count]

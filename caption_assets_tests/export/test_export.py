@@ -11,6 +11,7 @@ import webdataset
 from PIL import Image, ImageOps
 
 from caption_assets.export import base
+from caption_assets_tests.support import inline
 from caption_assets_tests.support.pictures import distance, encode, picture
 from caption_assets_tests.support.sources import write_files
 
@@ -167,3 +168,9 @@ def test_a_wrong_call_writes_nothing(cli, export, tmp_path):
 def test_the_card_leads_datasets_to_the_captions(export, format, column):
     folder = export("--format", format)
     assert len(hub(str(folder), folder)[column]) == len(FILES)
+
+
+def test_the_card_gives_the_system_prompt(cli, export, monkeypatch):
+    cli.edit('name = "a"', 'name = "a"\nsystem_prompt = "Be brief."')
+    inline.run(cli.project, monkeypatch)
+    assert "system_prompt: Be brief." in (export("--format", "csv") / "README.md").read_text()
