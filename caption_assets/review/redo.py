@@ -25,11 +25,11 @@ def add_redo(
     with connect(project) as database:
         chosen = (
             narrowed(database.sql(read_sql("redo", __package__)), where)
-            .select("image_id")
+            .select("image_id, content_hash")
             .distinct()
         )
-        ids = [id for (id,) in chosen.fetchall()]
-    if not ids:
+        images = dict(chosen.fetchall())
+    if not images:
         note("No image meets the condition, so nothing was added.")
         return project
     settings = {key: value for key, value in given.items() if value is not None}
@@ -41,10 +41,10 @@ def add_redo(
     if "model" in settings and "endpoint" not in settings:
         model = ModelName.parse(settings["model"], Path.cwd())
         settings["model"] = model.name if model.kind == "folder" else settings["model"]
-    settings["only"] = save_subset(Recipe(project).store, ids)
+    settings["only"] = save_subset(Recipe(project).store, images)
     document = parse_document(read_config_text(project.folder) or "", CONFIG_NAME)
-    add_captioner(document, settings, f"{len(ids):,} images where {ascii(where)[1:-1]}")
+    add_captioner(document, settings, f"{len(images):,} images where {ascii(where)[1:-1]}")
     changed = Project(project.folder, validate(document, "the flags"))
-    note(f"{len(ids):,} images meet the condition.")
+    note(f"{len(images):,} images meet the condition.")
     new, name = Draft(changed, tomlkit.dumps(document), project), changed.config.captioners[-1].name
     return save(new, note, pin_models=True, only=name)

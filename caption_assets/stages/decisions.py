@@ -1,23 +1,28 @@
 """Applies users' edits and redos to today's images, following pictures that were renamed.
 
-An edit names an image id and a content hash, and a redo names ids. When such an image is gone,
-the decision passes to the image that has arrived with the same content since. Nothing is written:
-all of it is worked out from the store, so it holds after any crash.
+Each names an image id and a content hash. When that image is gone, the decision passes to the
+image that has arrived with the same content since. Nothing is written: all of it is worked out
+from the store, so it holds after any crash.
 """
 
 import contextlib
 import functools
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from caption_assets.store.edits import Edit, read_edit_history, read_subset
+from caption_assets.store.edits import Edit, read_edit_history, read_subset, read_subset_pictures
 from caption_assets.store.files import DamagedFile
 from caption_assets.store.parquet import tuples
 from caption_assets.store.store import Shard, Store, Timeline, resized_file, shard_file
+
+T = TypeVar("T")
 
 
 class Decision(NamedTuple):
@@ -27,7 +32,7 @@ class Decision(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """One resized image, live or retired."""
+    """One image, live or retired."""
 
     image_id: str
     shard: str
@@ -42,7 +47,7 @@ class Subset(NamedTuple):
 
     ids: frozenset[str]
     moved_to: frozenset[str]  # the shards of those that are in it by a rename
-    gone: int
+    gone: int  # pictures that are deleted or changed
 
 
 class Decisions:
@@ -83,7 +88,7 @@ class Decisions:
             Decision(edit["image_id"], edit["content_hash"], time): edit
             for time, edit in read_edit_history(self._store)
         }
-        found = follow(history, self._copies({each.content_hash for each in history}))
+        found = self._follow(history)
         latest: dict[tuple[str, str], tuple[Edit, str | None]] = {}
         for decision, edit in history.items():
             copy = found.get(decision)
@@ -95,34 +100,33 @@ class Decisions:
 
     def _follow_subset(self, name: str) -> Subset:
         ids = read_subset(self._store, name)
-        # By id, the content that it had in the first shard that it has left.
-        departed: dict[str, Decision] = {}
+        departed = set[str]()
         for shard in self._shards:
-            whole = shard.source not in self._sources or not shard.size
-            if wanted := ids if whole else ids & shard.retired:
-                arrived = self._timeline.arrived[shard.key]
-                for file in self._files_with_hashes(shard, name):
-                    for id, content in self._select(file, "content_hash", "image_id", wanted):
-                        departed.setdefault(id, Decision(id, content, arrived))
-        copies = self._copies({each.content_hash for each in departed.values()})
-        found = follow(departed.values(), copies)
-        moved = [copy for copy in found.values() if copy.image_id not in ids]
+            departed |= ids & shard.retired if shard.source in self._sources and shard.size else ids
+        decisions = self._redo_decisions(name, departed) if departed else []
+        found = self._follow(decisions)
+        named = {each.image_id for each in decisions}
         return Subset(
-            ids.union(copy.image_id for copy in moved),
-            frozenset(copy.shard for copy in moved),
-            len(departed) - len(found),
+            (ids - named).union(copy.image_id for copy in found.values()),
+            frozenset(copy.shard for each, copy in found.items() if copy.image_id != each.image_id),
+            len(named - {each.image_id for each in found}),
         )
 
-    def _files_with_hashes(self, shard: Shard, subset: str) -> Iterator[str]:
-        """The redo's own captions have them too, and outlast `gc --removed` and a new size."""
-        yield resized_file(self._resize, shard.key)
-        for fingerprint, spec in self._caption_specs.items():
-            if spec and spec.get("only") == subset:
-                yield f"captions/{fingerprint}/{shard.key}.parquet"
-
-    @functools.cached_property
-    def _caption_specs(self) -> Mapping[str, Mapping[str, object] | None]:
-        return self._store.specs("captions")
+    def _redo_decisions(self, name: str, ids: Collection[str]) -> list[Decision]:
+        """Which pictures these ids meant. If the redo has no record of that, its captions tell."""
+        if recorded := read_subset_pictures(self._store, name):
+            time, contents = recorded
+            return [Decision(id, contents[id], time) for id in ids]
+        specs, among = self._store.specs("captions"), pa.array(list(ids), pa.string())
+        return [
+            Decision(id, content, self._timeline.arrived[shard.key])
+            for fingerprint, spec in specs.items()
+            if spec and spec.get("only") == name
+            for shard in self._shards
+            for id, content in self._select(
+                f"captions/{fingerprint}/{shard.key}.parquet", "content_hash", "image_id", among
+            )
+        ]
 
     @functools.cached_property
     def _shards(self) -> list[Shard]:
@@ -132,27 +136,82 @@ class Decisions:
     def _timeline(self) -> Timeline:
         return self._store.timeline()
 
-    def _copies(self, contents: Collection[str]) -> dict[str, list[Copy]]:
-        """By content hash, every image that has had one of these."""
-        copies: dict[str, list[Copy]] = defaultdict(list)
-        if not contents:
-            return copies
-        wanted, timeline = pa.array(list(contents), pa.string()), self._timeline
-        for shard in self._shards:
-            file = resized_file(self._resize, shard.key)
-            if not (found := dict(self._select(file, "content_hash", "content_hash", wanted))):
-                continue
-            for id, key in self._select(shard_file(shard.key), "key", "image_id", found):
-                live = shard.source in self._sources and shard.live > 0 and id not in shard.retired
-                left = timeline.retired.get((shard.key, id), float("inf"))
-                copy = Copy(id, shard.key, key, live, timeline.arrived[shard.key], left)
-                copies[found[id]].append(copy)
+    @functools.cached_property
+    def _result_folders(self) -> list[str]:
+        return [*self._store.files.names("resized"), *self._store.files.names("captions")]
+
+    def _follow(self, decisions: Collection[Decision]) -> dict[Decision, Copy]:
+        """Resized files are slow to read, so all of them are read only after a rename."""
+        if not decisions:
+            return {}
+        ids = pa.array([each.image_id for each in decisions], pa.string())
+        live = [shard for shard in self._shards if shard.source in self._sources and shard.live]
+        keys = self._map(lambda s: self._select(shard_file(s.key), "key", "image_id", ids), live)
+        copies = self._copies(decisions, list(itertools.compress(live, keys)))
+        here = {(c.image_id, content) for content, each in copies.items() for c in each if c.live}
+        if lost := [each for each in decisions if (each.image_id, each.content_hash) not in here]:
+            since = min(each.time for each in lost)
+            later = [shard for shard in live if self._timeline.arrived[shard.key] > since]
+            arrivals = self._copies(lost, later)
+            moved = [each for each in decisions if each.content_hash in arrivals]
+            copies |= self._copies(moved, self._shards if moved else [])
+        return follow(decisions, copies)
+
+    def _copies(
+        self, decisions: Collection[Decision], shards: list[Shard]
+    ) -> dict[str, list[Copy]]:
+        """By content hash, every image of these shards that is a picture of these decisions."""
+        wanted = pa.array([each.content_hash for each in decisions], pa.string())
+        by_id = defaultdict(list)
+        for decision in decisions:
+            by_id[decision.image_id].append(decision)
+
+        def read(shard: Shard) -> list[tuple[str, Copy]]:
+            contents = self._content_hashes(shard, by_id, wanted)
+            configured, arrived = shard.source in self._sources, self._timeline.arrived[shard.key]
+            found = []
+            for id, key in self._select(shard_file(shard.key), "key", "image_id", contents):
+                live = configured and shard.live > 0 and id not in shard.retired
+                copy = Copy(id, shard.key, key, live, arrived, self._left(shard, id))
+                found.append((contents[id], copy))
+            return found
+
+        copies = defaultdict(list)
+        for content, copy in itertools.chain.from_iterable(self._map(read, shards)):
+            copies[content].append(copy)
         return copies
+
+    def _content_hashes(
+        self, shard: Shard, decisions: Mapping[str, list[Decision]], wanted: pa.Array
+    ) -> dict[str, str]:
+        """By id. Where `gc` or a new size has left no resized file, other records stand in."""
+        files, contents = self._store.files, {}
+        names = [resized_file(self._resize, shard.key)]
+        if not files.exists(names[0]):
+            names = [f"{folder}/{shard.key}.parquet" for folder in self._result_folders]
+            contents = {
+                id: decision.content_hash
+                for id in shard.retired
+                for decision in decisions.get(id, ())
+                if self._timeline.arrived[shard.key] < decision.time < self._left(shard, id)
+            }
+        for name in filter(files.exists, names):
+            contents.update(self._select(name, "content_hash", "content_hash", wanted))
+        return contents
+
+    def _left(self, shard: Shard, id: str) -> float:
+        return self._timeline.retired.get((shard.key, id), math.inf)
+
+    def _map(self, read: Callable[[Shard], T], shards: list[Shard]) -> list[T]:
+        with ThreadPoolExecutor(1 if self._store.files.local else 16) as pool:
+            return list(pool.map(read, shards))
 
     def _select(
         self, file: str, column: str, where: str, among: Collection[str]
     ) -> list[tuple[str, str]]:
         """The id and `column` of the rows whose `where` is `among` these."""
+        if not len(among):
+            return []
         values = among if isinstance(among, pa.Array) else pa.array(list(among), pa.string())
         with contextlib.suppress(FileNotFoundError, DamagedFile):
             rows = self._store.files.read_table(file, ["image_id", column])
@@ -161,31 +220,43 @@ class Decisions:
 
 
 def follow(decisions: Iterable[Decision], copies: Mapping[str, list[Copy]]) -> dict[Decision, Copy]:
-    """The live image that each decision is about, if there is one.
-
-    A copy that was there when the decision was made is another image: deleting an excluded
-    duplicate must not exclude the one that was kept.
-    """
+    """The live image that each decision is about, if there is one."""
     groups = defaultdict(list)
     for decision in decisions:
         groups[decision.content_hash, decision.time].append(decision)
     found: dict[Decision, Copy] = {}
     for (content, time), group in groups.items():
-        named, everyone = {each.image_id for each in group}, copies.get(content, [])
-        live = {copy.image_id: copy for copy in everyone if copy.live}
-        if named - live.keys():
-            then = dict.fromkeys(named, "") | {
-                copy.image_id: copy.key
-                for copy in everyone
-                if copy.image_id in named or copy.arrived <= time < copy.left
-            }
-            gone = {id: key for id, key in then.items() if id not in live}
-            new = {
-                id: copy.key for id, copy in live.items() if id not in then and copy.arrived > time
-            }
-            live |= {old: live[id] for old, id in renames(gone, new).items()}
-        found |= {each: live[each.image_id] for each in group if each.image_id in live}
+        named, identical = {each.image_id for each in group}, copies.get(content, [])
+        live = {copy.image_id: copy for copy in identical if copy.live}
+        today = _replay_scans(named, time, identical) if named - live.keys() else {}
+        for each in group:
+            if copy := live.get(each.image_id) or live.get(today[each.image_id]):
+                found[each] = copy
     return found
+
+
+def _replay_scans(named: set[str], since: float, copies: list[Copy]) -> dict[str, str]:
+    """Traces the copies of one picture through each scan. Returns the last id of each first id.
+
+    All that were there at the start are traced, not only the `named`: deleting an excluded
+    duplicate must not exclude the one that was kept.
+    """
+
+    def present(time: float) -> set[str]:
+        return {copy.image_id for copy in copies if copy.arrived <= time < copy.left}
+
+    keys = dict.fromkeys(named, "") | {copy.image_id: copy.key for copy in copies}
+    scans = {time for c in copies for time in (c.arrived, c.left) if since < time < math.inf}
+    before = present(since) | named
+    latest = {id: id for id in before}
+    for after in [*map(present, sorted(scans)), {copy.image_id for copy in copies if copy.live}]:
+        for suspects in (before, keys.keys()):  # those that have only just left go first
+            traced = set(latest.values())
+            gone, new = (traced - after).intersection(suspects), after - traced
+            pairs = renames({id: keys[id] for id in gone}, {id: keys[id] for id in new})
+            latest = {first: pairs.get(id, id) for first, id in latest.items()}
+        before = after
+    return latest
 
 
 def renames(gone: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:

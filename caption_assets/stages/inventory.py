@@ -71,8 +71,10 @@ class ShardState:
 
 
 def shard_states(recipe: Recipe, shards: list[Shard]) -> list[ShardState]:
-    if shards:
-        recipe.decisions.excluded(shards[0])  # read once, before the threads ask
+    if shards:  # read once, before the threads ask
+        recipe.decisions.excluded(shards[0])
+        for captioner in recipe.config.captioners:
+            _renamed_into(recipe, captioner, shards[0])
     with ThreadPoolExecutor(1 if recipe.files.local else 16) as pool:
         return list(pool.map(functools.partial(shard_state, recipe), shards))
 

@@ -1,6 +1,7 @@
 """What users have decided: corrections, exclusions, and the images that a `redo` is for."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Iterator
 from typing import TypedDict
 
 from caption_assets.errors import UsageError
@@ -40,11 +41,22 @@ def read_edit_history(store: Store) -> Iterator[tuple[float, Edit]]:
         yield from ((time, edit) for edit in imported["edits"])
 
 
-def save_subset(store: Store, ids: Iterable[str]) -> str:
-    """Returns its name."""
-    ids = sorted(ids)
-    store.files.write_json(f"subsets/{(name := fingerprint(ids))}.json", ids)
+def save_subset(store: Store, content_hashes: dict[str, str]) -> str:
+    """Takes each image's content hash by its id, and returns the subset's name."""
+    name = fingerprint(content_hashes)
+    if read_subset_pictures(store, name) is None:  # its time must stay, for the redo that has it
+        pictures = {**stamp(), "content_hashes": content_hashes}
+        store.files.write_json(f"subsets/{name}-pictures.json", pictures)
+    store.files.write_json(f"subsets/{name}.json", sorted(content_hashes))
     return name
+
+
+def read_subset_pictures(store: Store, name: str) -> tuple[float, dict[str, str]] | None:
+    """When the subset was chosen, and each id's content hash then. Not every subset has these."""
+    with contextlib.suppress(DamagedFile):
+        if pictures := store.files.read_json(f"subsets/{name}-pictures.json"):
+            return time_of(pictures), pictures["content_hashes"]
+    return None
 
 
 def read_subset(store: Store, name: str) -> frozenset[str]:

@@ -106,7 +106,7 @@ def _lapses(recipe: Recipe, shards: list[Shard]) -> Iterator[str]:
         )
     for captioner in recipe.config.captioners:
         if captioner.only and (gone := recipe.decisions.subset(captioner.only).gone):
-            yield f"The redo {captioner.name} has lapsed for {gone:,} images that are gone."
+            yield f"The redo {captioner.name} has lapsed for {gone:,} images, gone or changed."
 
 
 def catch_up(project: Project, progress: Progress) -> None:
