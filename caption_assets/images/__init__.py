@@ -107,6 +107,19 @@ def decode(jpeg: bytes) -> Image.Image:
         return picture.convert("RGB")
 
 
+def is_flat(data: bytes) -> bool | None:
+    """Whether a few colours cover nearly all of it, as in a mask. None if that cannot be told."""
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
+            if picture.width * picture.height > 40_000_000:
+                return None
+            small = picture.resize((64, 64), Image.Resampling.NEAREST)
+    except Exception:  # decoders raise many types on damaged bytes
+        return None
+    _, counts = np.unique(np.asarray(small).reshape(64 * 64, -1), axis=0, return_counts=True)
+    return bool(np.sort(counts)[-8:].sum() >= 0.85 * counts.sum())
+
+
 def plain_extension(data: bytes) -> str | None:
     """For a JPEG, PNG or WebP that Pillow alone opens as it was captioned; else None."""
     if data.startswith(_TIFF):

@@ -20,7 +20,7 @@ from caption_assets.sources.base import (
     skip_reason,
 )
 from caption_assets.sources.columns import Columns, NoImages, Row, as_list, as_text, assign, is_path
-from caption_assets.sources.conventions import stem
+from caption_assets.sources.conventions import stem, words
 from caption_assets.sources.lists import SAMPLE_ROWS, list_columns, paths_of, read_list
 from caption_assets.sources.matching import ARCHIVE, Matcher
 from caption_assets.sources.sidecars import (
@@ -36,11 +36,17 @@ _METADATA = re.compile(r"(^|/)(metadata\.(jsonl|csv|tsv|parquet)|captions_\w+\.j
 _USUAL = re.compile(
     r"caption|metadata|meta_(cap|clean|lat)|\.token|^(labels|results)\.|^dataset_(coco|flickr)"
 )
+_NOT_TRUTH = frozenset(
+    {"results", "pred", "preds", "predicted", "predictions", "generated", "lemma"}
+    | {"old", "backup", "bak", "copy"}
+)
 # Every scan looks into files that may be lists, but only into a few, and not into large ones.
 _MOST_MISSES, _PEEKED_BYTES = 8, 32 << 20
 _NO_IMAGE = "metadata rows that match no image"
 _SEVERAL_IMAGES = "metadata rows that match several images"
 _NO_OWNER = "annotation files that match no image, or several"
+
+_Done = set[tuple[int, str]]  # a member's id, and "label", "text" or "row"
 
 
 def is_metadata(name: str) -> bool:
@@ -55,9 +61,7 @@ def is_list(name: str) -> bool:
 def is_usual_list(name: str) -> bool:
     """By its name. Others may hold predictions as well as the truth, so they are only mentioned."""
     leaf = posixpath.basename(name).lower()
-    return is_metadata(name) or (
-        is_list(name) and bool(_USUAL.search(leaf)) and "lemma" not in leaf
-    )
+    return is_metadata(name) or (is_list(name) and bool(_USUAL.search(leaf)))
 
 
 @dataclasses.dataclass
@@ -68,6 +72,7 @@ class _Described:
     columns: Columns
     rows: list[tuple[Member, Row]]  # the first of each image
     findings: Findings  # said only if the list is used
+    foreign: bool  # it may be of other images with the same names
 
     def example(self) -> str | None:
         """None if it gives no image a text or a label."""
@@ -80,8 +85,8 @@ class _Described:
     def is_doubtful(self) -> bool:
         """Only Flickr's results.csv is the truth. The 0 in a labels.json may be a class."""
         leaf = posixpath.basename(self.name).lower()
-        if leaf.startswith("results."):
-            return self.columns.text != "comment"
+        if self.foreign or not _NOT_TRUTH.isdisjoint(words(leaf)):
+            return self.foreign or self.columns.text != "comment"
         return leaf.startswith("labels.") and not is_path(self.rows[0][1][self.columns.image])
 
 
@@ -90,18 +95,24 @@ def read_lists(
 ) -> set[str]:
     """Fills the members from the usual lists, and mentions the others. Gives those it has used.
 
-    The first list to describe an image stands, and `metadata.*` comes first.
+    The first list to give an image a label or a text stands: `metadata.*`, then the shortest name.
     """
-    matcher, done, lists = Matcher(members), set[int](), list(filter(is_list, names))
-    used = sorted(filter(is_metadata, lists), key=lambda name: extension(name) == ".json")
-    for name in used:
+    matcher, done, lists = Matcher(members), _Done(), list(filter(is_list, names))
+    used = []
+    for name in sorted(filter(is_metadata, lists), key=lambda name: extension(name) == ".json"):
         try:
-            _apply(_describe(name, load, rows.MAX_BYTES, matcher, context), done, context)
+            found = _describe(name, load, rows.MAX_BYTES, matcher, context)
         except NoImages as error:
             context.findings.notes.append(f"Not used: {error}")
+        else:
+            if not context.plain and found.rows and found.is_doubtful():
+                _mention(found, context)
+                continue
+            _apply(found, done, context)
+        used.append(name)
 
-    def likelihood(name: str) -> tuple[bool, int, bool]:
-        return not is_usual_list(name), name.count("/"), extension(name) == ".txt"
+    def likelihood(name: str) -> tuple[bool, int, bool, int]:
+        return not is_usual_list(name), name.count("/"), extension(name) == ".txt", len(stem(name))
 
     misses = 0
     for name in sorted((name for name in lists if not is_metadata(name)), key=likelihood):
@@ -112,7 +123,7 @@ def read_lists(
     return set(used)
 
 
-def _try_list(name: str, load: Load, matcher: Matcher, done: set[int], context: Context) -> bool:
+def _try_list(name: str, load: Load, matcher: Matcher, done: _Done, context: Context) -> bool:
     """Uses a file that may be a list, or tells of it if it describes the images."""
     usual, notes = is_usual_list(name), context.findings.notes
     limit = rows.MAX_BYTES if usual and not context.plain else _PEEKED_BYTES
@@ -122,20 +133,30 @@ def _try_list(name: str, load: Load, matcher: Matcher, done: set[int], context: 
         if posixpath.basename(name).lower().startswith("caption"):
             notes.append(f"Not used: {error}")
         return False
-    if (example := found.example()) and usual and not found.is_doubtful():
+    if found.example() and usual and not found.is_doubtful():
         if context.may(f"read {name}"):
             _apply(found, done, context)
         return not context.plain
-    if found.rows and context.settings.annotations is None:
-        others = [column[:40] for column in found.rows[0][1] if column != found.columns.image]
-        if example:
-            notes.append(f"{name} looks like {example}. To use it, give its path to --annotations.")
-        elif others and not (found.columns.text or found.columns.label):
-            notes.append(
-                f"{name} has {', '.join(others[:8])} for the images. To use it, give its path to "
-                "--annotations, with --text-column or --label-column."
-            )
+    _mention(found, context)
     return False
+
+
+def _mention(found: _Described, context: Context) -> None:
+    """Says how to use a list that describes the images, if it could give them anything."""
+    if context.settings.annotations is not None:
+        return
+    name, note = found.name, context.findings.note
+    has_values = found.columns.text or found.columns.label
+    if example := found.example():
+        note(f"{name} looks like {example}. To use it, give its path to --annotations.")
+    elif has_values and is_usual_list(name) and found.findings.skipped[_SEVERAL_IMAGES]:
+        note(f"Not used: each name in {name} fits several images. Give that file as the source.")
+    elif found.rows and not has_values and len(row := found.rows[0][1]) > 1:
+        others = [column[:40] for column in row if column != found.columns.image]
+        note(
+            f"{name} has {', '.join(others[:8])} for the images. To use it, give its path to "
+            "--annotations, with --text-column or --label-column."
+        )
 
 
 def tables_beside(
@@ -221,7 +242,7 @@ def _read_annotations(url: str, source: Tree, members: list[Member], context: Co
 
     owners = matcher.match(inside, map(stem, own), anywhere=True)
     has_sidecars = any(owners.values())
-    count, done = 0, set[int]()
+    count, done = 0, _Done()
     for name in names:
         if name in own and len(found := owners[stem(name)]) == 1:
             apply_sidecar(found[0], name, extension(name), tree.read, context)
@@ -267,13 +288,25 @@ def _describe(name: str, load: Load, limit: int, matcher: Matcher, context: Cont
             described += [(member, listed[path]) for member in members]
         else:
             findings.skipped[_SEVERAL_IMAGES if members else _NO_IMAGE] += 1
-    return _Described(name, dataclasses.replace(columns, of=printable(name)), described, findings)
+    foreign = matcher.is_foreign(name) and not any(path.startswith("../") for path in listed)
+    columns = dataclasses.replace(columns, of=printable(name))
+    return _Described(name, columns, described, findings, foreign)
 
 
-def _apply(found: _Described, done: set[int], context: Context) -> None:
-    """Leaves out the members whose ids are in `done`, and adds the others' to it."""
+def _apply(found: _Described, done: _Done, context: Context) -> None:
+    """Gives each member what an earlier list has not, and adds that to `done`."""
     context.findings.add(found.findings)
+    roles = {"label": found.columns.label, "text": found.columns.text}
     for member, row in found.rows:
-        if id(member) not in done:
-            done.add(id(member))
-            assign(member, row, found.columns, context)
+        columns = found.columns
+        if (id(member), "row") in done:
+            if context.plain:
+                continue
+            label, text = (None if (id(member), role) in done else roles[role] for role in roles)
+            if not (label or text):
+                context.findings.skipped[f"rows of {found.name} that another list overrides"] += 1
+                continue
+            columns = dataclasses.replace(columns, label=label, text=text)
+        assign(member, row, columns, context)
+        given = [role for role, column in roles.items() if column and as_text(row.get(column))]
+        done.update((id(member), role) for role in ("row", *given))

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Callable
 from typing import Any
 
+from caption_assets.sources import masks
 from caption_assets.sources.base import CLUTTER, Context, Member, is_clutter, is_image, printable
 from caption_assets.sources.companions import annotate, byte_limit, is_always_read, is_companion
 from caption_assets.sources.names import decode_name
@@ -17,6 +18,7 @@ class Archive:
         self._images: dict[str, Member] = {}
         self._context = context
         self._others: dict[str, bytes | None] = {}
+        self._samples: dict[str, bytes] = {}  # of what may be masks, by group
 
     def add(self, name: str, size: int, place: Any, load: Callable[[], bytes]) -> Member | None:
         """`place` is what the reader needs to find it again. A name is never used as a path."""
@@ -29,6 +31,9 @@ class Archive:
             self._context.findings.skipped[CLUTTER] += 1
         elif is_image(name):
             self._images[name] = Member(name, json.dumps(place).encode(), label=self._label)
+            group = None if self._context.plain else masks.sample_group(name)
+            if group and group not in self._samples:
+                self._samples[group] = load() if size <= masks.MAX_BYTES else b""
             return self._images[name]
         else:
             wanted = is_companion(name) and size <= byte_limit(name, self._context)
@@ -39,12 +44,12 @@ class Archive:
         members, others = list(self._images.values()), self._others
 
         def load(name: str, limit: int) -> bytes | None:
-            data = others[name]
+            data = others[name] if name in others else self._samples[masks.sample_group(name) or ""]
             return None if data is None or len(data) > limit else data
 
         annotate(members, others, load, self._context)
         self._finished += members
-        self._images, self._others = {}, {}
+        self._images, self._others, self._samples = {}, {}, {}
         return self._finished
 
 

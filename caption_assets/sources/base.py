@@ -50,6 +50,8 @@ class Findings:
     examples: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     encodings: dict[str, list[str]] = field(default_factory=dict)  # one file, and a piece of it
     declined: list[str] = field(default_factory=list)  # what the `auto` layout would have done
+    # Of a folder source, those that depend on other folders. The next scan starts with them.
+    folder_labels: dict[str, str | None] = field(default_factory=dict)
 
     def add(self, other: "Findings") -> None:
         self.kinds += [kind for kind in other.kinds if kind not in self.kinds]
@@ -60,6 +62,10 @@ class Findings:
             self.examples[role] = origins | self.examples.get(role, {})
         self.encodings = other.encodings | self.encodings
         self.declined += [change for change in other.declined if change not in self.declined]
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def sample(self, member: Member) -> None:
         """Keeps it as an example if it is the first with a label or text of that origin."""

@@ -1,13 +1,12 @@
 """What the names of folders and files mean in the datasets that people have."""
 
 import functools
+import itertools
 import posixpath
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Set
-
-from caption_assets.sources.base import extension
 
 # Each word for a split, with its usual spelling.
 _SPLITS = {word: word for word in ("train", "val", "test", "trainval", "unlabeled")} | {
@@ -24,25 +23,40 @@ _SPLITS = {word: word for word in ("train", "val", "test", "trainval", "unlabele
     "testset": "test",
     "testa": "test",
     "testb": "test",
+    "pred": "test",
     "unlabelled": "unlabeled",
 }
 IMAGE_WORDS = frozenset(
     {"image", "images", "img", "imgs", "jpegimages", "pngimages", "jpg", "jpgs", "jpeg", "png"}
     | {"photo", "photos", "picture", "pictures", "pics", "frames", "data", "dataset", "files"}
+    | {"im", "leftimg"}
 )
-_PART_WORDS = frozenset({"set", "split", "part", "shard", "chunk", "batch", "fold", "obj"})
-_ALSO_CLASSES = frozenset({"train", "photo", "photos", "picture", "pictures", "frames"})
+_PART_WORDS = frozenset({"set", "split", "part", "shard", "chunk", "batch", "fold", "obj", "dir"})
+# Beside other classes, these are classes or people's names.
+_ALSO_CLASSES = frozenset(
+    {"train", "training", "val", "dev", "photo", "photos", "picture", "pictures", "frames"}
+)
+# These lie beside splits as well as beside classes, so they show neither.
+_LEFTOVERS = frozenset(
+    {"misc", "extra", "other", "others", "sample", "samples", "examples", "docs", "assets"}
+    | {"query", "gallery", "output", "outputs", "results", "reg", "thumbnails"}
+)
+_THINGS = re.compile(
+    r"\b(test tubes?|(bullet|freight|passenger|steam|subway|toy) train"
+    r"|train (station|tracks?|interior|railway))\b"
+)
 TEXT_WORDS = frozenset(
     {"caption", "captions", "text", "texts", "txt", "prompts", "descriptions", "tags"}
 )
-_MASK_WORDS = frozenset(
-    {"mask", "masks", "segmentation", "segmentations", "segmentationclass", "segmentationobject"}
-    | {"segmentationclassaug", "trimaps", "annotations", "label", "labels", "panoptic"}
+LIST_WORDS = TEXT_WORDS | {"annotation", "annotations", "labels", "lists", "splits", "meta"}
+LIST_WORDS |= {"metadata", "ann", "anns", "anno", "json", "csv"}
+# kohya's 30_cat, but not 2_dollar_bill, 18_25_years or 01_January
+_REPEATS = re.compile(
+    r"[1-9]\d{0,2}_(?=.*[^\W\d_])(?!\d+_|(dollar|cent|euro|pound|rupee|yuan|yen|peso|wheeler"
+    r"|finger|star|door|year|month|week|day)s?(\b|_))",
+    re.I,
 )
-_MASK_SUFFIX = re.compile(r"[-_. ](mask|masklabel|condlabel|seg|segmentation)([-_]?\d+)?$", re.I)
-_LOSSLESS = frozenset({".png", ".tif", ".tiff", ".gif", ".bmp", ".pgm", ".pbm"})
-_REPEATS = re.compile(r"\d{1,3}_(?=.*[^\W\d_])")  # kohya's 30_cat
-_NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
+_NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
 
 
 def same(path: str) -> str:
@@ -61,7 +75,8 @@ def words(name: str) -> list[str]:
 
 @functools.lru_cache(4096)
 def splits(path: str) -> frozenset[str]:
-    """Those that a path names."""
+    """Those that a path names. The dev in /home/dev is a user."""
+    path = re.sub(r"/(home|Users)/[^/]+", "", path)
     found = frozenset(_SPLITS[word] for word in words(path) if word in _SPLITS)
     return found | {"train", "val"} if "trainval" in found else found
 
@@ -86,48 +101,76 @@ def folder_labels(keys: Collection[str]) -> dict[str, str | None]:
     return {folder: labels.get(folder) for folder in numbered}
 
 
+def depends_on_siblings(folder: str) -> bool:
+    """Whether a new folder could change this one's label."""
+    name = posixpath.basename(folder)
+    return is_generic(name) or bool(_REPEATS.match(name))
+
+
 def _counts_files(folder: str, leaf: str) -> bool:
     """As img2dataset's 00012/000120345.jpg and FFHQ's 12000/12345.png do."""
     name, number = posixpath.basename(folder), leaf.partition(".")[0]
     if len(name) < 5 or not (name + number).isdecimal():
         return False
-    return number.startswith(name[:-3] if len(number) == len(name) else name)
+    if len(number) == len(name):
+        return name == f"{number[:-3]}000"
+    return len(number) >= len(name) + 3 and number.startswith(name)
 
 
 def _class_names(folders: Collection[str]) -> dict[str, str | None]:
-    """A name is judged among its siblings: `train` is a class beside `bus` and `car` alone."""
-    families = defaultdict(list)
+    """A name is judged among its siblings: `train` is a class beside `car`, not beside `val`."""
+    counted = _with_repeats(folders)
+    families: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
     for folder in folders:
-        families[posixpath.dirname(folder)].append(folder)
+        parent, name = posixpath.split(folder)
+        has_count = folder in counted
+        families[parent, has_count][folder] = name.partition("_")[2] if has_count else name
     labels: dict[str, str | None] = {}
     for family in families.values():
-        names = [posixpath.basename(folder) for folder in family]
-        if 2 * sum(bool(_REPEATS.match(name)) for name in names) >= len(names):
-            names = [name[m.end() :] if (m := _REPEATS.match(name)) else name for name in names]
-        own = {name: _own_words(name) for name in names}
-        generic = [name for name in own if own[name] == ()]
-        if len(generic) == 1 and len(own) > 2 and generic[0].lower() in _ALSO_CLASSES:
-            generic = []
-        elif len(set(own.values())) == 1 and None not in own.values():
-            generic = names  # flickr30k_images, or seg_train beside seg_test
-        labels |= {f: None if n in generic else n for f, n in zip(family, names, strict=True)}
+        generic = _generic_among(set(family.values()))
+        labels |= {folder: None if name in generic else name for folder, name in family.items()}
     return labels
 
 
-def _own_words(name: str) -> tuple[str, ...] | None:
-    """Those of a name that say more than "images" or "train 2". None if it says neither."""
-    every = words(name)
-    own = [w for w in every if w not in _SPLITS and w not in IMAGE_WORDS and w not in _PART_WORDS]
-    if len(own) == len(every) or (
-        _PART_WORDS.issuperset(set(every) - set(own)) and not all(map(str.isdigit, own))
+def _with_repeats(folders: Collection[str]) -> set[str]:
+    """Not those whose siblings mostly have no count, or have ranks, as 0_none to 3_severe do."""
+    paths = {folder: posixpath.split(folder) for folder in folders}
+    ranked = {parent for parent, name in paths.values() if re.match(r"0\d*_", name)}
+    counted = {f: p for f, (p, name) in paths.items() if _REPEATS.match(name) and p not in ranked}
+    siblings, alike = Counter(parent for parent, _ in paths.values()), Counter(counted.values())
+    return {folder for folder, parent in counted.items() if 2 * alike[parent] >= siblings[parent]}
+
+
+def _generic_among(names: set[str]) -> set[str]:
+    """Those of some sibling folders that name no class."""
+    bare = {name for name in names if is_generic(name) and not subject(name)}
+    qualified = {name for name in names if is_generic(name)} - bare
+    classes = {name for name in names - bare - qualified if name.lower() not in _LEFTOVERS}
+    # flickr30k_images alone, or seg_train beside seg_test; but not cat_images beside dog_images
+    if len(set(map(subject, qualified))) == 1 and (
+        not classes or len(set(map(splits, qualified))) > 1
     ):
-        return None  # "chess set" is a class
-    return tuple(word for word in own if not word.isdigit())
+        return bare | qualified
+    lower = {name.lower() for name in bare}
+    is_split = "val" in lower and not lower.isdisjoint({"train", "training"})
+    return set() if classes and lower <= _ALSO_CLASSES and not is_split else bare
 
 
+def subject(name: str, role: Set[str] = frozenset()) -> tuple[str, ...]:
+    """The words of a folder's name that say more than "images", "train 2" or its `role`."""
+    usual = (_SPLITS, IMAGE_WORDS, _PART_WORDS, role)
+    return tuple(w for w in words(name) if not (w.isdigit() or any(w in each for each in usual)))
+
+
+@functools.lru_cache(4096)
 def is_generic(name: str) -> bool:
-    """Whether a folder's name says that it holds images or a split."""
-    return _own_words(name) is not None
+    """Whether a folder's name says that it holds images, a split or a part."""
+    every = words(name)
+    if _THINGS.search(" ".join(every)):
+        return False
+    if any(word in _SPLITS or word in IMAGE_WORDS for word in every):
+        return True
+    return not (_PART_WORDS.isdisjoint(every) or subject(name))  # "chess set" is a class
 
 
 @functools.lru_cache(4096)
@@ -145,42 +188,24 @@ def address(path: str, role: Set[str]) -> tuple[tuple[tuple[str, ...], str], boo
     return (place, same(stem(leaf))), has_role
 
 
-def find_masks(keys: Collection[str]) -> set[str]:
-    """Images that are named as another's mask: 1_mask.png beside 1.jpg, or masks/1.png."""
-    masks = {}
-    for key in keys:
-        folder, _, leaf = key.rpartition("/")
-        place, in_masks = _place(folder, _MASK_WORDS)
-        # face_mask.jpg beside face.jpg is a photo, as those in a class called mask are.
-        if (in_masks or _MASK_SUFFIX.search(stem(leaf))) and (
-            extension(leaf) in _LOSSLESS or "masks" in words(folder)
-        ):
-            masks[key] = place, in_masks, same(stem(leaf))
-    if not masks:
-        return set()
-    # 1_mask.png may lie in any folder, also in one called labels, with 1.jpg beside it.
-    stems = {same(stem(key)) for key in keys}
-    pictures = {at for key in keys for at, masked in [address(key, _MASK_WORDS)] if not masked}
-
-    def has_picture(key: str) -> bool:
-        place, in_masks, name = masks[key]
-        bare = re.sub(r"\.(jpe?g|png|webp)$", "", _MASK_SUFFIX.sub("", name), flags=re.I)
-        beside = bare != name and posixpath.join(same(posixpath.dirname(key)), bare) in stems
-        return beside or (in_masks and (place, bare) in pictures)
-
-    return set(filter(has_picture, masks))
-
-
 def is_boxes(text: str) -> bool:
     """Whether each line is coordinates and a class, as YOLO, DOTA, KITTI and ICDAR write them."""
     if not re.search(r"\d[\s,;]+[-+.\d]", text):  # quick, for a million captions
         return False
     boxes = False
     for line in text.lower().split("\n"):
-        fields = re.split(r"[\s,;]+", line.strip(" \t,;"))
-        kinds = "".join("n" if re.fullmatch(_NUMBER, field) else "w" for field in fields)
-        if re.fullmatch(r"w{0,2}n{4,}w{0,2}n{0,2}|n{8}.*", kinds):
+        if _is_box(re.findall(r'"[^"]*"|[^\s,;()\[\]]+', line)):
             boxes = True
         elif not re.fullmatch(r"\s*\d*\s*|(imagesource|gsd):.*", line):  # a count, or DOTA's header
             return False
     return boxes
+
+
+def _is_box(fields: list[str]) -> bool:
+    kinds = "".join("n" if re.fullmatch(_NUMBER, field) else "w" for field in fields)
+    numbers = [field for field, kind in zip(fields, kinds, strict=True) if kind == "n"]
+    if not all(re.fullmatch(r"-?\d{1,9}", number) for number in numbers):
+        return bool(re.fullmatch(r"w{0,3}n{4,}w{0,3}n{0,2}|n{8}.*", kinds))
+    # Whole numbers are common in captions too: "Calendar 2019 2020 2021 2022"
+    counts_up = all(int(b) == int(a) + 1 for a, b in itertools.pairwise(numbers))
+    return not counts_up and bool(re.fullmatch(r"w{1,2}n{4}|n{4,}w{0,2}n{0,2}|n{8}.*", kinds))

@@ -1,6 +1,9 @@
 """Reads a list of images, in any of the shapes that datasets and trainers use, as plain rows."""
 
+import ast
+import contextlib
 import dataclasses
+import itertools
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +17,7 @@ from caption_assets.sources import rows
 from caption_assets.sources.base import EXTENSIONS, Context, extension
 from caption_assets.sources.columns import (
     PATH_NAMES,
+    USUAL,
     Columns,
     Row,
     as_list,
@@ -26,11 +30,12 @@ from caption_assets.sources.conventions import TEXT_WORDS, is_boxes, words
 from caption_assets.sources.rows import Rows
 
 SAMPLE_ROWS = 200
-_IDS = {"id", "image id", "img id", "image name", "imageid", "name", "key"}
+_IMAGE_ID = re.compile(r"(image|img|photo|picture) ?(id|name)")
+_ROW_IDS = {"id", "name", "key"}  # beside an image_id, these number the rows
 _MORE_TEXT = ("comment", "sentence", "sentences", "caption str", "prompt", "tags")  # in this order
 _IMAGE = rf"(?i:{'|'.join(map(re.escape, sorted(EXTENSIONS)))})"
-# `1.jpg 3`, `1.jpg A dog.`, or Flickr's `1.jpg#0<tab>A dog .`
-_LINE = re.compile(rf"([^\t]+?)#\d+[ \t]+([^\t]*)|([^\t]+?{_IMAGE}) +([^\s,;|][^\t]*)")
+# `1.jpg 3`, `1.jpg A dog.`, `1.jpg: A dog.`, `1.jpg - A dog.`, or Flickr's `1.jpg#0<tab>A dog .`
+_LINE = re.compile(rf"([^\t]+?)#\d+[ \t]+([^\t]*)|([^\t]+?{_IMAGE})(?::| -)? +([^\s,;|][^\t]*)")
 _NUMBERED = re.compile(rf'({_IMAGE})#\d+(?=["\t,;|]|$)', re.M)  # those, once a spreadsheet has them
 
 
@@ -58,7 +63,7 @@ def read_list(name: str, data: bytes, context: Context) -> Rows:
     if _NUMBERED.search(text, 0, 10_000) and not _named_lines(text[:10_000]):
         text = _NUMBERED.sub(r"\1", text)
     table = _named_lines(text) or rows.parse_rows(name, text, image_column)
-    return _name_values(name, table, context)
+    return _parse_list_cells(_name_values(name, _join_values(text, table), context))
 
 
 def list_columns(
@@ -68,7 +73,8 @@ def list_columns(
     sample, ids = [row for _, row in table.rows[:SAMPLE_ROWS]], []
     values = (v for row in sample for value in row.values() for v in as_list(value))
     if not (context.plain or context.settings.image_column or any(map(is_path, values))):
-        named = (n for n in table.names if plain_name(n) in _IDS)
+        named = [n for n in table.names if _IMAGE_ID.fullmatch(plain_name(n))]
+        named = named or [n for n in table.names if plain_name(n) in _ROW_IDS]
         ids = [n for n in named if exists(paths_of(sample, n))][:1]
     elif not table.headed and table.names == ["path", "value"]:  # the second may be its mask
         ids = ["path"]
@@ -119,6 +125,32 @@ def _named_lines(text: str) -> Rows | None:
     return table
 
 
+def _join_values(text: str, table: Rows) -> Rows:
+    """Reads `1.jpg, A dog, running`, with no header or quotes, as a path and one value."""
+    if table.headed or len(table.names) < 3 or not table.rows or re.search(r', *"', text):
+        return table
+    lines = [(n, line.split(",")) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if len({len(cells) for _, cells in lines}) == 1 or not all(is_path(c[0]) for _, c in lines):
+        return table
+    joined: list[tuple[int, Row]] = [
+        (number, {"path": path.strip(), "text": ",".join(rest).strip() or None})
+        for number, (path, *rest) in lines
+    ]
+    return Rows("text", ["path", "text"], joined, headed=False)
+
+
+def _parse_list_cells(table: Rows) -> Rows:
+    """Reads the cells in which pandas has written a list of captions, as `['A dog.', 'A pup.']`."""
+    names = [n for n in table.names if plain_name(n) in {*USUAL["text"][0], "sentences", "raw"}]
+    for name, (_, row) in itertools.product(names, table.rows):
+        if isinstance(row, dict) and (row[name] or "").startswith(("['", '["')):
+            with contextlib.suppress(
+                ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+            ):
+                row[name] = list(ast.literal_eval(row[name]))
+    return table
+
+
 def _name_values(name: str, table: Rows, context: Context) -> Rows:
     """Says what the values are, in a list of names and values that has no header."""
     if table.headed or table.names != ["path", "text"]:
@@ -139,7 +171,10 @@ def _value_column(name: str, values: Sequence[Any], context: Context) -> str:
     if 2 * sum(is_path(text) or is_boxes(text) for text in texts) > len(texts):
         return "value"
     named = set(words(posixpath.basename(name)))
-    is_word = all(re.fullmatch(r"[!-~]+", text) for text in texts)  # Chinese text has no spaces
+    # Chinese text has no spaces, so only ASCII counts as a word.
+    single = sum(bool(re.fullmatch(r"[!-~]+|[\d ]+", text)) for text in texts)
+    short = all(re.fullmatch(r"[!-~]+|[\d ]+|[\w'-]+( [\w'-]+){1,2}", text) for text in texts)
+    is_word = short and 2 * single >= len(texts)  # "pug" and "golden retriever"
     if named & {"label", "labels", "class", "classes"} or (
         is_word and not named & {"token", *TEXT_WORDS - {"txt"}}
     ):
@@ -159,15 +194,21 @@ def _reshape(name: str, table: Rows, context: Context) -> Rows:
 
 def _unpack(name: str, whole: Row, context: Context) -> Rows | None:
     """None if the object is itself a row."""
+    if by_column := _transpose(whole):
+        return by_column
     entries = list(whole.items())[:SAMPLE_ROWS]
     if 2 * sum(is_path(key) for key, _ in entries) <= len(entries):
         if any(is_path(v) or is_url(v) for _, value in entries for v in as_list(value)[:1]):
             return None
         lists = [v for _, v in entries if isinstance(v, list) and v and isinstance(v[0], dict)]
         if lists and len(entries) < 10:  # {"images": [...], "dataset": "coco"}
-            longest = max(lists, key=len)
-            return rows.from_objects("JSON", enumerate(longest, 1))
-        if any(plain_name(key) in PATH_NAMES | _IDS for key, _ in entries):
+            first = max(lists, key=len)[0]
+            paths = [key for key, value in first.items() if is_path(value)] or list(first)
+            # {"train": [...], "val": [...]} has rows in both.
+            alike = (row for each in lists if each[0].keys() >= set(paths) for row in each)
+            return rows.from_objects("JSON", enumerate(alike, 1))
+        names = {plain_name(key) for key, _ in entries}
+        if names & (PATH_NAMES | _ROW_IDS) or any(map(_IMAGE_ID.fullmatch, names)):
             return None
     # By name: kohya's {"1.jpg": {"caption": ...}}, or {"1.jpg": "A dog."}
     column = _value_column(name, [v for _, v in entries if not isinstance(v, dict)], context)
@@ -176,6 +217,19 @@ def _unpack(name: str, whole: Row, context: Context) -> Rows | None:
         for key, value in whole.items()
     )
     return rows.from_objects("JSON", enumerate(by_name, 1))
+
+
+def _transpose(whole: Row) -> Rows | None:
+    """For `{"image": [...], "caption": [...]}`, and pandas' `{"image": {"0": ...}, ...}`."""
+    if PATH_NAMES.isdisjoint(map(plain_name, itertools.islice(whole, SAMPLE_ROWS))):
+        return None
+    columns = [list(v.values()) if isinstance(v, dict) else v for v in whole.values()]
+    if not all(isinstance(v, list) for v in columns) or len(set(map(len, columns))) > 1:
+        return None
+    if not any(is_path(value) for column in columns for value in column[:1]):
+        return None
+    each = (dict(zip(whole, values, strict=True)) for values in zip(*columns, strict=True))
+    return rows.from_objects("JSON", enumerate(each, 1))
 
 
 def _flatten(row: Row) -> Row:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import MISSING, SPECIAL, Context, is_clutter, is_image
 from caption_assets.sources.conventions import (
-    TEXT_WORDS,
+    LIST_WORDS,
     clash,
     is_generic,
     same,
@@ -20,7 +20,6 @@ from caption_assets.sources.conventions import (
 from caption_assets.sources.lists import clean_path, is_absolute
 from caption_assets.sources.tree import Tree
 
-_LIST_FOLDERS = TEXT_WORDS | {"annotations", "labels", "lists", "splits", "meta", "metadata"}
 _MOST_FOLDERS = 50  # that are searched for a manifest's images, at each level
 
 
@@ -53,8 +52,8 @@ class Locator:
             self._moved = moved
             for level in [[given]] if given else self._levels(folder):
                 counts = {root: self._count(root, paths) for root in level}
-                if most := max(counts.values(), default=0):
-                    return self._choose([root for root in level if counts[root] == most])
+                if any(counts.values()):
+                    return self._choose({root: count for root, count in counts.items() if count})
         self._moved = False
         return None
 
@@ -80,7 +79,11 @@ class Locator:
         else:
             tries = [(root, cleaned)]
         if self._moved or is_absolute(cleaned):
-            tries += [(root, tail) for tail in _tails(cleaned)]
+            tails = _tails(cleaned)
+            # If there is a cat/ here, 1.jpg beside it is not /old/cat/1.jpg.
+            if tails and self._matches(root, cleaned.split("/")[-2], folder=True):
+                tails.pop()
+            tries += [(root, tail) for tail in tails]
         given = self._context.settings.image_root  # whatever split its name suggests
         own = frozenset() if given else splits(posixpath.dirname(cleaned))
         for start, rest in tries:
@@ -107,16 +110,17 @@ class Locator:
         """The manifest's folder, then the folders in it and those beside it, then theirs."""
         yield [folder]
         level = self._folders(folder)
-        if not _LIST_FOLDERS.isdisjoint(words(posixpath.basename(self._tree.path(folder)[:-1]))):
+        if not LIST_WORDS.isdisjoint(words(posixpath.basename(self._tree.path(folder)[:-1]))):
             level += self._generic_folders(posixpath.join(folder, ".."))
         yield level
         generic = (parent for parent in level if is_generic(posixpath.basename(parent)))
         yield [child for parent in generic for child in self._generic_folders(parent)]
 
-    def _choose(self, roots: list[str]) -> str:
-        """Of those that hold as many of the files, the one for the manifest's own split."""
+    def _choose(self, counts: dict[str, int]) -> str:
+        """The folder of the manifest's own split, else the one that holds most of its files."""
         own = splits(self._name)
-        fitting = [root for root in roots if own and splits(root) == own] or roots
+        roots = [root for root in counts if own and splits(root) == own] or list(counts)
+        fitting = [root for root in roots if counts[root] == max(map(counts.__getitem__, roots))]
         if rivals := [root for root in fitting if root not in self._parts(fitting[0])]:
             raise UsageError(
                 f"{self._name} names files both in {fitting[0]} and in {rivals[0]}. Choose with "

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from caption_assets.errors import UsageError
 from caption_assets.sources import rows
 from caption_assets.sources.base import EXAMPLE_CHARS, MISSING, SPECIAL, Context, Member
-from caption_assets.sources.columns import Columns, NoImages, as_list, fill, is_url
+from caption_assets.sources.columns import Columns, NoImages, as_list, as_text, fill, is_url
 from caption_assets.sources.conventions import is_boxes, same, stem
 from caption_assets.sources.folder import file_member
 from caption_assets.sources.lists import SAMPLE_ROWS, clean_path, list_columns, paths_of, read_list
@@ -69,15 +69,22 @@ def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> 
 
 
 def _mention_columns(name: str, table: rows.Rows, columns: Columns, context: Context) -> None:
-    """Tells of the first other column that holds a sentence."""
-    for column, value in table.rows[0][1].items():
-        is_sentence = isinstance(value, str) and len(value.split()) > 2 and not is_boxes(value)
+    """Tells of the first other column that holds a sentence, else of those with no header."""
+    for column, cell in table.rows[0][1].items():
+        value = as_text(as_list(cell)[:1]) or ""
+        is_sentence = len(value.split()) > 2 and not is_boxes(value)
         if is_sentence and column not in (columns.image, columns.label):
             context.findings.notes.append(
                 f"The column {column!r} of {name} looks like captions ({value[:EXAMPLE_CHARS]!r}). "
                 "To use it, name it with --text-column."
             )
             return
+    others = [n for n in table.names if n.startswith("column ") and n != columns.image]
+    if others and not (table.headed or columns.label):
+        context.findings.note(
+            f"{name} has no header. If its {others[0]} ({table.rows[0][1][others[0]]!r:.40}) "
+            f"holds labels, give --label-column '{others[0]}'."
+        )
 
 
 def _mention_sidecar(locator: Locator, files: Iterable[Entry], context: Context) -> None:

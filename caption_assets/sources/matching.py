@@ -1,5 +1,6 @@
 """Decides which of the images that a scan has found each row of a list describes."""
 
+import bisect
 import functools
 import itertools
 import posixpath
@@ -8,7 +9,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from caption_assets.sources.base import Member, is_image
-from caption_assets.sources.conventions import clash, same, splits, stem, words
+from caption_assets.sources.conventions import (
+    LIST_WORDS,
+    clash,
+    is_generic,
+    same,
+    splits,
+    stem,
+    words,
+)
 from caption_assets.sources.lists import clean_path, is_absolute
 
 ARCHIVE = re.compile(r"\.(zip|cbz|tgz|tbz2?|txz|tar(\.\w+)?)(?=/)", re.I)
@@ -45,11 +54,11 @@ class Matcher:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[str]]:
-        """The paths by their last part, and by their last two, in lower case."""
+        """The paths in order, by their last one, two and three parts in lower case."""
         index = defaultdict(list)
-        for path in self._by_path:
+        for path in sorted(self._by_path):
             parts = path.lower().split("/")
-            for ending in {parts[-1], "/".join(parts[-2:])}:
+            for ending in {"/".join(parts[-count:]) for count in (1, 2, 3)}:
                 index[ending].append(path)
         return index
 
@@ -59,6 +68,20 @@ class Matcher:
         direct = {posixpath.dirname(path) for path in self._by_path}
         parts = [folder.split("/") for folder in direct]
         return {"/".join(each[:end]) for each in parts for end in range(len(each) + 1)}
+
+    @functools.cached_property
+    def _parent_names(self) -> set[str]:
+        """Of the folders that hold images, in lower case."""
+        return {path.lower().split("/")[-2] for path in self._by_path if "/" in path}
+
+    def is_foreign(self, name: str) -> bool:
+        """Whether a list lies where there are no images, in a folder not named for lists."""
+        folder = _spelling(posixpath.dirname(name))
+        while folder and folder not in self._folders:
+            folder, leaf = posixpath.split(folder)
+            if not LIST_WORDS.isdisjoint(words(leaf)) or (is_generic(leaf) and not splits(leaf)):
+                return False
+        return folder != _spelling(posixpath.dirname(name))
 
     def match(
         self, name: str, paths: Iterable[str], *, anywhere: bool = False
@@ -104,7 +127,14 @@ class Matcher:
     def _telling_parts(self, path: str) -> tuple[str, ...]:
         """With a blank for folders that no image is in, so that each frame_0 is sought once."""
         parts = [part for part in path.lower().split("/") if part not in ("", "..")] or [""]
-        return tuple(parts) if "/".join(parts[-2:]) in self._by_name else ("", parts[-1])
+        is_here = len(parts) > 1 and parts[-2] in self._parent_names  # cat/1.jpg is not dog/1.jpg
+        return tuple(parts) if is_here or len(parts) == 1 else ("", parts[-1])
+
+    def _ending_in(self, parts: Sequence[str], prefix: str) -> list[str]:
+        """Those that also start with `prefix`. Thousands of folders may each have a frame_0."""
+        paths = self._by_name.get("/".join(filter(None, parts)), [])
+        start, end = (bisect.bisect_left(paths, prefix + last) for last in ("", "\U0010ffff"))
+        return paths[start:end]
 
     def _search(
         self, name: str, folder: str, wanted: tuple[str, ...], own: frozenset[str], rule: str
@@ -115,12 +145,12 @@ class Matcher:
         """
         prefix, named = posixpath.join(folder, ""), set(words(name))
         ranked: dict[tuple[int, bool, int], list[Member]] = defaultdict(list)
-        for path in self._by_name.get("/".join(filter(None, wanted[-2:])), []):
+        for path in self._ending_in(wanted[-3:], prefix) or self._ending_in(wanted[-2:], prefix):
             parts, parent = path[len(prefix) :].lower().split("/"), posixpath.dirname(path)
             shared = len(posixpath.commonprefix([list(wanted[::-1]), parts[::-1]]))
             shorter, longer = sorted([len(wanted), len(parts)])
             needed = {"whole": longer, "end": shorter, "any": 1}[rule]
-            if path.startswith(prefix) and shared >= needed and not clash(own, splits(parent)):
+            if shared >= needed and not clash(own, splits(parent)):
                 alike = len(named.intersection(words(parent)))
                 ranked[shared, bool(own & splits(parent)), alike] += self._by_path[path]
         return ranked[max(ranked)] if ranked else []

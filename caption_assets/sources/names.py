@@ -14,15 +14,13 @@ def decode_name(name: bytes, context: Context, otherwise: str = "utf-8") -> str:
         return name.decode()
     chosen, utf8 = _decoded(name, context.settings.encoding), _decoded(name, "utf-8")
     if chosen and utf8 and chosen != utf8:
-        _note(
-            context,
+        context.findings.note(
             f"Names in an archive were read as {context.settings.encoding}, but some may be UTF-8. "
             "If keys or labels look wrong, make that archive a source without `encoding`.",
         )
     if text := chosen or utf8:
         return text
-    _note(
-        context,
+    context.findings.note(
         "Names in an archive are not UTF-8, so keys and labels may be garbled. Give their encoding "
         "with --encoding or the source's `encoding` key, such as gbk, cp932 (Shift-JIS) or cp866.",
     )
@@ -34,8 +32,3 @@ def _decoded(name: bytes, encoding: str | None) -> str | None:
         if encoding and "/".encode(encoding) == b"/":  # UTF-16 is meant for text files only
             return name.decode(encoding)
     return None
-
-
-def _note(context: Context, text: str) -> None:
-    if text not in context.findings.notes:
-        context.findings.notes.append(text)

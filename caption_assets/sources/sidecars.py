@@ -13,6 +13,7 @@ from caption_assets.text_files import decode
 
 KINDS = (".json", ".cls", ".txt", ".caption")  # read unasked; a later one overrides
 TEXT_EXTENSIONS = (".txt", ".caption", ".captions", ".cap", ".text", ".tags", ".prompt", ".md")
+_TAKEOUT = ".supplemental-metadata"  # between 1.jpg and .json
 _MOST_MENTIONS = 3
 
 Load = Callable[[str, int], bytes | None]  # a file's bytes; None if it has more than so many
@@ -25,9 +26,12 @@ def find_sidecars(
     """For each member."""
     beside: dict[str, Found] = defaultdict(dict)
     apart: dict[object, Found] = defaultdict(dict)
-    for name in others:
+    for name in sorted(others, key=lambda name: "tags/" in name):  # captions before tags
         if (kind := extension(name)) in KINDS:
-            beside[same(stem(name))][kind] = name
+            owner = stem(name)
+            if owner.endswith(_TAKEOUT) and context.may("read Google Takeout's .json files"):
+                owner = stem(owner)
+            beside[same(owner)][kind] = name
             at, in_captions = address(name, TEXT_WORDS)
             if in_captions:
                 apart[at].setdefault(kind, name)
@@ -104,14 +108,14 @@ def mention_sidecars(
     if not unused:
         return set()
     stems = {stem(member.key) for member in members} | {member.key for member in members}
-    folders = {posixpath.basename(path): posixpath.dirname(path) for path in stems}
+    folders = {posixpath.basename(path).lower(): posixpath.dirname(path) for path in stems}
     groups = defaultdict(list)  # by the flag that would read them
     for name in unused:
         folder, _, leaf = name.rpartition("/")
         cuts = (len(name) - len(leaf) + cut.start() for cut in re.finditer(r"[._-]\D", leaf))
         if end := max((cut for cut in cuts if name[:cut] in stems), default=0):
             groups[f"give --text-column={name[end:].removeprefix('.')}"].append(name)
-        elif (theirs := folders.get(stem(leaf))) is not None:
+        elif (theirs := folders.get(stem(leaf).lower())) is not None:
             while folder and posixpath.basename(folder) == posixpath.basename(theirs):
                 folder, theirs = posixpath.dirname(folder), posixpath.dirname(theirs)
             groups[f"give the path of {folder or '.'}/ to --annotations"].append(name)

@@ -74,6 +74,8 @@ class Source:
             elif not (findings.format and tree.is_folder):
                 findings.format, entries = detect(tree, entries)
             if findings.format == "folder":
+                if not context.plain and noted.get("path") == settings.path:
+                    findings.folder_labels = noted.get("folder_labels", {})
                 members = list(attach(list_folder(tree, entries, context), tree, [], context))
                 tree.save_copies()
                 return members

@@ -120,6 +120,7 @@ def _commit(recipe: Recipe, found: list[Changes]) -> None:
                     "path": recipe.sources[c.source].path,
                     "format": c.findings.format,
                     "layout": c.findings.layout,
+                    "folder_labels": c.findings.folder_labels,
                     "skipped": c.findings.skipped,
                 }
                 for c in found
