@@ -51,7 +51,9 @@ class Locator:
         for moved in () if self._context.plain else (False, True):
             self._moved = moved
             for level in [[given]] if given else self._levels(folder):
-                counts = {root: self._count(root, paths) for root in level}
+                # If photos/ is not mounted, backup/1.jpg does not stand in for photos/1.jpg.
+                roots = [r for r in level if not moved or r in (given, folder) or is_generic(r)]
+                counts = {root: self._count(root, paths) for root in roots}
                 if any(counts.values()):
                     return self._choose({root: count for root, count in counts.items() if count})
         self._moved = False
