@@ -92,13 +92,11 @@ def asset_specs(recipe: Recipe, names: Names) -> list[dg.AssetSpec]:
 
 def quality_spec(project: Project, names: Names) -> dg.AssetSpec:
     tables = ", ".join(f"`{name}`" for name in TABLES)
-    about = f"The DuckDB tables: {tables}. Every run of the assets above rebuilds them too."
-    failed = "select key, captioner, error from captions where status = 'failed'"
-    queries = ("select key, caption from final_captions", failed)
+    about = f"The DuckDB tables: {tables}. Every run rebuilds them."
     return dg.AssetSpec(
         names.quality,
         deps=[names.asset("merge")],
-        description=_with_commands(about, project, *queries),
+        description=_with_commands(about, project, "select key, caption from final_captions"),
         group_name=names.group,
         kinds={"duckdb"},
         skippable=True,
@@ -131,11 +129,11 @@ def _up_to_date(asset: dg.AssetKey) -> dg.AssetCheckSpec:
     return dg.AssetCheckSpec(UP_TO_DATE, asset=asset, description=about)
 
 
-def _with_commands(about: str, project: Project, *queries: str) -> str:
+def _with_commands(about: str, project: Project, query: str) -> str:
     """As an indented block of Markdown, which no folder's name can end."""
     where = shlex.quote(str(project.folder))
-    lines = "\n".join(f'caption-assets sql "{q} limit 20" \\\n  --project {where}' for q in queries)
-    return f"{about}\n\n{textwrap.indent(lines, '    ')}"
+    command = f'caption-assets sql "{query} limit 20" \\\n  --project {where}'
+    return f"{about}\n\n{textwrap.indent(command, '    ')}"
 
 
 def table_schema(database: duckdb.DuckDBPyConnection, name: str) -> dg.TableSchema:

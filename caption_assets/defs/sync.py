@@ -21,7 +21,7 @@ from caption_assets.defs.planning import backfilling, in_flight
 from caption_assets.defs.quality import flagged_rate, tables_metadata
 from caption_assets.defs.reports import VERSION_TAG, Log, Reporter, check_target
 from caption_assets.defs.specs import FLAGGED_RATE, UP_TO_DATE
-from caption_assets.defs.withdraw import drop_runless_checks, withdraw
+from caption_assets.defs.withdraw import drop_runless_checks, reinstate, withdraw
 from caption_assets.project import Project
 from caption_assets.stages.inventory import shard_states
 from caption_assets.stages.recipe import Recipe
@@ -137,12 +137,14 @@ class _Sync:
         self._last_event = instance.event_log_storage.get_maximum_record_id() or 0
         self._shown = {each: self._read_dagster(each) for each in steps(recipe)}
         self._results = self._read_store()
+        self._versions = {key: self._reporter.versions(each) for key, each in self._results.items()}
 
     def run(self) -> bool:
         if self._own:
             self._wipe_undefined()
             for step in self._shown:
                 self._withdraw_lost(step)
+                self._reinstate_regained(step)
         complete = self._report_shards()
         left = {self._names.asset(*step): self._left(step) for step in self._shown}
         problems = {asset: self._problem(keys) for asset, keys in left.items()}
@@ -203,15 +205,24 @@ class _Sync:
             withdraw(self._instance, self._names.asset(*step), lost, self._last_event)
             self._shown[step] = self._read_dagster(step)
 
+    def _reinstate_regained(self, step: Step) -> None:
+        """As when a setting is changed back. It is much faster than reporting them again."""
+        missing = {
+            key: self._versions[key][step]
+            for key, found in self._results.items()
+            if step in found and found[step].done and key not in self._shown[step].materialized
+        }
+        if missing and reinstate(self._instance, self._names.asset(*step), missing):
+            self._shown[step] = self._read_dagster(step)
+
     def _report_shards(self) -> bool:
         """Upstream first, as an event names the versions of its inputs."""
-        versions = {key: self._reporter.versions(found) for key, found in self._results.items()}
         deadline = time.monotonic() + _REPORT_SECONDS
         for step, shown in self._shown.items():
             unheard, unchecked = set(), set()
             for key in set(self._keys) - self._busy:
                 if result := self._results[key].get(step):
-                    if not shown.tells_of(key, versions[key][step], result):
+                    if not shown.tells_of(key, self._versions[key][step], result):
                         unheard.add(key)
                     elif shown.checked.get(key, 0) < len(self._reporter.checks[step]):
                         unchecked.add(key)

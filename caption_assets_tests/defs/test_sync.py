@@ -107,6 +107,8 @@ def test_a_finished_project_is_green_and_a_second_look_writes_nothing(catalog, m
 def test_a_new_prompt_shows_work_left_and_the_old_one_none(catalog, control):
     runs = catalog.instance.get_runs()
     logged = len(catalog.instance.all_logs(runs[0].run_id))
+    echo = OWN.asset("caption", "echo")
+    history = catalog.instance.fetch_materializations(echo, limit=9).records
     for _ in range(2):
         catalog.edit("a {label}", "the {label}")
         assert catalog.sync() == downstream("...", "captions/echo")
@@ -116,8 +118,7 @@ def test_a_new_prompt_shows_work_left_and_the_old_one_none(catalog, control):
     assert shard_checks(catalog.instance, "captions/echo", "failed_rate") == {
         "SUCCEEDED": [0, 1, 2]
     }
-    event = catalog.instance.get_latest_materialization_event(OWN.asset("caption", "echo"))
-    assert "a cat" in event.asset_materialization.metadata["preview"].value
+    assert catalog.instance.fetch_materializations(echo, limit=9).records == history
     assert not control.read("calls")
     assert catalog.instance.get_runs() == runs
     assert len(catalog.instance.all_logs(runs[0].run_id)) == logged
@@ -192,6 +193,8 @@ def test_a_renamed_captioner_leaves_the_catalog_and_keeps_its_captions(catalog):
     catalog.edit('name = "shout"', 'name = "loud"')
     syncing.sync(catalog.folder, catalog.instance)
     assert shown(catalog.instance, "captions/loud") == "MMM"
+    event = catalog.instance.get_latest_materialization_event(OWN.asset("caption", "loud"))
+    assert "CAT" in event.asset_materialization.metadata["preview"].value
     assert OWN.asset("caption", "shout") not in catalog.instance.get_asset_keys()
 
 
