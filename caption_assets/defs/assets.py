@@ -78,12 +78,12 @@ def sync_in_run(
     instance: dg.DagsterInstance,
     names: Names,
     progress: Progress,
-    step: dg.AssetExecutionContext | None = None,
+    context: dg.AssetExecutionContext | None = None,
     failed: Collection[dg.AssetKey] = (),
 ) -> None:
     """A run does not fail because someone is halfway through an edit of the config."""
     try:
-        sync(project.folder, instance, names, step, failed)
+        sync(project.folder, instance, names, context, failed)
     except (UsageError, OSError) as error:
         progress.note(f"Dagster's catalog was not updated: {describe(error)}")
 

@@ -31,7 +31,7 @@ from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import shard_file
 from caption_assets.system.locks import hold
 
-# For reporting shards, at about 30 events a second. Withdrawing is instant, and is never put off.
+# One call's time for reporting shards, an event at a time. Withdrawing is quick, and never waits.
 _REPORT_SECONDS = 10
 _TABLES_OUTDATED = "The tables are out of date. Materialize this asset."
 
@@ -40,17 +40,17 @@ def sync(
     folder: Path,
     instance: dg.DagsterInstance,
     names: Names = OWN,
-    step: dg.AssetExecutionContext | None = None,
+    context: dg.AssetExecutionContext | None = None,
     failed: Collection[dg.AssetKey] = (),
 ) -> bool:
     """Reads the config anew. Returns false if it has left results for the next call to report.
 
-    A `step` that is ending logs the events of whole assets as its own. It names the assets that
-    `failed` in it, which "Re-execute > From asset failure" then selects.
+    A run that is ending gives its `context`, to log the events of whole assets as its own. It names
+    the assets that `failed` in it, which "Re-execute > From asset failure" then selects.
     """
     project = Project.open(folder)
     with hold(project.scratch / "catalog.lock", "another update of the catalog", lambda _: None):
-        return _Sync(Recipe(project), instance, names, step, failed).run()
+        return _Sync(Recipe(project), instance, names, context, failed).run()
 
 
 def sync_if_changed(
@@ -95,7 +95,7 @@ class _Shown:
     observed: Mapping[str, str]
     checked: Mapping[str, int]  # how many checks have a result for the latest materialization
 
-    def tells_of(self, shard: str, version: str, result: Result) -> bool:
+    def has_reported(self, shard: str, version: str, result: Result) -> bool:
         if not result.done:
             return self.observed.get(shard) == version
         green = self.status.get(shard) != AssetPartitionStatus.FAILED
@@ -112,18 +112,18 @@ class _Sync:
         recipe: Recipe,
         instance: dg.DagsterInstance,
         names: Names,
-        step: dg.AssetExecutionContext | None,
+        context: dg.AssetExecutionContext | None,
         failed: Collection[dg.AssetKey],
     ) -> None:
         self._recipe = recipe
         self._instance = instance
         self._names = names
         self._own = names == OWN
-        self._step = step
-        self._run_id = step.run.run_id if step else None
+        self._run_id = context.run.run_id if context else None
+        self._selected_checks = context.selected_asset_check_keys if context else frozenset()
         self._failed = failed
         runless: Log = instance.report_runless_asset_event
-        self._log: Log = step.log_event if step else runless
+        self._log: Log = context.log_event if context else runless
         # A host's instance would refuse a shard's second runless check: see `drop_runless_checks`.
         self._reporter = Reporter(recipe, instance, names, runless, None if self._own else ())
         self._shards = {shard.key: shard for shard in recipe.store.shards()}
@@ -219,20 +219,20 @@ class _Sync:
         """Upstream first, as an event names the versions of its inputs."""
         deadline = time.monotonic() + _REPORT_SECONDS
         for step, shown in self._shown.items():
-            unheard, unchecked = set(), set()
+            unreported, unchecked = set(), set()
             for key in set(self._keys) - self._busy:
                 if result := self._results[key].get(step):
-                    if not shown.tells_of(key, self._versions[key][step], result):
-                        unheard.add(key)
+                    if not shown.has_reported(key, self._versions[key][step], result):
+                        unreported.add(key)
                     elif shown.checked.get(key, 0) < len(self._reporter.checks[step]):
                         unchecked.add(key)
-            if (due := sorted(unheard | unchecked)) and self._reporter.checks[step]:
+            if (due := sorted(unreported | unchecked)) and self._reporter.checks[step]:
                 drop_runless_checks(self._instance, self._names.asset(*step), due)
             for key in due:
                 if time.monotonic() > deadline:
                     return False
                 shard, result = self._shards[key], self._results[key][step]
-                if key in unheard:
+                if key in unreported:
                     with contextlib.suppress(OSError):  # a damaged file, for the next run to mend
                         self._reporter.report(describe(self._recipe, shard, step, result), shard)
                 else:
@@ -273,8 +273,8 @@ class _Sync:
         if current:
             version, record = tables_version(project, instance, self._names), latest(green)
             event = record and (record.asset_materialization or record.asset_observation)
-            heard = event and (event.tags or {}).get(VERSION_TAG) == version
-            if not heard or (green and record and self._failed_since(record)):
+            reported = event and (event.tags or {}).get(VERSION_TAG) == version
+            if not reported or (green and record and self._failed_since(record)):
                 kind = dg.AssetMaterialization if green else dg.AssetObservation
                 self._log(
                     kind(asset, metadata=tables_metadata(project), tags={VERSION_TAG: version})
@@ -311,9 +311,7 @@ class _Sync:
         instance, key = self._instance, evaluation.asset_check_key
         target = check_target(instance, key.asset_key)
         evaluation = replace(evaluation, target_materialization_data=target)
-        if not (
-            evaluation.blocking or (self._step and key in self._step.selected_asset_check_keys)
-        ):
+        if not evaluation.blocking and key not in self._selected_checks:
             latest = instance.get_latest_asset_check_evaluation_record(key)
             if latest and latest.status.value == "PLANNED":
                 run = instance.get_run_by_id(latest.run_id)

@@ -125,7 +125,8 @@ def test_ui_takes_the_flags_of_run_and_scans_before_it_serves(
     monkeypatch.setattr(serve, "_start", interrupt)
     flags = ["--endpoint", server.url, "--model", "served", "--shard-size", 6, "--port", port]
     cli("ui", photos, *flags)
-    assert (opened := Project.open(cli.project)).config.captioners[0].endpoint == server.url
+    opened = Project.open(cli.project)
+    assert opened.config.captioners[0].endpoint == server.url
     with open_instance(opened) as instance:
         assert (shown(instance, "raw_shards"), shown(instance, "captions/served")) == ("MM", "..")
     photos.rename(photos.with_name("away"))

@@ -4,22 +4,31 @@ import contextlib
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import httpx
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from caption_assets_tests.support import fakes
+from caption_assets_tests.support.catalog import scored_project
 from caption_assets_tests.support.commands import gone, wait_for
 from caption_assets_tests.support.data import ROOT
 from caption_assets_tests.support.pictures import write_photos
-from caption_assets_tests.support.projects import project, statuses
+from caption_assets_tests.support.projects import statuses
 
 pytestmark = pytest.mark.slow
 ASSETS = "{ assetNodes { assetKey { path } partitionStats { numMaterialized numFailed } } }"
-RUNS = "{ runsOrError(limit: 1) { ... on Runs { results { id status } } } }"
-STALE = """{ assetNodeOrError(assetKey: {path: ["captions", "echo"]}) {
-    ... on AssetNode { staleStatus(partition: "000001") } } }"""
+CATALOG = """{ assetNodes { assetKey { path } partitionStats { numMaterialized numPartitions }
+    assetMaterializations(limit: 1) { runId } } }"""
+RUNS = "{ runsOrError { ... on Runs { results { id status } } } }"
+BACKFILLS = "{ partitionBackfillsOrError { ... on PartitionBackfills { results { id status } } } }"
+POOL = "{ instance { poolConfig { defaultPoolLimit } } }"
+PROMPT = "{ assetNodes { metadataEntries { ... on TextMetadataEntry { text } } } }"
+CHECKS = """{ assetNodeOrError(assetKey: {path: ["merged_captions"]}) { ... on AssetNode {
+    assetChecksOrError { ... on AssetChecks {
+        checks { executionForLatestMaterialization { runId status } } } } } } }"""
 BACKFILL = """mutation { launchPartitionBackfill(backfillParams: {
     partitionNames: ["000000", "000001", "000002"],
     assetSelection: [{path: ["captions", "shout"]}, {path: ["merged_captions"]}]
@@ -50,6 +59,11 @@ def partitions(port):
         "/".join(node["assetKey"]["path"]): tuple((node["partitionStats"] or {}).values())
         for node in (ask(port, ASSETS) or {}).get("assetNodes", [])
     }
+
+
+def checks_of_merged(port):
+    checks = ask(port, CHECKS)["assetNodeOrError"]["assetChecksOrError"]["checks"]
+    return [check["executionForLatestMaterialization"] for check in checks]
 
 
 def test_the_ui_shows_cli_runs_reloads_and_backfills(cli, echo_flags, control, port):
@@ -89,66 +103,138 @@ def test_plain_dagster_dev_shows_the_default_project(cli, echo_flags, tmp_path, 
         assert wait_for(lambda: partitions(port))["merged_captions"] == (3, 0)
 
 
-def test_a_user_scans_materializes_retries_and_cancels_in_a_browser(
-    cli, photos, control, port, page
+class Browser:
+    """A newcomer's clicks, and what the catalog then shows."""
+
+    def __init__(self, page, port):
+        self.page, self.port = page, port
+        page.set_default_timeout(180_000)
+
+    def open(self, path):
+        self.page.goto(f"http://127.0.0.1:{self.port}{path}")
+
+    def press(self, name, exact=False):
+        self.page.get_by_role("button", name=name, exact=exact).last.click()
+
+    def see(self, text):
+        self.page.get_by_text(text).first.wait_for()
+
+    def left(self):
+        """The number of shards that each asset lacks; `quality_stats` counts as one."""
+        found = {}
+        for node in (ask(self.port, CATALOG) or {}).get("assetNodes", []):
+            stats = node["partitionStats"]
+            done = stats["numMaterialized"] if stats else len(node["assetMaterializations"])
+            if lacking := (stats["numPartitions"] if stats else 1) - done:
+                found["/".join(node["assetKey"]["path"])] = lacking
+        return found
+
+    def runs(self):
+        return ask(self.port, RUNS)["runsOrError"]["results"]
+
+    def backfill(self):
+        return ask(self.port, BACKFILLS)["partitionBackfillsOrError"]["results"][0]
+
+    @contextlib.contextmanager
+    def launching(self, until):
+        """Waits for the run that the block launches to have this status."""
+        before = len(self.runs())
+        yield
+        wait_for(lambda: len(self.runs()) > before, 300)
+        self.page.goto("about:blank")  # its polling would slow the run
+        wait_for(lambda: self.runs()[0]["status"] in (until, "SUCCESS", "FAILURE"), 600)
+        assert self.runs()[0]["status"] == until
+
+    def materialize_all(self, choice, count, until="SUCCESS"):
+        self.open("/asset-groups")
+        self.press("Materialize all")
+        self.see("Partition selection")
+        selected = self.page.get_by_text(f"{count} partition{'s' * (count > 1)}", exact=True)
+        # The button goes by the assets whose status the dialog has loaded so far.
+        wait_for(lambda: self.press(choice, exact=True) or selected.count())
+        with self.launching(until):
+            self.press("Launch backfill" if count > 1 else "Launch 1 run")
+
+
+def test_a_newcomer_captions_and_keeps_a_project_up_to_date_in_a_browser(
+    cli, photos, control, port, page, tmp_path
 ):
-    url = f"http://127.0.0.1:{port}"
-    project(cli.project, photos, top="shard_size = 4")
+    cli.project = scored_project(tmp_path / "it's [2024], My%20Photos? a#b", photos)
+    browser, later = Browser(page, port), ("scores", "merged_captions")
 
-    def press(name, **options):
-        page.get_by_role("button", name=name, **options).last.click()
+    def is_left(count, *assets):
+        expected = {**dict.fromkeys(assets, count), "quality_stats": 1} if count else {}
+        wait_for(lambda: browser.left() == expected, 300)
+        cli("status", code=1 if count else 0)
 
-    def show(partition=""):
-        page.goto(f"{url}/assets/captions/echo?view=partitions&partition={partition}")
+    with serving(cli.start("ui", "--port", port, "--size", 64, stdout=None, stderr=None)):
+        pixels = ("resized_images", "image_embeddings")
+        is_left(3, *pixels, "captions/echo", "captions/shout", *later)
+        assert ask(port, POOL)["instance"]["poolConfig"] == {"defaultPoolLimit": 1}
+        browser.materialize_all("All", 3)
+        is_left(0)
+        browser.open("/assets/quality_stats")
+        browser.see("select key, caption from final_captions")
+        browser.see("ant/0.jpg")
+        browser.open("/assets/captions/echo")
+        browser.see("cat/0.jpg")
+        expect(page.get_by_text("cat/0.jpg").first).to_be_in_viewport()
 
-    def latest_run():
-        return ask(port, RUNS)["runsOrError"]["results"][0]
+        browser.open("/assets/merged_captions?view=checks")
+        with browser.launching("SUCCESS"):
+            browser.press("Execute all")
+        run = browser.runs()[0]["id"]
+        wait_for(lambda: [c["runId"] for c in checks_of_merged(port)] == [run] * 4)
+        assert {check["status"] for check in checks_of_merged(port)} == {"SUCCEEDED"}
 
-    def launch(until):
-        before = latest_run()["id"]
-        press("Launch 1 run")
-        wait_for(lambda: latest_run()["id"] != before and latest_run()["status"] == until)
+        (photos / "ant/0.jpg").unlink()
+        browser.open("/locations/caption_assets/jobs/scan/playground")
+        with browser.launching("SUCCESS"):
+            browser.press("Launch Run")
+        is_left(1, *later)
+        browser.materialize_all("Failed and missing", 1)
+        is_left(0)
+        assert len(cli.sql("from final_captions")) == 11
 
-    with serving(cli.start("ui", "--port", port, stdout=None, stderr=None)):
-        wait_for(lambda: partitions(port))
-        page.goto(f"{url}/locations/caption_assets/jobs/scan/playground")
-        press("Launch Run")
-        page.get_by_text("RUN_SUCCESS").wait_for()
+        # A new prompt, whose backfill is cancelled when the last shard has begun.
+        control.set(wait="the cat")
+        control.take("calls")
+        cli.edit("a {label}", "the {label}")
+        is_left(3, "captions/echo", *later)
+        wait_for(lambda: "the {label}" in str(ask(port, PROMPT)), 300)
+        browser.materialize_all("Failed and missing", 3, until="STARTED")
+        wait_for(lambda: browser.left()["captions/echo"] == 1, 300)
+        worker = control.read("loads")[-1]["pid"]
+        browser.open(f"/runs/{browser.runs()[0]['id']}")
+        browser.see("rank 0 loaded")  # the worker's own output
+        browser.open(f"/runs/b/{browser.backfill()['id']}")
+        page.get_by_role("button", name="expand_more").first.click()
+        page.get_by_text("Cancel backfill").first.click()
+        browser.press("Cancel backfill")
+        wait_for(lambda: browser.runs()[0]["status"] == "CANCELED", 300)
+        assert gone(worker)
+        assert browser.left() == {"captions/echo": 1, **dict.fromkeys(later, 3), "quality_stats": 1}
 
-        control.set(refuse="bee")
-        show("000001")
-        press("Materialize")
-        press("Confirm")  # that it is not resized yet
-        launch(until="FAILURE")
-        show()
-        page.get_by_text("Failed (1)").wait_for()
+        control.set(refuse="the cat")
+        browser.materialize_all("Failed and missing", 3, until="FAILURE")
+        assert partitions(port)["merged_captions"] == (2, 1)
+        browser.open("/assets/quality_stats")
+        browser.see("cat/3.jpg")
 
         control.set()
-        press("Materialize")
-        press("Failed", exact=True)
-        launch(until="SUCCESS")
-        show("000001")
-        page.get_by_text("Materialized (1)").wait_for()
-        page.get_by_text("images_per_second").first.wait_for()
-        assert [call["prompt"] for call in control.take("calls")] == ["a bee"] * 8
-
-        control.set(wait="cat")
-        control.take("loads")
-        show("000002")
-        press("Materialize")
-        launch(until="STARTED")
-        [load] = wait_for(lambda: control.read("loads"))
-        page.goto(f"{url}/runs/{latest_run()['id']}")
-        page.get_by_text("rank 0 loaded").first.wait_for()  # the worker's own output
-        press("Terminate")
-        press("Terminate 1 run")
-        wait_for(lambda: latest_run()["status"] == "CANCELED")
-        assert gone(load["pid"])
-        assert statuses(cli.project) == {"ok": 4, "pending": 4}
-
-        assert ask(port, STALE)["assetNodeOrError"]["staleStatus"] == "FRESH"
-        cli.edit("a {label}", "the {label}")
-        wait_for(lambda: ask(port, STALE)["assetNodeOrError"].get("staleStatus") == "STALE")
+        wait_for(lambda: browser.backfill()["status"] == "COMPLETED_FAILED", 300)
+        browser.open(f"/runs/{browser.runs()[0]['id']}")
+        browser.see("From asset failure")  # in the failure's own message
+        page.get_by_role("button", name="arrow_drop_down", exact=True).first.click()
+        with browser.launching("SUCCESS"):
+            page.get_by_role("menuitem", name="From asset failure").click()
+            browser.press("Confirm")  # that the backfill is over
+        is_left(0)
+        prompts = Counter(call["prompt"] for call in control.read("calls"))
+        assert prompts == {"the ant": 3, "the bee": 4, "the cat": 8}
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(
+        ["control", "photos", cli.project.name]
+    )
 
 
 def test_a_scheduled_tick_captions_new_files_and_nothing_else(
