@@ -8,30 +8,30 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from caption_assets.api import CaptionProject as CaptionProject
-    from caption_assets.captioners.base import Captioner as Captioner
-    from caption_assets.captioners.base import Placement as Placement
-    from caption_assets.captioners.base import Request as Request
-    from caption_assets.captioners.base import Result as Result
+    from caption_assets.api.project import CaptionProject as CaptionProject
+    from caption_assets.api.status import Status as Status
+    from caption_assets.backends.base import Captioner as Captioner
+    from caption_assets.backends.base import Placement as Placement
+    from caption_assets.backends.base import Request as Request
+    from caption_assets.backends.base import Result as Result
     from caption_assets.config.schema import CaptionerSettings as CaptionerSettings
     from caption_assets.errors import DiskFull as DiskFull
     from caption_assets.errors import RunFailed as RunFailed
     from caption_assets.errors import Unavailable as Unavailable
     from caption_assets.errors import UnreadableImage as UnreadableImage
     from caption_assets.errors import UsageError as UsageError
-    from caption_assets.manage.status import Status as Status
     from caption_assets.sources.plugin import ImageSource as ImageSource
     from caption_assets.sources.plugin import SourceImage as SourceImage
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "api": ["CaptionProject"],
-    "captioners.base": ["Captioner", "Placement", "Request", "Result"],
+    "api.project": ["CaptionProject"],
+    "backends.base": ["Captioner", "Placement", "Request", "Result"],
     "config.schema": ["CaptionerSettings"],
     "errors": ["DiskFull", "RunFailed", "Unavailable", "UnreadableImage", "UsageError"],
     "sources.plugin": ["ImageSource", "SourceImage"],
-    "manage.status": ["Status"],
+    "api.status": ["Status"],
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

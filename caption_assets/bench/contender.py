@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from caption_assets.backends.base import Placement, Request, Result
+from caption_assets.backends.load import load_captioner
 from caption_assets.bench.heat import Measurement, Ready, Trial
 from caption_assets.bench.turns import running_clock
-from caption_assets.captioners.base import Placement, Request, Result
-from caption_assets.captioners.load import load_captioner
 from caption_assets.engine.hardware import Hardware, choose_hardware
 from caption_assets.engine.kernels import Kernels
 from caption_assets.engine.linear import Linear

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 from caption_assets.bench.turns import Processes, take_turns
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
-from caption_assets.launch.devices import Layout, reserve
-from caption_assets.stages.progress import Progress
+from caption_assets.execution.devices import Layout, reserve
+from caption_assets.steps.progress import Progress
 
 _PROBE_SHARE, _PROBE_LEAST_SECONDS = 0.05, 1.0  # of a heat's time
 

@@ -1,26 +1,57 @@
 """Chooses the contenders, has them timed on one sample, and compares them."""
 
 import json
+import random
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
 from pydantic import BaseModel
 
-from caption_assets import prompts
+from caption_assets import images, prompts
+from caption_assets.backends.chat_client import ChatClient
 from caption_assets.bench.heat import Measurement, Trial, run_trials
-from caption_assets.bench.sample import Sample, draw_sample
-from caption_assets.captioners.chat_client import ChatClient
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
-from caption_assets.launch.devices import Layout, lay_out
-from caption_assets.launch.preflight import require_runnable
+from caption_assets.execution.devices import Layout, lay_out
+from caption_assets.execution.preflight import require_runnable
 from caption_assets.models.catalog import MOONDREAM, PRESETS, effective, model_type, preset_of
-from caption_assets.stages.progress import Progress
-from caption_assets.stages.recipe import Recipe
-from caption_assets.system.children import run_module
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.scan.sample import draw, prompt_values
+from caption_assets.steps.workspace import Workspace
+from caption_assets.system.processes import run_module
+
+Sample = list[tuple[str, dict[str, str | None]]]  # a resized file, and the values for its prompt
+
+
+def draw_sample(workspace: Workspace, count: int, folder: Path) -> Sample:
+    """Seeded, across the sources, and resized as a run would. Fewer images are repeated."""
+    sample: Sample = []
+    for index, (_, member, row) in enumerate(draw(workspace, count)):
+        (file := folder / f"{index}.jpg").write_bytes(row["image"]["bytes"])
+        sample.append((str(file), prompt_values(member)))
+    random.Random(0).shuffle(sample)
+    distinct = len(sample)
+    for index in range(len(sample), count):
+        # Each repeat gets a mark of its own, or a server would answer it from its caches.
+        original, values = sample[index % distinct]
+        picture = images.decode(Path(original).read_bytes())
+        picture.paste(Image.frombytes("L", (8, 8), random.Random(index).randbytes(64)))
+        picture.save(folder / f"{index}.jpg", quality=workspace.config.resize.quality)
+        sample.append((str(folder / f"{index}.jpg"), values))
+    return sample
+
+
+def write_noise(folder: Path, count: int = 32, side: int = 256) -> None:
+    """Blurred noise, which costs about as much to decode as a photo."""
+    for seed in range(count):
+        blocks = np.random.default_rng(seed).integers(0, 256, (64, 64, 3), dtype=np.uint8)
+        Image.fromarray(blocks).resize((side, side)).save(folder / f"{seed}.jpg")
+
 
 BASELINE_BATCH = 16
 UNNAMED = "?"  # a served model whose name is to be asked of the server
@@ -60,24 +91,28 @@ class Race(BaseModel):
     matmul_share: dict[str, float]
 
 
-def race(recipe: Recipe, plan: Plan, progress: Progress) -> list[Race]:
+def race(workspace: Workspace, plan: Plan, progress: Progress) -> list[Race]:
     """One race for each local captioner. Stores nothing."""
-    local = [c for c in recipe.config.captioners if recipe.model(c).kind in ("hub", "folder")]
+    local = [c for c in workspace.config.captioners if workspace.model(c).kind in ("hub", "folder")]
     if not local:
         raise UsageError("bench compares engines on a local model. Name one with --model.")
-    here = recipe.config.compute.model_copy(update={"launcher": "local"})
+    here = workspace.config.compute.model_copy(update={"launcher": "local"})
     for captioner in local:  # or D would be refused only after the others had run
         native = captioner.model_copy(update={"engine": "native"})
-        require_runnable(native, recipe.model(captioner), here)
-    on_gpu = bool(_layout(recipe, 1).gpus)
+        require_runnable(native, workspace.model(captioner), here)
+    on_gpu = bool(_layout(workspace, 1).gpus)
     with tempfile.TemporaryDirectory(prefix="caption-assets-bench-") as name:
         progress.begin("Preparing the sample")
-        sample = draw_sample(recipe, plan.images or (4096 if on_gpu else 64), Path(name))
-        return [_race(recipe, captioner, plan, sample, progress) for captioner in local]
+        sample = draw_sample(workspace, plan.images or (4096 if on_gpu else 64), Path(name))
+        return [_race(workspace, captioner, plan, sample, progress) for captioner in local]
 
 
 def _race(
-    recipe: Recipe, captioner: CaptionerSettings, plan: Plan, sample: Sample, progress: Progress
+    workspace: Workspace,
+    captioner: CaptionerSettings,
+    plan: Plan,
+    sample: Sample,
+    progress: Progress,
 ) -> Race:
     images = [
         (file, prompts.render(captioner.prompt, captioner.fallback_prompt, values))
@@ -87,14 +122,14 @@ def _race(
         folder = Path(name)
         if plan.random_weights:
             progress.begin(f"Writing random weights for {captioner.model}")
-            path = _random_model(recipe.model(captioner).name, folder, [p for _, p in images])
+            path = _random_model(workspace.model(captioner).name, folder, [p for _, p in images])
             if captioner.system_prompt:
                 progress.note("Random weights have no system turn, so system_prompt is left out.")
                 captioner = captioner.model_copy(update={"system_prompt": None})
         else:
             progress.begin(f"Fetching {captioner.model}")
-            model = recipe.model(captioner)
-            pin = recipe.store.pinned(model.pin_key()) or model.resolve(progress.note)
+            model = workspace.model(captioner)
+            pin = workspace.store.pinned(model.pin_key()) or model.resolve(progress.note)
             path = model.fetch(pin.version, progress.detail)
         entries = {letter: (title, s) for letter, title, s in _entries(captioner, path, plan)}
         swept = {
@@ -111,7 +146,7 @@ def _race(
                 model=settings.model if settings.endpoint else path,
                 settings=settings.model_copy(update={"check": False, **changes}),
                 images=images[: plan.slow_images] if letter == "A" else images,
-                layout=_layout(recipe, ranks),
+                layout=_layout(workspace, ranks),
             )
 
         def run(*letters: str) -> dict[str, Measurement]:
@@ -164,8 +199,8 @@ def _entries(
         yield "E", "endpoint", ours.model_copy(update={**keys, "model": model})
 
 
-def _layout(recipe: Recipe, ranks: int) -> Layout:
-    layout = lay_out(recipe.config.compute.model_copy(update={"workers": ranks}), ranks)
+def _layout(workspace: Workspace, ranks: int) -> Layout:
+    layout = lay_out(workspace.config.compute.model_copy(update={"workers": ranks}), ranks)
     if 0 < len(layout.gpus) < ranks:
         raise UsageError(f"The sweep asks for {ranks} GPUs, and {len(layout.gpus)} are visible.")
     return layout

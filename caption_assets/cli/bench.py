@@ -73,14 +73,13 @@ def bench(
     saved.
     """
     given = dict(locals())
-    from caption_assets.bench.race import UNNAMED, Plan, race
-    from caption_assets.bench.sample import write_noise
+    from caption_assets.api.configure import draft, source_url
+    from caption_assets.bench.race import UNNAMED, Plan, race, write_noise
     from caption_assets.cli.progress import TerminalProgress
     from caption_assets.config.edit import Overrides
     from caption_assets.config.parse import lone_captioner
-    from caption_assets.manage.configure import draft, source_url
     from caption_assets.project import project_folder, read_config_text
-    from caption_assets.stages.recipe import Recipe
+    from caption_assets.steps.workspace import Workspace
 
     server = {key: given.pop(key) for key in ("endpoint", "api_key_env", "concurrency")}
     served = lone_captioner(endpoint_model or UNNAMED, server) if endpoint else None
@@ -94,7 +93,7 @@ def bench(
                 given["source"] = noise
         settings = draft(folder, Overrides.pick(given)).project
         settings = settings.only(given["source"] and source_url(given["source"], Path.cwd()))
-        races = race(Recipe(settings), plan, progress)
+        races = race(Workspace(settings), plan, progress)
     if as_json:
         print(json.dumps([result.model_dump() for result in races], indent=2))
     else:

@@ -12,7 +12,7 @@ _ON_REQUEST = {"quantize": "with --quantize int8", "images": "with --decode-on-d
 
 def doctor(project: options.ProjectFolder = None, as_json: options.Json = False) -> None:
     """Show the devices, the kernels that pass their checks on each, and what is missing."""
-    from caption_assets.launch.doctor import examine
+    from caption_assets.execution.doctor import examine
 
     found = examine()
     if as_json:

@@ -56,9 +56,9 @@ def export(
     from caption_assets.export.base import Options
     from caption_assets.export.samples import Choice
     from caption_assets.project import Project, project_folder
-    from caption_assets.stages.recipe import Recipe
+    from caption_assets.steps.workspace import Workspace
 
-    recipe = Recipe(Project.open(project_folder(project)))
+    workspace = Workspace(Project.open(project_folder(project)))
     choice = Choice(where, captioner, keep_flagged, dedupe, resized, images)
     settings = Options(
         instruction,
@@ -71,7 +71,7 @@ def export(
         samples_per_file,
     )
     with TerminalProgress() as progress:
-        tally, notes = exporting.export(recipe, format, out, choice, settings, progress)
+        tally, notes = exporting.export(workspace, format, out, choice, settings, progress)
     say(f"Exported {tally.exported.total():,} images to {out}")
     for reason, count in (+tally.left_out).most_common():
         say(f"  left out {count:,} {reason}")

@@ -29,16 +29,16 @@ def gc(
     """List what the configuration no longer reaches. Deletes nothing without --delete."""
     from rich.filesize import decimal
 
-    from caption_assets.manage import gc as stage
+    from caption_assets.api import gc as stage
     from caption_assets.project import Project, project_folder
-    from caption_assets.stages.recipe import Recipe
+    from caption_assets.steps.workspace import Workspace
 
-    recipe = Recipe(Project.open(project_folder(project)))
-    with stage.undisturbed(recipe, err) if delete else contextlib.nullcontext():
-        found = stage.find_garbage(recipe)
+    workspace = Workspace(Project.open(project_folder(project)))
+    with stage.undisturbed(workspace, err) if delete else contextlib.nullcontext():
+        found = stage.find_garbage(workspace)
         chosen = stage.choose(found, captions or [], removed)
         if delete:
-            stage.delete(recipe, chosen)
+            stage.delete(workspace, chosen)
     if as_json:
         entries = [
             {**vars(item), "files": len(item.files), "deleted": delete and item in chosen}

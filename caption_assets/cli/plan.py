@@ -12,7 +12,7 @@ from caption_assets.cli.output import out as say
 from caption_assets.cli.output import table
 
 if TYPE_CHECKING:
-    from caption_assets.stages.recipe import Recipe
+    from caption_assets.steps.workspace import Workspace
 
 
 def try_(
@@ -40,12 +40,12 @@ def try_(
     device: options.Device = None,
 ) -> None:
     """Run several prompts and models on one sample, and write a page of them side by side."""
-    recipe = _drafted(locals())
+    workspace = _drafted(locals())
+    from caption_assets.api.trial import try_out
     from caption_assets.cli.progress import TerminalProgress
-    from caption_assets.review.trial import try_out
 
     with TerminalProgress() as progress:
-        columns = try_out(recipe, prompts or [], images, draw_seed, out, progress)
+        columns = try_out(workspace, prompts or [], images, draw_seed, out, progress)
     table(
         ["captioner", "prompt", "score", "words", "flagged"],
         (
@@ -103,14 +103,14 @@ def estimate(
     as_json: options.Json = False,
 ) -> None:
     """Measure a sample on this machine, and give the hours, cost and disk of what is left."""
-    recipe = _drafted(locals())
+    workspace = _drafted(locals())
     from rich.filesize import decimal
 
+    from caption_assets.api import estimate as estimating
     from caption_assets.cli.progress import TerminalProgress
-    from caption_assets.review import estimate as estimating
 
     with TerminalProgress() as progress:
-        found = estimating.estimate(recipe, images, gpus, price, progress)
+        found = estimating.estimate(workspace, images, gpus, price, progress)
     if as_json:
         print(json.dumps(dataclasses.asdict(found), indent=2))
         return
@@ -145,13 +145,13 @@ def _time(hours: float) -> str:
     return f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} min"
 
 
-def _drafted(arguments: dict[str, Any]) -> "Recipe":
+def _drafted(arguments: dict[str, Any]) -> "Workspace":
     """The project as the flags would leave it, or just the SOURCE if one is given."""
+    from caption_assets.api.configure import draft, source_url
     from caption_assets.config.edit import Overrides
-    from caption_assets.manage.configure import draft, source_url
     from caption_assets.project import project_folder
-    from caption_assets.stages.recipe import Recipe
+    from caption_assets.steps.workspace import Workspace
 
     project = draft(project_folder(arguments["project"]), Overrides.pick(arguments)).project
     source = arguments["source"]
-    return Recipe(project.only(source and source_url(source, Path.cwd())), read_only=True)
+    return Workspace(project.only(source and source_url(source, Path.cwd())), read_only=True)

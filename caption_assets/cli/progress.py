@@ -7,7 +7,7 @@ from typing import Self
 from rich import progress as bars
 
 from caption_assets.cli.output import console, err, plain
-from caption_assets.stages.progress import Failures
+from caption_assets.steps.progress import Failures
 
 _FIRST_LINE_SECONDS, _LINE_EVERY_SECONDS = 5, 30
 

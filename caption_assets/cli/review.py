@@ -11,7 +11,7 @@ from caption_assets.cli.output import err, table
 from caption_assets.cli.output import out as say
 
 if TYPE_CHECKING:
-    from caption_assets.stages.recipe import Recipe
+    from caption_assets.steps.workspace import Workspace
 
 
 def report(
@@ -19,7 +19,7 @@ def report(
     out: Annotated[Path, Option(metavar="FILE")] = Path("report.html"),
 ) -> None:
     """Write one offline page: charts, the worst captions, and a form for corrections."""
-    from caption_assets.review.report import write_report
+    from caption_assets.api.report import write_report
 
     write_report(_current(project), out)
     say(f"The report is in {out}")
@@ -32,9 +32,9 @@ def search(
     as_json: options.Json = False,
 ) -> None:
     """Find the images that look most like a text."""
-    from caption_assets.review import search as searching
+    from caption_assets.api import search as searching
 
-    found = searching.search(_recipe(project), text, limit)
+    found = searching.search(_workspace(project), text, limit)
     if as_json:
         print(json.dumps(found, indent=2))
     else:
@@ -49,11 +49,11 @@ def edit(
     project: options.ProjectFolder = None,
 ) -> None:
     """Import corrections and exclusions. A blank cell takes an earlier one back."""
+    from caption_assets.api.edits import import_edits
     from caption_assets.cli.progress import TerminalProgress
-    from caption_assets.review.edits import import_edits
 
     with TerminalProgress() as progress:
-        counts = import_edits(_recipe(project), file, progress)
+        counts = import_edits(_workspace(project), file, progress)
     say(", ".join(f"{count:,} {effect}" for effect, count in counts.items()) or "It has no rows.")
 
 
@@ -87,8 +87,8 @@ def redo(
     What no flag sets is as in the first captioner.
     """
     given = {key: value for key, value in locals().items() if key not in ("where", "project")}
+    from caption_assets.api.redo import add_redo
     from caption_assets.cli.run import run_project
-    from caption_assets.review.redo import add_redo
 
     before = _current(project).project
     if (after := add_redo(before, where, given, err)) is not before:
@@ -97,17 +97,17 @@ def redo(
         )
 
 
-def _recipe(folder: Path | None) -> "Recipe":
+def _workspace(folder: Path | None) -> "Workspace":
     from caption_assets.project import Project, project_folder
-    from caption_assets.stages.recipe import Recipe
+    from caption_assets.steps.workspace import Workspace
 
-    return Recipe(Project.open(project_folder(folder)))
+    return Workspace(Project.open(project_folder(folder)))
 
 
-def _current(folder: Path | None) -> "Recipe":
+def _current(folder: Path | None) -> "Workspace":
     from caption_assets.cli.progress import TerminalProgress
-    from caption_assets.stages.tables.build import require_current_tables
+    from caption_assets.tables.build import require_current_tables
 
     with TerminalProgress() as progress:
-        require_current_tables(recipe := _recipe(folder), progress)
-    return recipe
+        require_current_tables(workspace := _workspace(folder), progress)
+    return workspace

@@ -114,7 +114,7 @@ def prepare(
 
 
 def _execute(folder: Path | None, flags: "Overrides", allow_removals: bool, captions: bool) -> None:
-    from caption_assets.manage.configure import configure
+    from caption_assets.api.configure import configure
     from caption_assets.project import project_folder
 
     project = configure(project_folder(folder), flags, err, pin_models=captions)

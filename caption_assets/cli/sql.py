@@ -15,7 +15,7 @@ from caption_assets.cli.output import err, table
 from caption_assets.text_files import guarded
 
 if TYPE_CHECKING:
-    from caption_assets.stages.tables.query import Answer
+    from caption_assets.tables.query import Answer
 
 _TABLE_ROWS = 10_000
 
@@ -30,12 +30,12 @@ def sql(
 ) -> None:
     """Query the tables, read-only: images, captions, quality, final_captions."""
     from caption_assets.project import Project, project_folder
-    from caption_assets.stages.tables import query as tables
+    from caption_assets.tables import query as tables
 
     opened = Project.open(project_folder(project))
     if tables.left_unbuilt(opened):
         from caption_assets.cli.progress import TerminalProgress
-        from caption_assets.stages.tables.build import catch_up
+        from caption_assets.tables.build import catch_up
 
         with TerminalProgress() as progress:
             catch_up(opened, progress)

@@ -22,11 +22,11 @@ def status(
     ] = None,
 ) -> None:
     """Show what is done, and what the next run would do and why."""
-    from caption_assets.manage import status as stage
+    from caption_assets.api import status as stage
     from caption_assets.project import Project, project_folder
-    from caption_assets.stages.recipe import Recipe
+    from caption_assets.steps.workspace import Workspace
 
-    found = stage.status(Recipe(Project.open(project_folder(project))), scan)
+    found = stage.status(Workspace(Project.open(project_folder(project))), scan)
     if as_json:
         print(json.dumps(dataclasses.asdict(found), indent=2))
     else:

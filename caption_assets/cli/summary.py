@@ -7,8 +7,8 @@ from caption_assets.cli.output import err, out, table
 from caption_assets.cli.progress import TerminalProgress
 from caption_assets.export.left_out import REASONS, left_out
 from caption_assets.project import Project, project_folder
-from caption_assets.stages.sql import read_sql
-from caption_assets.stages.tables.query import connect, query, records
+from caption_assets.sql import read_sql
+from caption_assets.tables.query import connect, query, records
 
 _QUALITY = "select captioner, ok, failed, pending, flagged_rate, mean_score from quality"
 _REJECTED = "select key, error from images where status = 'rejected'"
@@ -48,7 +48,7 @@ def summarize(
         out(f"{final:,} of the {counts['ok']:,} have a final caption")
         if final < counts["ok"]:
             _explain_missing(project)
-        if examples := records(project, read_sql("examples"), about=about):
+        if examples := records(project, read_sql("tables/examples"), about=about):
             out()
             table(["key", "captioner", "caption"], (list(row.values()) for row in examples))
     out()

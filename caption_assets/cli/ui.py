@@ -27,11 +27,11 @@ def ui(
 
     It takes the flags of `run`, and saves them in captions.toml. "Materialize all" does the work.
     """
+    from caption_assets.api.configure import draft, save
     from caption_assets.cli.progress import TerminalProgress
     from caption_assets.config.edit import Overrides
     from caption_assets.defs.automation import build_schedules
     from caption_assets.defs.serve import serve
-    from caption_assets.manage.configure import draft, save
     from caption_assets.project import project_folder
 
     new = draft(project_folder(project), Overrides.pick({**settings, "cron": cron, "watch": watch}))

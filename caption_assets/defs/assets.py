@@ -5,26 +5,88 @@ As separate steps, one bad shard would fail every partition downstream of it. An
 MaterializeResult would instead mark the run's whole range as done.
 """
 
+import logging
+import time
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 
 import dagster as dg
+from pydantic import Field
 
+from caption_assets.config.schema import Compute
 from caption_assets.defs.instance import AUTOMATIC_TAG
-from caption_assets.defs.names import Names
-from caption_assets.defs.quality import flagged_rate, tables_metadata
-from caption_assets.defs.reports import Reporter, failed_metadata
-from caption_assets.defs.resources import LoggedProgress
-from caption_assets.defs.specs import asset_specs, check_specs, quality_check_specs, quality_spec
+from caption_assets.defs.reports import Reporter, failed_metadata, flagged_rate, tables_metadata
+from caption_assets.defs.specs import (
+    Names,
+    asset_specs,
+    check_specs,
+    quality_check_specs,
+    quality_spec,
+)
 from caption_assets.defs.sync import not_in_store, sync, tables_version
 from caption_assets.errors import UsageError, describe
+from caption_assets.pipeline.runner import Stages, process
 from caption_assets.project import Project
-from caption_assets.stages.pipeline import Stages, process
-from caption_assets.stages.progress import Outcome, Progress, Stage
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.results import results
-from caption_assets.stages.tables.build import build_tables, refreshing_tables
+from caption_assets.steps.progress import Outcome, Progress, Stage
+from caption_assets.steps.results import results
+from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import Shard, shard_of
+from caption_assets.tables.build import build_tables, refreshing_tables
+
+_LOG_EVERY_SECONDS = 30
+_MOST_OUTPUT = 10_000  # characters in one entry; `logs/` has it all
+
+
+class ComputeResource(dg.ConfigurableResource):
+    """The torchrun workers. Starts from [compute] in captions.toml; a launch can override it."""
+
+    device: str = Field(description="auto, cuda, mps or cpu")
+    workers: int = Field(description="0 is one per GPU, or one on the CPU")
+    max_attempts: int = Field(description="per shard and run")
+
+    def over(self, base: Compute) -> Compute:
+        return Compute.model_validate(base.model_dump() | self.model_dump())
+
+
+class LoggedProgress(Progress):
+    """Writes to the run's log, and passes everything on."""
+
+    def __init__(self, log: logging.Logger, listener: Progress) -> None:
+        self._log = log
+        self._listener = listener
+        self._task = ""
+        self._done = self._total = 0
+        self._began = self._logged = 0.0
+
+    def note(self, text: str) -> None:
+        self._log.info(text)
+        self._listener.note(text)
+
+    def begin(self, task: str, total: int | None = None) -> None:
+        self._task, self._done, self._total = task, 0, total or 0
+        self._began = self._logged = time.monotonic()
+        self._log.info(f"{task}: {total:,} images" if total else task)
+        self._listener.begin(task, total)
+
+    def detail(self, text: str) -> None:
+        self._listener.detail(text)
+
+    def output(self, text: str) -> None:
+        self._log.info(f"Workers:\n{text[-_MOST_OUTPUT:].strip()}")
+
+    def advance(self, images: int) -> None:
+        self._done += images
+        if (now := time.monotonic()) - self._logged >= _LOG_EVERY_SECONDS:
+            self._logged = now
+            rate = self._done / (now - self._began)
+            self._log.info(f"{self._task}: {self._done:,} of {self._total:,}, {rate:.2f} images/s")
+        self._listener.advance(images)
+
+    def outcome(self, outcome: Outcome) -> None:
+        if outcome.error:
+            self._log.error(outcome.problem())
+        self._listener.outcome(outcome)
+
 
 POOL = "gpu"
 _MOST_PROBLEMS = 20  # lines in a run's failure
@@ -37,7 +99,7 @@ _HOW_TO_RETRY = (
 def build_assets(
     project: Project, listener: Progress, names: Names
 ) -> tuple[dg.AssetsDefinition, dg.AssetsDefinition]:
-    defined = Recipe(project)
+    defined = Workspace(project)
 
     @dg.multi_asset(
         name=names.of("process_shards"),
@@ -62,7 +124,7 @@ def build_assets(
     def quality_stats(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult]:
         progress = LoggedProgress(context.log, listener)
         if context.selected_asset_keys:
-            build_tables(Recipe(project), progress)
+            build_tables(Workspace(project), progress)
             yield dg.MaterializeResult(
                 asset_key=names.quality,
                 metadata=tables_metadata(project),
@@ -99,12 +161,12 @@ class _ShardStep:
         self, project: Project, context: dg.AssetExecutionContext, names: Names, progress: Progress
     ) -> None:
         self._project = project
-        self._recipe = Recipe(project)
+        self._workspace = Workspace(project)
         self._context = context
         self._names = names
         self._progress = progress
         self._reporter = Reporter(
-            self._recipe,
+            self._workspace,
             context.instance,
             names,
             context.log_event,
@@ -114,8 +176,8 @@ class _ShardStep:
         self._partitioned = context.has_partition_key or context.has_partition_key_range
 
     def run(self) -> None:
-        context, names, recipe = self._context, self._names, self._recipe
-        stored = {shard.key: shard for shard in recipe.store.shards()}
+        context, names, workspace = self._context, self._names, self._workspace
+        stored = {shard.key: shard for shard in workspace.store.shards()}
         known = context.instance.get_dynamic_partitions(names.shards)
         keys = context.partition_keys if self._partitioned else known
         shards = [stored[key] for key in keys if key in stored]
@@ -135,7 +197,7 @@ class _ShardStep:
         if failures:
             lines.append(_HOW_TO_RETRY)
         if lacking and self._partitioned:
-            lines.append(not_in_store(recipe, names, lacking))
+            lines.append(not_in_store(workspace, names, lacking))
         if lines:
             images = self._reporter.failed_images
             metadata = failed_metadata(images) if images else None
@@ -143,7 +205,7 @@ class _ShardStep:
 
     def _make(self, shards: list[Shard]) -> list[Outcome]:
         """Does the selected assets, builds the tables, and returns what failed."""
-        recipe, progress = self._recipe, self._progress
+        workspace, progress = self._workspace, self._progress
         failures: list[Outcome] = []
         for _ in range(2):  # again for the shards in which building the tables finds damage
             keys = {shard.key for shard in shards}
@@ -153,11 +215,11 @@ class _ShardStep:
                     failures += self._process(shards)
             except BaseException:  # a failed or cancelled run has its tables too
                 with suppress(Exception):  # the first error is the one to report
-                    build_tables(recipe, progress)
+                    build_tables(workspace, progress)
                 raise
-            recipe.files.damaged.clear()
-            build_tables(recipe, progress)
-            lost = {shard_of(n) for n in recipe.files.damaged if not n.startswith("merged")}
+            workspace.files.damaged.clear()
+            build_tables(workspace, progress)
+            lost = {shard_of(n) for n in workspace.files.damaged if not n.startswith("merged")}
             if not (shards := [shard for shard in shards if shard.key in lost]):
                 break
         passed, found = flagged_rate(self._project)
@@ -166,8 +228,8 @@ class _ShardStep:
         return failures
 
     def _process(self, shards: list[Shard]) -> list[Outcome]:
-        recipe, context = self._recipe, self._context
-        captioners = recipe.config.captioners
+        workspace, context = self._workspace, self._context
+        captioners = workspace.config.captioners
         wanted = Stages(
             raw=self._selected("raw"),
             resize=self._selected("resize"),
@@ -177,9 +239,11 @@ class _ShardStep:
             # A user's re-execution inherits the tag.
             automatic=AUTOMATIC_TAG in context.run.tags and not context.run.parent_run_id,
         )
-        settings = getattr(context.resources, self._names.of("compute")).over(recipe.config.compute)
+        settings = getattr(context.resources, self._names.of("compute")).over(
+            workspace.config.compute
+        )
         by_key, failures = {shard.key: shard for shard in shards}, []
-        with closing(process(recipe, shards, wanted, settings, self._progress)) as outcomes:
+        with closing(process(workspace, shards, wanted, settings, self._progress)) as outcomes:
             for outcome in outcomes:
                 self._progress.outcome(outcome)
                 if outcome.error:
@@ -196,7 +260,7 @@ class _ShardStep:
         for step in [
             s for s, checks in reporter.checks.items() if checks and not self._selected(*s)
         ]:
-            made = [shard for shard in shards if step in results(self._recipe, shard)]
+            made = [shard for shard in shards if step in results(self._workspace, shard)]
             for shard in made:
                 reporter.check(step, shard)
             if not self._partitioned and made:  # such a run waits for one result of the whole

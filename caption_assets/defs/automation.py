@@ -10,15 +10,14 @@ from pathlib import Path
 import dagster as dg
 
 from caption_assets.defs.instance import AUTOMATIC_TAG, UNFINISHED, clear_dead_runs
-from caption_assets.defs.names import OWN, Names
 from caption_assets.defs.planning import backfilling, in_flight, range_tags, ranges, unfinished
+from caption_assets.defs.specs import OWN, Names
 from caption_assets.defs.sync import sync_if_changed
 from caption_assets.errors import UsageError
-from caption_assets.manage.status import QUICK_SCAN_IMAGES
 from caption_assets.project import Project
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.scanning.arrivals import hold_back
-from caption_assets.stages.scanning.changes import check, compare
+from caption_assets.steps.scan.changes import QUICK_SCAN_IMAGES, check, compare
+from caption_assets.steps.scan.scan import hold_back
+from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import fingerprint
 
 _CRON, _WATCH = "cron", "watch"  # values of the automatic tag
@@ -105,12 +104,12 @@ def _launch(
 ) -> dg.SensorResult | dg.SkipReason:
     if names == OWN:
         clear_dead_runs(project, instance)
-    recipe, keys = Recipe(project), list(instance.get_dynamic_partitions(names.shards))
+    workspace, keys = Workspace(project), list(instance.get_dynamic_partitions(names.shards))
     done = [dg.DagsterRunStatus.SUCCESS]
     scheduled, watched = (_scans(instance, names, done, kind) for kind in (_CRON, _WATCH))
     # Each scheduled scan counts, but one of the sensor's only with news, or it would launch a
     # broken captioner every minute.
-    news = [recipe.files.names("scans"), len(keys), project.config.model_dump()]
+    news = [workspace.files.names("scans"), len(keys), project.config.model_dump()]
     mark = [scheduled, fingerprint(news) if watched else None]
     last, owed = json.loads(cursor) if cursor else (None, [])  # owed: wanted, but then in flight
     # In this order, a run that ends meanwhile is seen as in flight or as done.
@@ -119,7 +118,9 @@ def _launch(
         return dg.SkipReason("No scan has ended since the last launch.")
     if backfilling(instance, names):
         return dg.SkipReason("A backfill is running.")
-    wanted = unfinished(recipe, automatic=True).intersection(keys, owed if mark == last else keys)
+    wanted = unfinished(workspace, automatic=True).intersection(
+        keys, owed if mark == last else keys
+    )
     spans = ranges(keys, wanted, avoid=busy, most=project.config.compute.shards_per_run)
     requests = [dg.RunRequest(tags={AUTOMATIC_TAG: "caption", **range_tags(*s)}) for s in spans]
     reason = None if requests else "Nothing is missing, but for what is in flight."
@@ -143,15 +144,15 @@ def _scans(
 
 def _worth_a_scan(project: Project, instance: dg.DagsterInstance, names: Names) -> bool:
     """Looks first, where that is quick, so that idle minutes leave no runs behind."""
-    recipe = Recipe(project)
-    shards = recipe.shards()
+    workspace = Workspace(project)
+    shards = workspace.shards()
     unregistered = {shard.key for shard in shards} - set(
         instance.get_dynamic_partitions(names.shards)
     )
     if unregistered or sum(shard.live for shard in shards) > QUICK_SCAN_IMAGES:
         return True
-    found = compare(recipe, remember=True)
+    found = compare(workspace, remember=True)
     for changes in found:
-        check(recipe, changes, allow_removals=False)
-    hold_back(recipe, found, time.time())
+        check(workspace, changes, allow_removals=False)
+    hold_back(workspace, found, time.time())
     return any(changes.matter for changes in found)

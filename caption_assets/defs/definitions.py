@@ -3,16 +3,15 @@
 import dagster as dg
 from pydantic import Field
 
-from caption_assets.defs.assets import build_assets, sync_in_run
+from caption_assets.defs.assets import ComputeResource, LoggedProgress, build_assets, sync_in_run
 from caption_assets.defs.automation import build_schedules, build_sensors, catalog_sensor
 from caption_assets.defs.instance import owner_resource
-from caption_assets.defs.names import OWN, Names
-from caption_assets.defs.resources import ComputeResource, LoggedProgress
+from caption_assets.defs.specs import OWN, Names
 from caption_assets.errors import UsageError
 from caption_assets.project import Project
-from caption_assets.stages.progress import Progress
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.scanning.scan import scan
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.scan.scan import scan
+from caption_assets.steps.workspace import Workspace
 
 
 class ScanConfig(dg.Config):
@@ -33,11 +32,11 @@ def build_definitions(
     @dg.op(name=names.of("scan_sources"), required_resource_keys={names.of("owner")})
     def scan_sources(context: dg.OpExecutionContext, config: ScanConfig) -> None:
         try:
-            recipe, logged = Recipe(project), LoggedProgress(context.log, listener)
-            found = scan(recipe, logged, config.allow_removals, patient=config.patient)
+            workspace, logged = Workspace(project), LoggedProgress(context.log, listener)
+            found = scan(workspace, logged, config.allow_removals, patient=config.patient)
         except UsageError as error:
             raise dg.Failure(str(error)) from error
-        keys = [shard.key for shard in recipe.store.shards()]
+        keys = [shard.key for shard in workspace.store.shards()]
         context.instance.add_dynamic_partitions(names.shards, keys)
         for key in set(context.instance.get_dynamic_partitions(names.shards)) - set(keys):
             context.instance.delete_dynamic_partition(names.shards, key)  # its scan is lost

@@ -13,12 +13,12 @@ import dagster as dg
 from caption_assets.defs.assets import POOL
 from caption_assets.defs.definitions import build_definitions
 from caption_assets.defs.instance import clear_dead_runs, open_instance, owner_tag
-from caption_assets.defs.names import OWN
 from caption_assets.defs.planning import batches, range_tags, ranges
+from caption_assets.defs.specs import OWN
 from caption_assets.errors import DiskFull, RunFailed, UsageError, is_disk_full
 from caption_assets.project import Project
-from caption_assets.stages.progress import Progress
-from caption_assets.stages.recipe import Recipe
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.workspace import Workspace
 
 _FULL_BYTES = 1 << 20
 _WATCH_SECONDS = 2
@@ -77,9 +77,12 @@ class _Launcher:
 
     def work_off(self, captions: bool, captioner: str | None, tried: set[str]) -> set[str]:
         """Runs the shards that have work left and were not `tried`, and returns them."""
-        recipe, keys = Recipe(self._project), self._instance.get_dynamic_partitions(OWN.shards)
+        workspace, keys = (
+            Workspace(self._project),
+            self._instance.get_dynamic_partitions(OWN.shards),
+        )
         launched: set[str] = set()
-        for batch in batches(recipe, captions, captioner):
+        for batch in batches(workspace, captions, captioner):
             wanted = batch.shards.intersection(keys) - tried
             for span in ranges(list(keys), wanted, avoid=batch.avoid):
                 if self._instance.event_log_storage.get_concurrency_info(POOL).active_slot_count:

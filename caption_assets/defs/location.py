@@ -7,8 +7,8 @@ import dagster as dg
 from caption_assets.config.schema import Config
 from caption_assets.defs.automation import catalog_sensor
 from caption_assets.defs.definitions import build_definitions
-from caption_assets.defs.names import OWN
 from caption_assets.defs.serve import SERVED_VARIABLE
+from caption_assets.defs.specs import OWN
 from caption_assets.project import CONFIG_NAME, Project, project_folder
 
 

@@ -7,9 +7,9 @@ import dagster as dg
 from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus, PartitionBackfill
 
 from caption_assets.defs.instance import UNFINISHED
-from caption_assets.defs.names import OWN, Names
-from caption_assets.stages.inventory import shard_states
-from caption_assets.stages.recipe import Recipe
+from caption_assets.defs.specs import OWN, Names
+from caption_assets.steps.inventory import shard_states
+from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import merged_file
 
 # Reporting a finished shard again takes about 0.2 s; loading a model again takes 10 s or more.
@@ -48,13 +48,13 @@ def ranges(
     return [(keys[first], keys[last]) for first, last in spans]
 
 
-def unfinished(recipe: Recipe, *, automatic: bool = False) -> set[str]:
+def unfinished(workspace: Workspace, *, automatic: bool = False) -> set[str]:
     """Shards with work left. An `automatic` run leaves those that have used up their attempts."""
-    most = recipe.config.compute.max_attempts
-    states = shard_states(recipe, recipe.shards())
+    most = workspace.config.compute.max_attempts
+    states = shard_states(workspace, workspace.shards())
     left = {s.shard.key for s in states if not s.done and not (automatic and s.spent(most))}
-    emptied = [shard.key for shard in recipe.store.shards() if not recipe.is_live(shard)]
-    return left | {key for key in emptied if recipe.files.exists(merged_file(key))}
+    emptied = [shard.key for shard in workspace.store.shards() if not workspace.is_live(shard)]
+    return left | {key for key in emptied if workspace.files.exists(merged_file(key))}
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class Batch:
     avoid: Collection[str] = ()  # shards on which these assets would fail
 
 
-def batches(recipe: Recipe, captions: bool, captioner: str | None) -> list[Batch]:
+def batches(workspace: Workspace, captions: bool, captioner: str | None) -> list[Batch]:
     """What the CLI has left to do: everything, only resizing, or only one captioner's work."""
     if captions and not captioner:
-        return [Batch(unfinished(recipe))]
-    states = shard_states(recipe, recipe.shards())
+        return [Batch(unfinished(workspace))]
+    states = shard_states(workspace, workspace.shards())
     if not captioner:
         unresized = {state.shard.key for state in states if not state.resized}
         return [Batch(unresized, [OWN.asset("raw"), OWN.asset("resize")])]
@@ -82,7 +82,7 @@ def batches(recipe: Recipe, captions: bool, captioner: str | None) -> list[Batch
         if any(not tally.done for name, tally in state.captions.items() if name != captioner)
     }
     own = [OWN.asset("caption", captioner)]
-    scoring = [OWN.asset("embed"), OWN.asset("score")] if recipe.scorer else []
+    scoring = [OWN.asset("embed"), OWN.asset("score")] if workspace.scorer else []
     return [
         Batch(wanted & incomplete, own),
         Batch(wanted - incomplete, [*own, *scoring, OWN.asset("merge")], avoid=incomplete),

@@ -1,7 +1,8 @@
 """From the stages' outcomes to Dagster's events."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import dagster as dg
@@ -9,15 +10,70 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData,
 )
 
-from caption_assets.defs.names import Names
-from caption_assets.defs.previews import markdown_table, preview
-from caption_assets.defs.specs import asset_specs
-from caption_assets.stages.checks import Check, shard_checks
-from caption_assets.stages.progress import Outcome
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.results import Result, Step, failed_images, results, steps
+from caption_assets.defs.specs import TABLES, Names, asset_specs, table_schema
+from caption_assets.project import Project
+from caption_assets.steps.checks import Check, Finding, few_flagged, shard_checks
+from caption_assets.steps.progress import Outcome
+from caption_assets.steps.results import Result, Step, failed_images, results, steps
+from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Shard
+from caption_assets.tables.query import connect, records
+
+_CAPTIONS = "select key, caption, chosen_from from final_captions limit 5"
+_FAILED = "select key, captioner, error from captions where status = 'failed' limit 20"
+_REJECTED = "select key, error from images where status = 'rejected' limit 20"
+_QUALITY = "select captioner, ok, failed, pending, flagged_rate, mean_score from quality"
+
+
+def tables_metadata(project: Project) -> dict[str, Any]:
+    queries = {
+        "final_captions": _CAPTIONS,
+        "failed_images": _FAILED,
+        "rejected_images": _REJECTED,
+        "quality": _QUALITY,
+    }
+    with connect(project) as database:
+        rows = {name: database.sql(q).to_arrow_table().to_pylist() for name, q in queries.items()}
+        # Not as "dagster/column_schema", whose long list would push the captions off the screen.
+        columns = {f"columns_of_{name}": table_schema(database, name) for name in TABLES}
+    return {
+        **{name: preview(each) for name, each in rows.items() if each},
+        "captions": sum(row["ok"] for row in rows["quality"]),
+        "database": dg.MetadataValue.path(project.database),
+        **columns,
+    }
+
+
+def flagged_rate(project: Project) -> Finding:
+    rows = records(project, _QUALITY)
+    return few_flagged(project.config, {r["captioner"]: r["flagged_rate"] for r in rows if r["ok"]})
+
+
+_PUNCTUATION = re.compile(r"([!-/:-@\[-`{-~])")
+_CELL_LIMIT = 300
+_INLINE_LIMIT = 1000  # the UI hides longer Markdown behind a link
+
+
+def preview(rows: Sequence[Mapping[str, object]]) -> dg.MetadataValue:
+    """As many of the first rows as the UI shows without a click."""
+    count = len(rows)
+    while count > 1 and len(markdown_table(rows[:count])) >= _INLINE_LIMIT:
+        count -= 1
+    return dg.MetadataValue.md(markdown_table(rows[:count]))
+
+
+def markdown_table(rows: Sequence[Mapping[str, object]]) -> str:
+    if not rows:
+        return "No rows."
+    lines = [map(_cell, rows[0]), ["---"] * len(rows[0]), *(map(_cell, r.values()) for r in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(value: object) -> str:
+    text = f"{value:.3g}" if isinstance(value, float) else "" if value is None else str(value)
+    return _PUNCTUATION.sub(r"\\\1", " ".join(text.split())[:_CELL_LIMIT])
+
 
 VERSION_TAG = "dagster/data_version"
 Log = Callable[[dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation], None]
@@ -27,22 +83,22 @@ _MOST_FAILED = 20  # images in one list
 class Reporter:
     def __init__(
         self,
-        recipe: Recipe,
+        workspace: Workspace,
         instance: dg.DagsterInstance,
         names: Names,
         log: Log,
         selected: Collection[dg.AssetCheckKey] | None = None,
     ) -> None:
         """It runs the `selected` checks, or all."""
-        self._recipe = recipe
+        self._workspace = workspace
         self._instance = instance
         self._names = names
         self._log = log
-        self._specs = {spec.key: spec for spec in asset_specs(recipe, names)}
-        self._steps = steps(recipe)
+        self._specs = {spec.key: spec for spec in asset_specs(workspace, names)}
+        self._steps = steps(workspace)
         self._limits: dict[Step, list[str]] = defaultdict(list)
         self.checks: dict[Step, dict[dg.AssetCheckKey, Check]] = defaultdict(dict)
-        for check in shard_checks(recipe):
+        for check in shard_checks(workspace):
             step = (check.stage, check.captioner)
             key = dg.AssetCheckKey(names.asset(*step), check.name)
             self._limits[step].append(check.description)
@@ -69,7 +125,7 @@ class Reporter:
     def report(self, outcome: Outcome, shard: Shard) -> None:
         """A shard that fails is not materialized, which is what marks it as failed."""
         step = (outcome.stage, outcome.captioner)
-        asset, found = self._names.asset(*step), results(self._recipe, shard)
+        asset, found = self._names.asset(*step), results(self._workspace, shard)
         if not outcome.error:
             metadata = {
                 "preview": preview(outcome.preview),
@@ -94,7 +150,7 @@ class Reporter:
             return
         target = check_target(self._instance, self._names.asset(*step), shard.key)
         for key, check in self.checks[step].items():
-            passed, found = check.run(self._recipe, shard)
+            passed, found = check.run(self._workspace, shard)
             if not passed and not quietly:
                 self.findings[key].append(f"in shard {shard.key}, {found}")
             self._log(
@@ -130,9 +186,9 @@ class Reporter:
         """The images that this captioner, or any, failed on."""
         return [
             {"key": key, "captioner": captioner.name, "error": error}
-            for captioner in self._recipe.config.captioners
+            for captioner in self._workspace.config.captioners
             if name in (None, captioner.name)
-            for key, error in failed_images(self._recipe, captioner, shard).items()
+            for key, error in failed_images(self._workspace, captioner, shard).items()
         ]
 
     def _provenance(self, asset: dg.AssetKey, shard: Shard) -> dict[str, str]:

@@ -16,11 +16,11 @@ import httpx
 
 from caption_assets.defs.execute import execute_scan
 from caption_assets.defs.instance import clear_dead_runs, open_instance, prepare_home
-from caption_assets.defs.names import OWN
+from caption_assets.defs.specs import OWN
 from caption_assets.defs.sync import sync_if_changed
 from caption_assets.errors import RunFailed, UsageError, describe
 from caption_assets.project import PROJECT_VARIABLE, Project
-from caption_assets.stages.progress import Progress
+from caption_assets.steps.progress import Progress
 
 HOST = "127.0.0.1"  # the UI has no login
 SERVED_VARIABLE = "CAPTION_ASSETS_UI"  # set in the server that `serve` starts

@@ -5,26 +5,70 @@ import functools
 import shlex
 import textwrap
 import warnings
+from dataclasses import dataclass
 
 import dagster as dg
 import duckdb
 
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.defs.names import Names
 from caption_assets.errors import UsageError
 from caption_assets.models.catalog import effective
 from caption_assets.project import Project
-from caption_assets.stages.checks import shard_checks
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.results import steps
-from caption_assets.stages.sql import read_sql
+from caption_assets.sql import read_sql
+from caption_assets.steps.checks import shard_checks
+from caption_assets.steps.progress import Stage
+from caption_assets.steps.results import steps
+from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import caption_spec, fingerprint
+
+_ASSETS: dict[Stage, str] = {
+    "raw": "raw_shards",
+    "resize": "resized_images",
+    "caption": "captions",
+    "embed": "image_embeddings",
+    "score": "scores",
+    "merge": "merged_captions",
+}
+
+
+@dataclass(frozen=True)
+class Names:
+    """A `prefix` keeps them apart from others in someone else's code location."""
+
+    prefix: str = ""
+
+    def of(self, name: str) -> str:
+        """For a job, op, schedule, sensor or resource."""
+        return f"{self.prefix}_{name}" if self.prefix else name
+
+    def asset(self, stage: Stage, captioner: str | None = None) -> dg.AssetKey:
+        return dg.AssetKey([part for part in (self.prefix, _ASSETS[stage], captioner) if part])
+
+    @property
+    def quality(self) -> dg.AssetKey:
+        return dg.AssetKey([part for part in (self.prefix, "quality_stats") if part])
+
+    @property
+    def group(self) -> str:
+        return self.prefix or "caption_assets"
+
+    @property
+    def shards(self) -> str:
+        return self.of("shards")
+
+    @property
+    def partitions(self) -> dg.DynamicPartitionsDefinition:
+        return dg.DynamicPartitionsDefinition(name=self.shards)
+
+
+OWN = Names()  # in the project's own Dagster instance
+
 
 UP_TO_DATE, FLAGGED_RATE = "up_to_date", "flagged_rate"
 TABLES = ("final_captions", "captions", "images", "quality")
 
 
-def asset_specs(recipe: Recipe, names: Names) -> list[dg.AssetSpec]:
+def asset_specs(workspace: Workspace, names: Names) -> list[dg.AssetSpec]:
     """The partitioned ones."""
 
     def spec(
@@ -50,7 +94,7 @@ def asset_specs(recipe: Recipe, names: Names) -> list[dg.AssetSpec]:
     def in_table(asset: dg.AssetSpec, table: str, columns: str, where: str = "") -> dg.AssetSpec:
         """Adds a command that shows its rows, and the columns of the DuckDB table that has them."""
         query = f"select {columns} from {table}{where and f' where {where}'}"
-        about = _with_commands(asset.description or "", recipe.project, query)
+        about = _with_commands(asset.description or "", workspace.project, query)
         schema = _table_schemas()[table]
         # The UI lists "dagster/column_schema" above the preview, which pushes that off the screen.
         previews_captions = "caption" in columns.split(", ")
@@ -64,11 +108,11 @@ def asset_specs(recipe: Recipe, names: Names) -> list[dg.AssetSpec]:
     about = f"The images of each shard. The job `{names.of('scan')}` looks for changes in them."
     raw = in_table(spec(names.asset("raw"), [], "1", about), "images", "key, label")
     about = "Upright sRGB JPEGs at the configured size. An unreadable file is a rejected row."
-    resized = spec(names.asset("resize"), [raw], recipe.resize, about)
+    resized = spec(names.asset("resize"), [raw], workspace.resize, about)
     resized = in_table(resized, "images", "key, error", "status = 'rejected'")
     captions = []
-    for each in recipe.config.captioners:
-        key, version = names.asset("caption", each.name), _settings_version(recipe, each)
+    for each in workspace.config.captioners:
+        key, version = names.asset("caption", each.name), _settings_version(workspace, each)
         about = "A caption for each image from one model. A shard is resized first if need be."
         asset = spec(
             key, [resized], version, about, "pytorch", model=each.model, prompt=each.prompt
@@ -76,14 +120,16 @@ def asset_specs(recipe: Recipe, names: Names) -> list[dg.AssetSpec]:
         where = f"captioner = '{each.name}'"
         captions.append(in_table(asset, "captions", "key, caption, error", where))
     embeddings, scores = [], []
-    if scorer := recipe.scorer:
-        version = fingerprint([scorer.model, scorer.revision, recipe.resize])
+    if scorer := workspace.scorer:
+        version = fingerprint([scorer.model, scorer.revision, workspace.resize])
         about = "A SigLIP embedding of each image, for scores and `caption-assets search`."
         embeddings = [spec(names.asset("embed"), [resized], version, about, "pytorch")]
         about = "The cosine of each image with each of its captions, and with its source text."
         asset = spec(names.asset("score"), embeddings + captions, version, about, "pytorch")
         scores = [in_table(asset, "captions", "key, captioner, score")]
-    version = fingerprint([recipe.merge_version, [each.code_version for each in captions + scores]])
+    version = fingerprint(
+        [workspace.merge_version, [each.code_version for each in captions + scores]]
+    )
     about = "One row for each image and captioner, also as Parquet in `store/merged`."
     merged = spec(names.asset("merge"), captions + scores or [resized], version, about)
     merged = in_table(merged, "captions", "key, captioner, caption, error")
@@ -103,7 +149,7 @@ def quality_spec(project: Project, names: Names) -> dg.AssetSpec:
     )
 
 
-def check_specs(recipe: Recipe, names: Names) -> list[dg.AssetCheckSpec]:
+def check_specs(workspace: Workspace, names: Names) -> list[dg.AssetCheckSpec]:
     """Of the partitioned assets."""
     with warnings.catch_warnings(action="ignore"):  # partitioned checks are in preview
         by_shard = [
@@ -113,9 +159,9 @@ def check_specs(recipe: Recipe, names: Names) -> list[dg.AssetCheckSpec]:
                 description=check.description,
                 partitions_def=names.partitions,
             )
-            for check in shard_checks(recipe)
+            for check in shard_checks(workspace)
         ]
-    return [*by_shard, *(_up_to_date(names.asset(*step)) for step in steps(recipe))]
+    return [*by_shard, *(_up_to_date(names.asset(*step)) for step in steps(workspace))]
 
 
 def quality_check_specs(names: Names) -> list[dg.AssetCheckSpec]:
@@ -146,17 +192,19 @@ def table_schema(database: duckdb.DuckDBPyConnection, name: str) -> dg.TableSche
 @functools.cache
 def _table_schemas() -> dict[str, dg.TableSchema]:
     with duckdb.connect() as database:
-        database.execute(read_sql("tables"))
+        database.execute(read_sql("tables/tables"))
         return {name: table_schema(database, name) for name in ("images", "captions")}
 
 
-def _settings_version(recipe: Recipe, captioner: CaptionerSettings) -> str:
+def _settings_version(workspace: Workspace, captioner: CaptionerSettings) -> str:
     """Like the fingerprint, but known before the model is pinned and across all sources."""
-    model = recipe.model(captioner)
-    labels = {name: recipe.label_digests[name] for name, known in recipe.labels.items() if known}
+    model = workspace.model(captioner)
+    labels = {
+        name: workspace.label_digests[name] for name, known in workspace.labels.items() if known
+    }
     model_type = model.known_type()
     if model_type is None and model.kind == "folder":  # its weights may have been deleted
         with contextlib.suppress(UsageError):  # a run reports that
-            model_type = pin.model_type if (pin := recipe.pinned(captioner)) else None
+            model_type = pin.model_type if (pin := workspace.pinned(captioner)) else None
     settings, name = effective(captioner, model_type), f"{model.name}@{model.revision}"
-    return fingerprint(caption_spec(settings, name, recipe.config.resize, labels))
+    return fingerprint(caption_spec(settings, name, workspace.config.resize, labels))

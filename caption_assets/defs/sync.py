@@ -16,20 +16,25 @@ from dagster._core.storage.partition_status_cache import AssetPartitionStatus
 from dagster._record import replace
 
 from caption_assets.defs.instance import UNFINISHED
-from caption_assets.defs.names import OWN, Names
 from caption_assets.defs.planning import backfilling, in_flight
-from caption_assets.defs.quality import flagged_rate, tables_metadata
-from caption_assets.defs.reports import VERSION_TAG, Log, Reporter, check_target
-from caption_assets.defs.specs import FLAGGED_RATE, UP_TO_DATE
+from caption_assets.defs.reports import (
+    VERSION_TAG,
+    Log,
+    Reporter,
+    check_target,
+    flagged_rate,
+    tables_metadata,
+)
+from caption_assets.defs.specs import FLAGGED_RATE, OWN, UP_TO_DATE, Names
 from caption_assets.defs.withdraw import drop_runless_checks, reinstate, withdraw
 from caption_assets.project import Project
-from caption_assets.stages.inventory import shard_states
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.results import Result, Step, describe, results, steps
-from caption_assets.stages.tables.build import tables_are_current
+from caption_assets.steps.inventory import shard_states
+from caption_assets.steps.results import Result, Step, describe, results, steps
+from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import shard_file
 from caption_assets.system.locks import hold
+from caption_assets.tables.build import tables_are_current
 
 # One call's time for reporting shards, an event at a time. Withdrawing is quick, and never waits.
 _REPORT_SECONDS = 10
@@ -50,28 +55,28 @@ def sync(
     """
     project = Project.open(folder)
     with hold(project.scratch / "catalog.lock", "another update of the catalog", lambda _: None):
-        return _Sync(Recipe(project), instance, names, context, failed).run()
+        return _Sync(Workspace(project), instance, names, context, failed).run()
 
 
 def sync_if_changed(
     folder: Path, instance: dg.DagsterInstance, names: Names, seen: str | None
 ) -> str | None:
     """For polling. Returns what to pass as `seen` next time."""
-    now = _inputs(Recipe(Project.open(folder)), instance, names)
+    now = _inputs(Workspace(Project.open(folder)), instance, names)
     return now if now == seen or sync(folder, instance, names) else None
 
 
-def _inputs(recipe: Recipe, instance: dg.DagsterInstance, names: Names) -> str:
+def _inputs(workspace: Workspace, instance: dg.DagsterInstance, names: Names) -> str:
     """A hash of all that `sync` looks at, from a listing of the store and without opening it."""
-    config = recipe.config
+    config = workspace.config
     return fingerprint(
         [
             config.model_dump(),
-            recipe.label_digests,
-            [recipe.version(model) for model in (*config.captioners, recipe.scorer) if model],
-            recipe.files.walk(),
-            _tables_written(recipe.project),
-            recipe.project.unbuilt.exists(),
+            workspace.label_digests,
+            [workspace.version(model) for model in (*config.captioners, workspace.scorer) if model],
+            workspace.files.walk(),
+            _tables_written(workspace.project),
+            workspace.project.unbuilt.exists(),
             instance.event_log_storage.get_maximum_record_id(),
             instance.get_dynamic_partitions(names.shards),
             instance.get_run_ids(dg.RunsFilter(statuses=UNFINISHED)),
@@ -109,13 +114,13 @@ class _Shown:
 class _Sync:
     def __init__(
         self,
-        recipe: Recipe,
+        workspace: Workspace,
         instance: dg.DagsterInstance,
         names: Names,
         context: dg.AssetExecutionContext | None,
         failed: Collection[dg.AssetKey],
     ) -> None:
-        self._recipe = recipe
+        self._workspace = workspace
         self._instance = instance
         self._names = names
         self._own = names == OWN
@@ -125,8 +130,8 @@ class _Sync:
         runless: Log = instance.report_runless_asset_event
         self._log: Log = context.log_event if context else runless
         # A host's instance would refuse a shard's second runless check: see `drop_runless_checks`.
-        self._reporter = Reporter(recipe, instance, names, runless, None if self._own else ())
-        self._shards = {shard.key: shard for shard in recipe.store.shards()}
+        self._reporter = Reporter(workspace, instance, names, runless, None if self._own else ())
+        self._shards = {shard.key: shard for shard in workspace.store.shards()}
 
         # Dagster is read before the store, so a shard that lands meanwhile is not taken for lost.
         known = instance.get_dynamic_partitions(names.shards)
@@ -135,7 +140,7 @@ class _Sync:
         self._keys = [*known, *new]
         self._busy = in_flight(instance, names, self._keys, but=self._run_id)
         self._last_event = instance.event_log_storage.get_maximum_record_id() or 0
-        self._shown = {each: self._read_dagster(each) for each in steps(recipe)}
+        self._shown = {each: self._read_dagster(each) for each in steps(workspace)}
         self._results = self._read_store()
         self._versions = {key: self._reporter.versions(each) for key, each in self._results.items()}
 
@@ -174,10 +179,10 @@ class _Sync:
         )
 
     def _read_store(self) -> dict[str, dict[Step, Result]]:
-        recipe, listed = self._recipe, set(self._recipe.files.names("shards"))
-        live = [shard for shard in self._shards.values() if recipe.is_live(shard)]
-        states = {state.shard.key: state for state in shard_states(recipe, live)}
-        found = {key: results(recipe, s, states.get(key)) for key, s in self._shards.items()}
+        workspace, listed = self._workspace, set(self._workspace.files.names("shards"))
+        live = [shard for shard in self._shards.values() if workspace.is_live(shard)]
+        states = {state.shard.key: state for state in shard_states(workspace, live)}
+        found = {key: results(workspace, s, states.get(key)) for key, s in self._shards.items()}
         for key in states:
             if shard_file(key) not in listed:  # the next scan makes a new shard of its images
                 found[key] = {}
@@ -234,7 +239,7 @@ class _Sync:
                 shard, result = self._shards[key], self._results[key][step]
                 if key in unreported:
                     with contextlib.suppress(OSError):  # a damaged file, for the next run to mend
-                        self._reporter.report(describe(self._recipe, shard, step, result), shard)
+                        self._reporter.report(describe(self._workspace, shard, step, result), shard)
                 else:
                     self._reporter.check(step, shard)
         return True
@@ -248,7 +253,7 @@ class _Sync:
         if not self._keys:
             return f"No image is scanned yet. Launch the job {self._names.of('scan')}."
         if lacking := [key for key in left if not self._results[key]]:
-            return not_in_store(self._recipe, self._names, lacking)
+            return not_in_store(self._workspace, self._names, lacking)
         if not left:
             return None
         problem = f"{len(left):,} of {len(self._keys):,} shards have work left: {_some(left)}."
@@ -256,8 +261,8 @@ class _Sync:
 
     def _sync_tables(self, left: list[str]) -> str | None:
         """`quality_stats` is green if `status` has nothing left. Returns why it is not."""
-        instance, asset, project = self._instance, self._names.quality, self._recipe.project
-        current = tables_are_current(self._recipe)
+        instance, asset, project = self._instance, self._names.quality, self._workspace.project
+        current = tables_are_current(self._workspace)
         problem = self._problem(left) or (None if current else _TABLES_OUTDATED)
         # A host's assets depend on this one, and should hear of the tables even if an image failed.
         green = current and not (problem and self._own)
@@ -332,11 +337,11 @@ def tables_version(project: Project, instance: dg.DagsterInstance, names: Names)
     return fingerprint([_tables_written(project), merge and merge.storage_id])
 
 
-def not_in_store(recipe: Recipe, names: Names, keys: list[str]) -> str:
+def not_in_store(workspace: Workspace, names: Names, keys: list[str]) -> str:
     return (
-        f"Shard {_some(keys)} is not in the store at {recipe.files.url}. If each run gets its own "
-        "copy of the project folder, put the folder on a shared volume. Otherwise launch the job "
-        f"{names.of('scan')}, which makes the shards and their partitions."
+        f"Shard {_some(keys)} is not in the store at {workspace.files.url}. If each run gets its "
+        "own copy of the project folder, put the folder on a shared volume. Otherwise launch the "
+        f"job {names.of('scan')}, which makes the shards and their partitions."
     )
 
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from caption_assets.export.formats import RECORD
 from caption_assets.export.samples import Sample
-from caption_assets.system.batches import batches
+from caption_assets.system.prefetch import batches
 
 FILE_BYTES = 500 << 20
 IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])

@@ -7,20 +7,20 @@ from typing import Any
 from caption_assets.export.formats import FORMATS, Format
 from caption_assets.export.samples import Choice, Counts
 from caption_assets.models.catalog import preset_of
-from caption_assets.stages.recipe import Recipe
+from caption_assets.steps.workspace import Workspace
 
 _ORIGINS = {"edit": "corrections", "source_text": "the sources' own text"}
 
 
 def dataset_card(
-    recipe: Recipe, format: str, choice: Choice, counts: Counts, notes: list[str]
+    workspace: Workspace, format: str, choice: Choice, counts: Counts, notes: list[str]
 ) -> str:
     pixels = (
         "resized as the captioners saw them" if choice.resized else "at their original resolution"
     )
     lines = [
         *_front_matter(FORMATS[format], choice.images),
-        f"# Captions of {', '.join(recipe.sources)}",
+        f"# Captions of {', '.join(workspace.sources)}",
         "",
         f"{counts.exported.total():,} captions in the `{format}` format, made with caption-assets. "
         + (
@@ -39,9 +39,9 @@ def dataset_card(
             if counts.exported[k]
         ),
     ]
-    for captioner in recipe.config.captioners:
+    for captioner in workspace.config.captioners:
         if count := counts.exported[captioner.name]:
-            model = recipe.model(captioner)
+            model = workspace.model(captioner)
             preset = preset_of(model.name)
             licence = preset.licence if preset else "unknown; see its own card"
             name = model.name.rpartition("/")[2] if model.kind == "folder" else model.name
@@ -55,7 +55,7 @@ def dataset_card(
                 f"Licence of the model: {licence}.",
                 "",
                 _block(
-                    f"model: {name}\nversion: {recipe.version(captioner)}\n"
+                    f"model: {name}\nversion: {workspace.version(captioner)}\n"
                     f"max_new_tokens: {captioner.max_new_tokens}\n"
                     f"temperature: {captioner.temperature}\n{system}prompt: {captioner.prompt}"
                 ),

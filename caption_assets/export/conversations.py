@@ -12,7 +12,7 @@ from caption_assets.engine.scheduler import pack
 from caption_assets.errors import UsageError, describe
 from caption_assets.export import base
 from caption_assets.export.samples import Sample
-from caption_assets.system.batches import batches
+from caption_assets.system.prefetch import batches
 
 _TURN = pa.struct([("user", pa.string()), ("assistant", pa.string())])
 _SCHEMA = pa.schema(

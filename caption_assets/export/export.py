@@ -2,8 +2,15 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import os
+import pickle
 import pkgutil
+import struct
+import tempfile
+from collections.abc import Container, Generator, Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 from caption_assets.errors import UsageError
 from caption_assets.export.base import Options, Writer
@@ -11,29 +18,69 @@ from caption_assets.export.card import dataset_card
 from caption_assets.export.destination import filling, require_free
 from caption_assets.export.formats import FORMATS
 from caption_assets.export.left_out import REASONS
-from caption_assets.export.samples import Choice, Counts, choose, fullest, samples
-from caption_assets.export.shuffle import shuffled
-from caption_assets.stages.progress import Progress
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.tables.build import require_current_tables
-from caption_assets.stages.tables.query import connect
+from caption_assets.export.samples import Choice, Counts, Sample, choose, fullest, samples
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.workspace import Workspace
+from caption_assets.tables.build import require_current_tables
+from caption_assets.tables.query import connect
+
+_PILES = 128  # all are open at once, and macOS allows a process 256 files
+_HEADER = struct.Struct("16sQ")  # a sample's place, and its size in bytes
+
+
+def shuffled(
+    samples: Iterable[Sample], seed: int, first: Container[str], folder: Path, progress: Progress
+) -> Generator[Sample, None, None]:
+    """The ids in `first` lead. The piles lie in `folder`, and each is freed once it is read."""
+    with contextlib.ExitStack() as stack:
+        piles = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(_PILES)]
+        count = 0
+        for sample in samples:
+            hashed = hashlib.sha256(f"{seed} {sample.id}".encode()).digest()
+            place, data = bytes(16) if sample.id in first else hashed, pickle.dumps(sample)
+            piles[place[0] * _PILES // 256].writelines([_HEADER.pack(place, len(data)), data])
+            count += 1
+        progress.begin("Shuffling", count)
+        for pile in piles:
+            for sample in _in_order(pile):
+                progress.advance(1)
+                yield sample
+            pile.close()
+
+
+def _in_order(pile: IO[bytes]) -> Iterator[Sample]:
+    """Holds the pile's index in memory, and one sample."""
+    index = []
+    pile.seek(0)
+    while header := pile.read(_HEADER.size):
+        place, size = _HEADER.unpack(header)
+        index.append((place, pile.tell()))
+        pile.seek(size, os.SEEK_CUR)
+    for _, offset in sorted(index):
+        pile.seek(offset)
+        yield pickle.load(pile)
 
 
 def export(
-    recipe: Recipe, format: str, out: Path, choice: Choice, options: Options, progress: Progress
+    workspace: Workspace,
+    format: str,
+    out: Path,
+    choice: Choice,
+    options: Options,
+    progress: Progress,
 ) -> tuple[Counts, list[str]]:
     """Returns the counts, and what else the user should know."""
     out, counts = out.resolve(), Counts()
     if options.shuffle is None:
         options = dataclasses.replace(options, shuffle=FORMATS[format].streamed)
-    _check(recipe, format, out, choice, options)
-    require_current_tables(recipe, progress)
-    with connect(recipe.project) as database, contextlib.ExitStack() as stack:
-        if not (total := choose(recipe, database, choice, counts)):
+    _check(workspace, format, out, choice, options)
+    require_current_tables(workspace, progress)
+    with connect(workspace.project) as database, contextlib.ExitStack() as stack:
+        if not (total := choose(workspace, database, choice, counts)):
             raise _nothing(counts)
         draft = stack.enter_context(filling(out))
         progress.begin("Exporting", total)
-        stream = samples(recipe, database, choice, counts, progress)
+        stream = samples(workspace, database, choice, counts, progress)
         if options.shuffle:
             mixed = shuffled(stream, options.seed, fullest(database), draft, progress)
             stream = stack.enter_context(contextlib.closing(mixed))
@@ -41,12 +88,12 @@ def export(
         notes = write(stream, draft, dataclasses.replace(options, total=total)) or []
         if not counts.exported:
             raise _nothing(counts)
-        card = dataset_card(recipe, format, choice, counts, notes)
+        card = dataset_card(workspace, format, choice, counts, notes)
         (draft / "README.md").write_text(card, encoding="utf-8")
     return counts, notes
 
 
-def _check(recipe: Recipe, format: str, out: Path, choice: Choice, options: Options) -> None:
+def _check(workspace: Workspace, format: str, out: Path, choice: Choice, options: Options) -> None:
     if not choice.images and FORMATS[format].needs_images:
         others = ", ".join(name for name, each in FORMATS.items() if not each.needs_images)
         raise UsageError(f"{format} needs its images. --no-images is for {others}.")
@@ -60,8 +107,8 @@ def _check(recipe: Recipe, format: str, out: Path, choice: Choice, options: Opti
     if options.seed and not options.shuffle:
         raise UsageError("--seed seeds the shuffle, which is off. Add --shuffle, or drop --seed.")
     require_free(out)
-    project = recipe.project
-    for source in recipe.sources.values():
+    project = workspace.project
+    for source in workspace.sources.values():
         root = Path(project.locate(source.path))
         scanned = not (
             out.is_relative_to(project.folder)

@@ -5,7 +5,7 @@ from collections import Counter
 import duckdb
 
 from caption_assets.config.schema import Config
-from caption_assets.stages.sql import read_sql
+from caption_assets.sql import read_sql
 
 REASONS = {
     "rejected": "rejected as unreadable or by a filter",
@@ -31,10 +31,10 @@ def left_out(
     database: duckdb.DuckDBPyConnection, config: Config, keep_flagged: bool = False
 ) -> tuple[Counter[str], list[str]]:
     """Counts the images that the table `final` lacks, by reason, and explains their flags."""
-    database.execute(read_sql("left_out", __package__))
+    database.execute(read_sql("export/left_out"))
     counted = database.sql("select reason, count(*) from left_out group by all").fetchall()
     reasons = Counter({REASONS[reason]: count for reason, count in counted})
-    flags = database.sql(read_sql("flag_counts", __package__)).fetchall()
+    flags = database.sql(read_sql("export/flag_counts")).fetchall()
     if not flags:
         return reasons, []
     lines = ["Of those with only flagged captions (an image may count under several flags):"]

@@ -1,20 +1,73 @@
 """Chooses the captions to export, and streams each with its picture."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import duckdb
 
-from caption_assets.errors import UsageError
+from caption_assets import images
+from caption_assets.errors import UnreadableImage, UsageError
 from caption_assets.export.left_out import left_out
-from caption_assets.export.pictures import Picture, pictures
-from caption_assets.stages.progress import Progress
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.sql import read_sql
-from caption_assets.stages.tables.build import set_variables
-from caption_assets.stages.tables.query import narrowed
+from caption_assets.sources.base import Changed
+from caption_assets.sources.source import Read
+from caption_assets.sql import read_sql
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.workspace import Workspace
+from caption_assets.store.store import Shard, shard_file
+from caption_assets.system.prefetch import prefetch
+from caption_assets.system.processes import usable_cores
+from caption_assets.tables.build import set_variables
+from caption_assets.tables.query import narrowed
+
+_LONGEST_JPEG = 65_500
+
+
+@dataclass(frozen=True)
+class Picture:
+    data: bytes
+    extension: str
+
+    def as_jpeg(self) -> "Picture":
+        return self if self.extension == "jpg" else _converted(self.data)
+
+
+def pictures(
+    workspace: Workspace, shard: Shard, hashes: Mapping[str, str], resized: bool
+) -> Iterator[tuple[str, Picture]]:
+    """Those of these ids whose original still has its content hash."""
+    if resized:
+        with workspace.files.parquet(workspace.resized_file(shard)) as file:
+            for group in range(file.groups):
+                for row in file.read(["image_id", "image"], group).to_pylist():
+                    if row["image_id"] in hashes and row["image"]:
+                        yield row["image_id"], Picture(row["image"]["bytes"], "jpg")
+        return
+    table = workspace.files.read_table(shard_file(shard.key), ["image_id", "locator", "signature"])
+    members = [member for member in table.to_pylist() if member["image_id"] in hashes]
+    reads = workspace.open(shard.source).read((m["locator"], m["signature"]) for m in members)
+
+    def load(item: tuple[str, Read]) -> tuple[str, Picture] | None:
+        id, read = item
+        try:
+            if hashlib.sha256(data := read()).hexdigest() != hashes[id]:
+                return None
+            extension = images.plain_extension(data)
+            return id, Picture(data, extension) if extension else _converted(data)
+        except (Changed, UnreadableImage):
+            return None
+
+    threads = 2 * usable_cores()
+    items = zip((member["image_id"] for member in members), reads, strict=True)
+    yield from filter(None, prefetch(load, items, threads=threads, depth=2 * threads))
+
+
+def _converted(data: bytes) -> Picture:
+    """At full size. Its pixels were counted when it was first read."""
+    whole = images.resize(data, size=_LONGEST_JPEG, crop=False, quality=95, max_pixels=1 << 62)
+    return Picture(whole.jpeg, "jpg")
 
 
 @dataclass(frozen=True)
@@ -50,7 +103,7 @@ class Counts:
 
 
 def choose(
-    recipe: Recipe, database: duckdb.DuckDBPyConnection, choice: Choice, counts: Counts
+    workspace: Workspace, database: duckdb.DuckDBPyConnection, choice: Choice, counts: Counts
 ) -> int:
     """Fills the temporary table `chosen`, and returns its size."""
     names = [name for (name,) in database.sql("select captioner from captioners").fetchall()]
@@ -63,17 +116,17 @@ def choose(
         return database.table(table).shape[0]
 
     set_variables(
-        database, recipe.config, captioner=choice.captioner, keep_flagged=choice.keep_flagged
+        database, workspace.config, captioner=choice.captioner, keep_flagged=choice.keep_flagged
     )
-    database.execute(f"create temp table final as {read_sql('final')}")
-    counts.left_out, counts.flag_advice = left_out(database, recipe.config, choice.keep_flagged)
+    database.execute(f"create temp table final as {read_sql('tables/final')}")
+    counts.left_out, counts.flag_advice = left_out(database, workspace.config, choice.keep_flagged)
     database.register(
-        "wanted", narrowed(database.sql(read_sql("rows", __package__)), choice.where or "true")
+        "wanted", narrowed(database.sql(read_sql("export/rows")), choice.where or "true")
     )
     database.execute("create temp table chosen as from wanted order by shard")
     counts.left_out["by the condition"] = count("final") - (before := count("chosen"))
     if choice.dedupe:
-        database.execute(read_sql("dedupe", __package__))
+        database.execute(read_sql("export/dedupe"))
         counts.left_out["as duplicates"] = before - count("chosen")
     return count("chosen")
 
@@ -83,19 +136,19 @@ def fullest(database: duckdb.DuckDBPyConnection) -> set[str]:
 
     Given tars without their card, `datasets` takes the types from the first five samples.
     """
-    [ids] = database.sql(read_sql("fullest", __package__)).fetchall()
+    [ids] = database.sql(read_sql("export/fullest")).fetchall()
     return set(filter(None, ids))
 
 
 def samples(
-    recipe: Recipe,
+    workspace: Workspace,
     database: duckdb.DuckDBPyConnection,
     choice: Choice,
     counts: Counts,
     progress: Progress,
 ) -> Iterator[Sample]:
     """A shard at a time, in the order that its source reads fastest."""
-    shards = {shard.key: shard for shard in recipe.shards()}
+    shards = {shard.key: shard for shard in workspace.shards()}
     for (key,) in database.sql("select distinct shard from chosen order by 1").fetchall():
         table = database.sql(
             "from chosen where shard = ? order by key", params=[key]
@@ -105,7 +158,9 @@ def samples(
         if choice.images:
             hashes = {id: row["content_hash"] for id, row in rows.items()}
             found = (
-                pictures(recipe, shards[key], hashes, choice.resized) if key in shards else iter(())
+                pictures(workspace, shards[key], hashes, choice.resized)
+                if key in shards
+                else iter(())
             )
         for id, picture in found:
             counts.exported[rows[id]["chosen_from"]] += 1

@@ -8,8 +8,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from caption_assets.config import schema
-from caption_assets.sources.unsupported import advice
 from caption_assets.text_files import decode
+
+JOIN_ZIP = "join it with `zip -s 0 NAME.zip --out joined.zip`"
+
+_PART = r"\.(zip|tar(\.(gz|bz2|xz|zst))?|tgz)[._-]?(part[._-]?\w+|\d+|a[a-z]{1,2})$"
+_ADVICE = {
+    r"\.(7z|rar|cb[7r])(\.\d+)?$|\.r\d\d$": "7z or RAR files (unpack them, and give the folder)",
+    r"\.z\d{2,}$": f"parts of a split zip ({JOIN_ZIP})",
+    _PART: "parts of a split archive (join them in order with `cat`)",
+}
+
+
+def advice(name: str) -> str | None:
+    """What such files are, in the plural, with the fix."""
+    return next((text for names, text in _ADVICE.items() if re.search(names, name, re.I)), None)
+
 
 EXTENSIONS = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp", ".tif"}

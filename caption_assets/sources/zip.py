@@ -9,11 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from caption_assets.errors import UnreadableImage, describe
-from caption_assets.sources.archive import Archive, rest
-from caption_assets.sources.base import Context, Member, too_large
-from caption_assets.sources.names import decode_name
+from caption_assets.sources.archive import Archive, decode_name, rest
+from caption_assets.sources.base import JOIN_ZIP, Context, Member, too_large
 from caption_assets.sources.streams import DAMAGE, Guarded, Payload
-from caption_assets.sources.unsupported import JOIN_ZIP
 
 _HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _MARK, _DESCRIPTOR, _END = b"PK\x03\x04", b"PK\x07\x08", b"PK\x05\x06"

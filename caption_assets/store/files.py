@@ -17,8 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from caption_assets import __version__
 from caption_assets.errors import DiskFull, describe, is_disk_full
-from caption_assets.store.parquet import FOOTER_KEY, Footer, Parquet
-from caption_assets.store.remote import RemoteFile
+from caption_assets.store.parquet import FOOTER_KEY, Footer, Parquet, RemoteFile
 from caption_assets.system.atomic import replacing
 from caption_assets.system.urls import as_os_errors, open_url
 

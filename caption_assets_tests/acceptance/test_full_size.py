@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from caption_assets.backends.base import Request
 from caption_assets.bench.random_model import geometry_of, save_random_model
-from caption_assets.captioners.base import Request
 from caption_assets.config.schema import DEFAULT_PROMPT
 from caption_assets.models.checkpoint import Checkpoint
 from caption_assets_tests.support.captioning import load

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from caption_assets import images
-from caption_assets.captioners.base import Request
+from caption_assets.backends.base import Request
 from caption_assets.config.schema import DEFAULT_PROMPT
 from caption_assets_tests.support.captioning import by_id, load
 from caption_assets_tests.support.data import real_model, resized, shared

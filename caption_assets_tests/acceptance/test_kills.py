@@ -4,7 +4,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from caption_assets.worker.committer import INTERVAL_SECONDS
+from caption_assets.execution.worker.committer import INTERVAL_SECONDS
 from caption_assets_tests.support import fakes
 from caption_assets_tests.support.commands import Cli
 from caption_assets_tests.support.kills import survive

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from caption_assets.bench.turns import Processes, take_turns
-from caption_assets.system.cores import usable_cores
+from caption_assets.system.processes import usable_cores
 from caption_assets_tests.support.commands import COMMAND
 from caption_assets_tests.support.data import shared
 from caption_assets_tests.support.sources import JPEGS

@@ -9,10 +9,10 @@ from collections import Counter
 import pytest
 import torch
 
-from caption_assets.captioners.base import Request
+from caption_assets.backends.base import Request
 from caption_assets.project import Project
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.scanning.changes import compare
+from caption_assets.steps.scan.changes import compare
+from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support.captioning import load, prompt_of
 from caption_assets_tests.support.data import real_model, resized, shared
 from caption_assets_tests.support.projects import project
@@ -62,9 +62,9 @@ def test_profile_of_a_scans_memory(tmp_path, figures):
         (folder := tmp_path / f"in/n{label:08}").mkdir(parents=True)
         for number in range(1000):
             (folder / f"n{label:08}_{number}.JPEG").touch()
-    recipe = Recipe(Project.open(project(tmp_path / "project", tmp_path / "in")))
+    workspace = Workspace(Project.open(project(tmp_path / "project", tmp_path / "in")))
     tracemalloc.start()
-    [changes] = compare(recipe)
+    [changes] = compare(workspace)
     each = tracemalloc.get_traced_memory()[1] / changes.found
     tracemalloc.stop()
     figures.at_most("What a first scan holds for each image", f"{each:,.0f} bytes")

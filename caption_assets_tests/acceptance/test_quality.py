@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from caption_assets.captioners.base import Placement, ToScore
-from caption_assets.captioners.scorer import SiglipScorer
+from caption_assets.backends.base import Placement, ToScore
+from caption_assets.backends.scorer import SiglipScorer
 from caption_assets.config.schema import CaptionerSettings, Flags, Score
 from caption_assets.engine import hardware
-from caption_assets.system.cores import compute_cores
+from caption_assets.system.processes import compute_cores
 from caption_assets_tests.support.data import imagenet_flags, real_model, resized, shared
 
 pytestmark = pytest.mark.acceptance

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from caption_assets.project import Project
-from caption_assets.stages.progress import Progress
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.tables.build import build_tables
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.workspace import Workspace
+from caption_assets.tables.build import build_tables
 from caption_assets_tests.support.machines import duckdb_sees
 from caption_assets_tests.support.pictures import encode, picture
 from caption_assets_tests.support.projects import statuses, table
@@ -70,7 +70,7 @@ def measure(cli, folder, count, monkeypatch):
         with monkeypatch.context() as patch:
             duckdb_sees(patch, cores, gigabytes=16)
             started = time.monotonic()
-            build_tables(Recipe(Project.open(cli.project)), Progress())
+            build_tables(Workspace(Project.open(cli.project)), Progress())
             tables[cores] = time.monotonic() - started
         assert table(cli.project, "select images from win_rates") == [(count,)] * 6
         assert table(cli.project, "select count(*) from final_captions") == [(count,)]

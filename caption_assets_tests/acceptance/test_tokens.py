@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from caption_assets.captioners.base import Request
+from caption_assets.backends.base import Request
 from caption_assets.sources.labels import read_labels
 from caption_assets_tests.support.captioning import by_id, load
 from caption_assets_tests.support.data import IMAGENET_PROMPT, real_model, resized, shared

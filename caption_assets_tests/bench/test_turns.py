@@ -11,8 +11,8 @@ import pytest
 from caption_assets.bench import heat
 from caption_assets.bench.turns import Processes, take_turns
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.launch.devices import Gpu, Layout
-from caption_assets.stages.progress import Progress
+from caption_assets.execution.devices import Gpu, Layout
+from caption_assets.steps.progress import Progress
 from caption_assets_tests.support.commands import gone, wait_for
 
 TICK = 0.01

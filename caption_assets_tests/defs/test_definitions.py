@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from caption_assets.config.schema import CaptionerSettings, Config
 from caption_assets.defs.definitions import build_definitions
 from caption_assets.defs.planning import ranges
-from caption_assets.defs.previews import markdown_table
+from caption_assets.defs.reports import markdown_table
 from caption_assets.project import Project
 from caption_assets_tests.support.data import ROOT
 

@@ -11,8 +11,8 @@ from caption_assets import CaptionProject, RunFailed
 from caption_assets.defs import sync as syncing
 from caption_assets.defs.definitions import build_definitions
 from caption_assets.defs.instance import open_instance
-from caption_assets.defs.names import OWN
 from caption_assets.defs.planning import range_tags
+from caption_assets.defs.specs import OWN
 from caption_assets.project import Project
 from caption_assets.store.parquet import tuples
 from caption_assets_tests.support import fakes, inline

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from caption_assets.captioners.base import Placement, ToScore
-from caption_assets.captioners.scorer import SiglipScorer
+from caption_assets.backends.base import Placement, ToScore
+from caption_assets.backends.scorer import SiglipScorer
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets_tests.support import checkpoints
 from caption_assets_tests.support.captioning import (

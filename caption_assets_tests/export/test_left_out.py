@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from caption_assets.captioners.base import Result
+from caption_assets.backends.base import Result
 from caption_assets.cli.progress import TerminalProgress
 from caption_assets.cli.summary import summarize
 from caption_assets.project import Project

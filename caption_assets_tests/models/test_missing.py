@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from caption_assets import CaptionProject, plugins
+from caption_assets.api.gc import find_garbage
 from caption_assets.config.parse import parse_document, validate
-from caption_assets.manage.gc import find_garbage
 from caption_assets.models.locate import ModelName, folder_of_pin
 from caption_assets.project import Project
-from caption_assets.stages.recipe import Recipe
+from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support import checkpoints, fakes, inline
 from caption_assets_tests.support.pictures import write_photos
 from caption_assets_tests.support.projects import table
@@ -33,14 +33,14 @@ def captioned(cli, tmp_path, monkeypatch):
         text += "[checks]\nmin_mean_score = -1\nmax_flagged_rate = 1\n"
         write_files(cli.project, {"captions.toml": text + CAPTIONER.format(model)})
         assert inline.run(cli.project, monkeypatch) == []
-        return Recipe(Project.open(cli.project))
+        return Workspace(Project.open(cli.project))
 
     return run
 
 
 def version(project):
-    recipe = Recipe(Project.open(project))
-    return recipe.version(recipe.config.captioners[0])
+    workspace = Workspace(Project.open(project))
+    return workspace.version(workspace.config.captioners[0])
 
 
 def retrain(folder, seconds):
@@ -67,7 +67,7 @@ def test_only_new_work_needs_the_weights(cli, captioned, small_smolvlm, tmp_path
     cli("export", "--out", tmp_path / "out", "--format", "jsonl")
     assert any("Corrected." in file.read_text() for file in (tmp_path / "out").rglob("*.jsonl"))
     cli("report", "--out", tmp_path / "report.html")
-    assert find_garbage(Recipe(Project.open(cli.project))) == []
+    assert find_garbage(Workspace(Project.open(cli.project))) == []
     cli("gc", "--delete")
     cli("run")
     assert [tuple(row.values()) for row in cli.sql(ROWS)] == rows
@@ -86,8 +86,8 @@ def test_captions_stay_in_use_however_the_folder_is_named_or_lost(
     cli, captioned, small_smolvlm, name, lost
 ):
     folder = shutil.copytree(small_smolvlm, cli.project / name)
-    recipe = captioned(name)
-    before = recipe.version(recipe.config.captioners[0])
+    workspace = captioned(name)
+    before = workspace.version(workspace.config.captioners[0])
     for file in folder.glob("*.safetensors" if lost == "weights" else "*"):
         file.unlink()
     if lost == "folder":
@@ -126,14 +126,14 @@ def test_gc_spares_captions_whose_folder_cannot_be_traced(cli, captioned, small_
     (cli.project / "link").symlink_to(small_smolvlm)
     captioned("./link")
     (cli.project / "link").unlink()
-    assert find_garbage(Recipe(Project.open(cli.project))) == []
+    assert find_garbage(Workspace(Project.open(cli.project))) == []
     assert "link does not exist" in cli("run", code=2).err
 
 
 def test_a_hub_id_is_not_taken_for_a_local_copy_of_it(cli, captioned, small_smolvlm, tmp_path):
     captioned(shutil.copytree(small_smolvlm, tmp_path / "mirror/owner/name"))
     config = validate(parse_document(CAPTIONER.format("owner/name"), ""), "")
-    assert Recipe(Project(cli.project, config)).model(config.captioners[0]).kind == "hub"
+    assert Workspace(Project(cli.project, config)).model(config.captioners[0]).kind == "hub"
 
 
 def test_an_uninstalled_plug_ins_captions_stay_in_use(
@@ -148,8 +148,8 @@ def test_an_uninstalled_plug_ins_captions_stay_in_use(
     shutil.rmtree(package)
     plugins.installed.cache_clear()
 
-    recipe = Recipe(Project.open(cli.project))
-    assert recipe.scorer is None and find_garbage(recipe) == []
+    workspace = Workspace(Project.open(cli.project))
+    assert workspace.scorer is None and find_garbage(workspace) == []
     assert CaptionProject(cli.project).status().next_run == []
     assert inline.run(cli.project, monkeypatch) == []
     assert len(control.read("calls")) == 3

@@ -14,10 +14,10 @@ import pytest
 from caption_assets.config.schema import CaptionerSettings, Resize
 from caption_assets.models.catalog import effective
 from caption_assets.project import Project
-from caption_assets.stages.progress import Progress
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.tables.build import build_tables
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import caption_spec, fingerprint, resize_spec, score_spec
+from caption_assets.tables.build import build_tables
 from caption_assets_tests.support import inline
 from caption_assets_tests.support.projects import table
 
@@ -74,7 +74,7 @@ def test_fingerprints_never_change():
 def test_it_opens_whole(old, merged):
     if not merged:
         shutil.rmtree(old / "store/merged")
-    build_tables(Recipe(Project.open(old)), Progress())
+    build_tables(Workspace(Project.open(old)), Progress())
     assert rows(old) == json.loads((FROZEN / "tables.json").read_text())
 
 

@@ -12,20 +12,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from caption_assets.api import gc
+from caption_assets.api.configure import configure
+from caption_assets.api.status import status
 from caption_assets.config.edit import Overrides
 from caption_assets.config.schema import Config, Select, SourceSettings
-from caption_assets.manage import gc
-from caption_assets.manage.configure import configure
-from caption_assets.manage.sample import draw
-from caption_assets.manage.status import status
 from caption_assets.project import Project
 from caption_assets.sources.ranges import RangeFile
 from caption_assets.sources.tree import Tree
-from caption_assets.stages.progress import Progress
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.resizing.resize import resize_shards
-from caption_assets.stages.scanning.changes import compare
-from caption_assets.stages.scanning.scan import scan
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.resize import resize_shards
+from caption_assets.steps.scan.changes import compare
+from caption_assets.steps.scan.sample import draw
+from caption_assets.steps.scan.scan import scan
+from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.hub import Hub
 from caption_assets_tests.support.sources import (
@@ -74,7 +74,7 @@ def serve(web, kind="tar", count=40):
 
 def project(folder, path, annotations=None, **select):
     sources = [SourceSettings(name="s", path=path, annotations=annotations)]
-    return Recipe(Project(folder, Config(sources=sources, select=Select(**select))))
+    return Workspace(Project(folder, Config(sources=sources, select=Select(**select))))
 
 
 class Notes(Progress):
@@ -88,9 +88,9 @@ def prepare(folder, url=None, **select):
     """As the command does it, without Dagster and the tables. Returns the keys and the notes."""
     flags, notes = Overrides(source=url, select=select), Notes()
     made = configure(folder, flags, notes.note, pin_models=False)
-    [changes] = scan(Recipe(made), notes)
-    recipe = Recipe(made)
-    outcomes = list(resize_shards(recipe, recipe.shards(), made.config.compute, notes))
+    [changes] = scan(Workspace(made), notes)
+    workspace = Workspace(made)
+    outcomes = list(resize_shards(workspace, workspace.shards(), made.config.compute, notes))
     assert not any(outcome.error or outcome.figures["rejected"] for outcome in outcomes)
     return [member.key for _, member in changes.incoming], notes.said
 
@@ -103,7 +103,7 @@ def test_a_limit_fetches_a_few_containers_and_a_second_run_none(web, tmp_path, k
     assert "listed 2 of its 40 containers; extrapolated by size, all hold about 400" in said
     assert web.served < 4.1 * size  # each is listed, and a compressed one is then read again
     web.reset_counts()
-    found = status(Recipe(Project.open(tmp_path)))
+    found = status(Workspace(Project.open(tmp_path)))
     assert found.sources["files"]["unchanged"] == 4
     assert "listed 2 of its 40" in found.notes[0]
     assert prepare(tmp_path)[0] == []
@@ -164,10 +164,10 @@ def test_a_sample_of_containers_gets_its_text_from_a_list_that_is_fetched_once(w
     url, _ = serve(web, count=12)
     rows = "".join(f"c{number}/{n}.jpg,{number} {n}\n" for number in range(12) for n in range(10))
     web.commit(web.revisions[web.main] | {"list.csv": f"path,caption\n{rows}"})
-    recipe = project(tmp_path, url, f"{web.url}/files/list.csv", limit=4, by_container=True)
-    [changes] = scan(recipe, Progress())
+    workspace = project(tmp_path, url, f"{web.url}/files/list.csv", limit=4, by_container=True)
+    [changes] = scan(workspace, Progress())
     scanned = [member for _, member in changes.incoming]
-    drawn = [member for _, member, _ in draw(recipe, 4)]
+    drawn = [member for _, member, _ in draw(workspace, 4)]
     assert (len(scanned), len(drawn), web.gets["list.csv"]) == (4, 4, 1)
     for member in scanned + drawn:
         assert member.key.endswith("/c{}/{}.jpg".format(*member.source_text.split()))
@@ -234,9 +234,9 @@ def test_sidecars_are_fetched_side_by_side_and_again_only_if_changed(bucket, tmp
     fs.rm_file("bucket/in/4.txt")
     for gets, texts in ((1, ["Tixt 3", None]), (0, [])):
         calls.clear()
-        [changes] = scan(recipe := Recipe(Project.open(tmp_path)), Progress())
+        [changes] = scan(workspace := Workspace(Project.open(tmp_path)), Progress())
         assert (calls["GET"], [m.source_text for _, m in changes.incoming]) == (gets, texts)
-        gc.delete(recipe, gc.find_garbage(recipe))
+        gc.delete(workspace, gc.find_garbage(workspace))
 
 
 @pytest.mark.parametrize("path", ["", "/metadata.csv", "/list.parquet", "/packed"])

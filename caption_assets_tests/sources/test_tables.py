@@ -12,7 +12,7 @@ import pytest
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import Findings
 from caption_assets.sources.tree import Tree
-from caption_assets.stages.scanning.scan import cut
+from caption_assets.steps.scan.scan import cut
 from caption_assets_tests.support.sources import JPEGS, dataset, load, open_source
 
 LABELS = [0, 1, 2, -1] * 3

@@ -2,7 +2,7 @@
 
 import pytest
 
-from caption_assets.sources.unsupported import advice
+from caption_assets.sources.base import advice
 from caption_assets_tests.support.sources import JPEGS, load, tar_bytes, write_files, zip_bytes
 
 FILES = {f"{n}.jpg": data for n, data in enumerate(JPEGS)}

@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from caption_assets.captioners.base import Placement, Request
-from caption_assets.captioners.load import load_captioner
+from caption_assets.backends.base import Placement, Request
+from caption_assets.backends.load import load_captioner
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.engine.prefill import Prefiller
 from caption_assets.models import pixels
-from caption_assets.system.cores import compute_cores
+from caption_assets.system.processes import compute_cores
 from caption_assets_tests.support.pictures import encode, picture
 
 

@@ -7,7 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-from caption_assets.captioners.base import Result, Scored
+from caption_assets.backends.base import Result, Scored
 
 MODEL = "python:caption_assets_tests.support.fakes:Echo"
 OTHER_MODEL = "python:caption_assets_tests.support.fakes:Shout"

@@ -5,18 +5,18 @@ import random
 import tempfile
 from pathlib import Path
 
-from caption_assets.captioners.base import Placement
+from caption_assets.backends.base import Placement
+from caption_assets.execution.worker.__main__ import _KINDS
+from caption_assets.execution.worker.committer import Committer
+from caption_assets.execution.worker.events import Event, EventReader, EventWriter, error_event
+from caption_assets.pipeline.runner import Stages, process
 from caption_assets.project import Project
-from caption_assets.stages.dispatching import dispatch
-from caption_assets.stages.pipeline import Stages, process
-from caption_assets.stages.progress import Progress
-from caption_assets.stages.recipe import Recipe
-from caption_assets.stages.scanning.scan import scan
-from caption_assets.stages.tables.build import build_tables
+from caption_assets.steps import dispatch
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.scan.scan import scan
+from caption_assets.steps.workspace import Workspace
 from caption_assets.store.files import Files
-from caption_assets.worker.__main__ import _KINDS
-from caption_assets.worker.committer import Committer
-from caption_assets.worker.events import Event, EventReader, EventWriter, error_event
+from caption_assets.tables.build import build_tables
 
 
 class Interrupted(BaseException):
@@ -69,19 +69,21 @@ def run(folder, patch, interrupt: random.Random | None = None, progress=None, au
 
             patch.setattr(Files, "_commit", unlucky)
         with contextlib.suppress(Interrupted):
-            recipe, progress = Recipe(Project.open(folder)), progress or Progress()
-            scan(recipe, progress, allow_removals=True)
+            workspace, progress = Workspace(Project.open(folder)), progress or Progress()
+            scan(workspace, progress, allow_removals=True)
             everything = Stages(
                 raw=True,
                 resize=True,
-                captioners=tuple(recipe.config.captioners),
+                captioners=tuple(workspace.config.captioners),
                 score=True,
                 merge=True,
                 automatic=automatic,
             )
             outcomes = list(
-                process(recipe, recipe.shards(), everything, recipe.config.compute, progress)
+                process(
+                    workspace, workspace.shards(), everything, workspace.config.compute, progress
+                )
             )
-            build_tables(recipe, progress)
+            build_tables(workspace, progress)
             return [outcome.problem() for outcome in outcomes if outcome.error]
     return None

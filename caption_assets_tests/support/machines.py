@@ -2,7 +2,7 @@
 
 import duckdb
 
-from caption_assets.captioners.base import Scored
+from caption_assets.backends.base import Scored
 
 _connect = duckdb.connect
 

@@ -4,7 +4,7 @@ import json
 
 import duckdb
 
-from caption_assets.stages.progress import Progress
+from caption_assets.steps.progress import Progress
 from caption_assets_tests.support import fakes
 from caption_assets_tests.support.pictures import write_photos
 from caption_assets_tests.support.sources import write_files

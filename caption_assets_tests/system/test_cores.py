@@ -1,4 +1,4 @@
-from caption_assets.system.cores import compute_cores, usable_cores
+from caption_assets.system.processes import compute_cores, usable_cores
 
 
 def test_the_cores_are_those_that_loky_allows(monkeypatch):

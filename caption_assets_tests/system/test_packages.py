@@ -6,8 +6,8 @@ import pytest
 
 from caption_assets.config.schema import Compute
 from caption_assets.errors import UsageError
-from caption_assets.launch import doctor
-from caption_assets.launch.fleet import LAUNCHERS, Fleet
+from caption_assets.execution import doctor
+from caption_assets.execution.launcher import LAUNCHERS, Fleet
 from caption_assets_tests.support.data import ROOT
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]

@@ -1,0 +1,1 @@
+"""Every operation on a project, once: what the CLI, Dagster and Python programs call."""

@@ -1,0 +1,144 @@
+"""Finds what the configuration no longer reaches, and deletes it when told."""
+
+import contextlib
+import posixpath
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from caption_assets.errors import UsageError
+from caption_assets.models.locate import FOLDER_VERSION_PREFIX
+from caption_assets.steps.workspace import Workspace
+from caption_assets.store import schemas
+from caption_assets.store.fingerprints import fingerprint
+from caption_assets.store.store import Shard, listing_file, shard_file, shard_of
+from caption_assets.system.locks import hold
+
+Kind = Literal["resized", "leftovers", "captions", "removed"]
+
+
+@dataclass
+class Garbage:
+    kind: Kind
+    name: str
+    description: str
+    bytes: int = 0
+    files: list[str] = field(default_factory=list)  # for `removed`, those that are rewritten
+
+
+@contextlib.contextmanager
+def undisturbed(workspace: Workspace, note: Callable[[str], None]) -> Iterator[None]:
+    """While no run or scan writes, so that a draft is nobody's."""
+    with (
+        hold(workspace.project.run_lock, "a run of this project", note),
+        hold(workspace.project.scan_lock, "a scan", note),
+    ):
+        workspace.files.forget()
+        yield
+
+
+def find_garbage(workspace: Workspace) -> list[Garbage]:
+    shards = {shard.key: shard for shard in workspace.store.shards()}
+    captions = {
+        workspace.fingerprint(captioner, shard)
+        for captioner in workspace.config.captioners
+        for shard in shards.values()
+        if shard.source in workspace.sources
+    }
+    captions.add(fingerprint(workspace.score_spec()))
+    # A model without a pin may be a folder that is gone from a path that we do not know.
+    unpinned = not all(map(workspace.pinned, workspace.config.captioners))
+    listings = {
+        listing_file(shard.source, footer["container"])
+        for shard in workspace.shards()
+        if (footer := workspace.files.footer(shard_file(shard.key)))
+    }
+    found: dict[tuple[Kind, str], Garbage] = {}
+
+    def add(kind: Kind, name: str, describe: Callable[[], str], file: str, size: int) -> None:
+        if (kind, name) not in found:
+            found[kind, name] = Garbage(kind, name, describe())
+        found[kind, name].bytes += size
+        found[kind, name].files.append(file)
+
+    for file, size in sorted(workspace.files.walk().items()):
+        area, _, rest = file.removeprefix("chunks/").partition("/")
+        folder, leaf = rest.partition("/")[0], posixpath.basename(file)
+        shard, table = shards.get(shard_of(file)), leaf.endswith(".parquet")
+        draft = leaf.startswith(".") and leaf.endswith(".tmp")
+        orphan = area == "resized" and table and not (shard and shard.size)
+        # A container outside the sample has no shard, and its listing is still in use.
+        unlisted = area == "listings" and file not in listings and not workspace.config.select.limit
+        if draft or orphan or unlisted or area == "damaged":
+            add(
+                "leftovers", "leftovers", lambda: "unfinished, damaged and unused files", file, size
+            )
+        elif area == "resized" and folder != workspace.resize:
+            add("resized", folder, partial(_settings, workspace, "resized", folder), file, size)
+        elif area == "resized" and shard and shard.source not in workspace.sources:
+            add("resized", shard.source, lambda: "of a source that is not configured", file, size)
+        elif area == "resized" and shard and (share := _removed_share(workspace, shard)):
+            add(
+                "removed",
+                "removed",
+                lambda: "of removed and changed images",
+                file,
+                int(size * share),
+            )
+        elif area in ("captions", "scores") and folder not in captions:
+            spec = workspace.store.spec(area, folder) if unpinned else None
+            if not (spec or {}).get("model", "").startswith(FOLDER_VERSION_PREFIX):
+                add("captions", folder, partial(_settings, workspace, area, folder), file, size)
+    return sorted(found.values(), key=lambda item: (item.kind, item.name))
+
+
+def choose(found: list[Garbage], captions: list[str], removed: bool) -> list[Garbage]:
+    """What can be made again cheaply, and the rest only if it is asked for."""
+    old = [item.name for item in found if item.kind == "captions"]
+    if unknown := [name for name in captions if name not in old]:
+        choices = f"Those are {', '.join(old)}." if old else "There are none."
+        raise UsageError(f"{unknown[0]} is not among the captions that are out of use. {choices}")
+    wanted = {"resized": True, "leftovers": True, "removed": removed}
+    return [item for item in found if wanted.get(item.kind, item.name in captions)]
+
+
+def delete(workspace: Workspace, chosen: list[Garbage]) -> None:
+    shards = {shard.key: shard for shard in workspace.store.shards()}
+    for item in chosen:
+        # A spec goes last, so that what an interruption leaves can still be told apart.
+        for file in sorted(item.files, key=lambda file: file.endswith(".json")):
+            if item.kind == "removed" and shards[shard_of(file)].live:
+                _purge(workspace, shards[shard_of(file)])
+            else:
+                workspace.files.remove(file)
+
+
+def _settings(workspace: Workspace, stage: str, folder: str) -> str:
+    spec = workspace.store.spec(stage, folder) or {}
+    shown = {key: value for key, value in spec.items() if key not in ("resize", "fallback_prompt")}
+    return ", ".join(f"{key} {value}" for key, value in shown.items()) or "of unknown settings"
+
+
+def _removed_share(workspace: Workspace, shard: Shard) -> float:
+    """Of the file's rows, those that are retired and not yet purged."""
+    if not shard.live:
+        return 1.0
+    footer = workspace.files.footer(workspace.resized_file(shard)) if shard.retired else None
+    return (len(shard.retired) - footer.get("purged", 0)) / shard.size if footer else 0.0
+
+
+def _purge(workspace: Workspace, shard: Shard) -> None:
+    """Keeps the rows and the write_id, so nothing that was made from the file goes stale."""
+    name, retired = workspace.resized_file(shard), pa.array(shard.retired, pa.string())
+    with workspace.files.parquet(name) as old:
+        footer = {**old.footer(), "purged": len(shard.retired)}
+        with workspace.files.table_writer(name, schemas.RESIZED, footer) as writer:
+            for group in range(old.groups):
+                rows = old.read(group=group)
+                pixels = pc.if_else(pc.is_in(rows["image_id"], retired), None, rows["image"])
+                place = rows.column_names.index("image")
+                writer.write_table(rows.set_column(place, "image", pixels))

@@ -1,0 +1,1 @@
+"""Model backends: each turns a stream of requests into a stream of captions or scores."""

@@ -1,0 +1,57 @@
+"""Asks a freshly loaded model about a drawn picture. Broken numerics write nonsense, not errors."""
+
+import io
+import re
+from collections.abc import Callable
+from typing import Protocol
+
+from PIL import Image, ImageDraw
+
+from caption_assets.backends.base import Result
+from caption_assets.config.schema import CaptionerSettings
+from caption_assets.errors import UsageError
+from caption_assets.replies import clean_reply
+
+_QUESTION = "What colour and shape is this?"
+_TOKENS = 32
+_SANE = re.compile(
+    r"\b(red|orange|circles?|circular|round|dot|dis[ck]|ball|sphere|oval|japan(ese)?)\b", re.I
+)
+Enough = Callable[[str], bool]
+
+
+class Answerer(Protocol):
+    def ask(self, image: bytes, question: str, limit: int, enough: Enough) -> Result:
+        """One greedy reply, whatever the settings, which ends when its text is `enough`."""
+
+
+def test_picture() -> bytes:
+    """A red disc on white, as a JPEG."""
+    picture = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(picture).ellipse((48, 48, 208, 208), fill=(220, 20, 20))
+    out = io.BytesIO()
+    picture.save(out, "JPEG", quality=95)
+    return out.getvalue()
+
+
+def require_sanity(
+    captioner: Answerer, settings: CaptionerSettings, warn: Callable[[str], None]
+) -> None:
+    """Reasoning that names the circle is sane too, so the whole reply is judged."""
+    result = captioner.ask(test_picture(), _QUESTION, _TOKENS, _is_sane)
+    if result.error:
+        raise UsageError(f"{settings.name} cannot caption a test picture: {result.error}.")
+    if _is_sane(reply := result.caption or ""):
+        return
+    said = f"was shown a red circle and said {(clean_reply(reply) or reply)[:200]!r}"
+    if settings.system_prompt or (reply.strip() and not clean_reply(reply)):
+        warn(f"It {said}. Unless its system_prompt or reasoning explains that, check the captions.")
+    else:
+        raise UsageError(
+            f"{settings.name} {said}, so it gets no images. Try --dtype float32, --quantize none "
+            "or --engine transformers. If the model is meant to answer like that, use --no-check."
+        )
+
+
+def _is_sane(text: str) -> bool:
+    return bool(_SANE.search(text))

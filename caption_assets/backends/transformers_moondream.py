@@ -1,0 +1,131 @@
+"""Moondream2 from transformers' SigLIP and Phi, as transformers has no class for it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from caption_assets.backends.base import Request
+from caption_assets.backends.transformers_model import NO_REMOTE_CODE
+from caption_assets.config import schema
+from caption_assets.engine.hardware import Hardware
+from caption_assets.models import pixels
+from caption_assets.models.checkpoint import Checkpoint
+from caption_assets.models.layers import Weights
+from caption_assets.models.moondream import EPS, THETA
+from caption_assets.models.moondream_inputs import ANSWER_ID, EDGE_ID, MoondreamInputs
+
+# From transformers' names to the checkpoint's, applied in order.
+_RENAMES = (
+    (r"^(vision_)?model\.", ""),
+    (r"^(encoder\.)?layers", "blocks"),
+    ("embeddings.patch_embedding", "patch_emb"),
+    ("embeddings.position_embedding.weight", "pos_emb"),
+    ("embed_tokens.weight", "wte"),
+    ("(post|final)_layernorm", "post_ln"),
+    ("input_layernorm|layer_norm", "ln"),
+    ("self_attn.(out_proj|dense)", "attn.proj"),
+    ("self_attn.[qkv]_proj", "attn.qkv"),
+)
+
+
+class StockMoondream:
+    def __init__(self, folder: str, hardware: Hardware, settings: schema.CaptionerSettings) -> None:
+        checkpoint = Checkpoint(Path(folder))
+        self._hardware = hardware
+        self._inputs = MoondreamInputs(checkpoint, settings)
+        self._normalize = pixels.Normalizer(hardware, [0.5] * 3, [0.5] * 3)
+        vision, text = self._inputs.vision, self._inputs.language
+        weights = Weights(checkpoint, hardware) / "model"
+
+        def shapes(part: str) -> dict[str, Any]:
+            inner, width = weights.stored(f"{part}.blocks.0.mlp.fc1.weight").shape
+            return {"hidden_size": width, "intermediate_size": inner, "layer_norm_eps": EPS}
+
+        tower = transformers.SiglipVisionConfig(
+            **shapes("vision"),
+            num_hidden_layers=vision["enc_n_layers"],
+            num_attention_heads=vision["enc_n_heads"],
+            image_size=vision["crop_size"],
+            patch_size=vision["enc_patch_size"],
+            vision_use_head=False,
+        )
+        decoder = transformers.PhiConfig(
+            **shapes("text"),
+            vocab_size=len(weights.stored("text.wte")),
+            num_hidden_layers=text["n_layers"],
+            num_attention_heads=text["n_heads"],
+            num_key_value_heads=text["n_kv_heads"],
+            hidden_act="gelu_pytorch_tanh",
+            rope_parameters={"rope_theta": THETA, "partial_rotary_factor": 0.5},
+        )
+        self.tower = _build(transformers.SiglipVisionModel, tower, weights / "vision")
+        self.model = _build(transformers.PhiForCausalLM, decoder, weights / "text")
+        self._up, self._down = (
+            [weights.tensor(f"vision.proj_mlp.{name}.{kind}") for kind in ("weight", "bias")]
+            for name in ("fc1", "fc2")
+        )
+        self.end_ids, self.pad_id, self.banned_ids = [EDGE_ID], EDGE_ID, [ANSWER_ID]
+        self.max_tokens: int = text["max_context"]
+        self.ignored: list[str] = []
+
+    def inputs(self, batch: list[Request]) -> Any:
+        """Padding goes between the image and the text, so that all images start at 0."""
+        prompts = [
+            self._inputs.prepare(pixels.decode(self._hardware, r.image), r.prompt) for r in batch
+        ]
+        longest, front = max(len(p.token_ids) for p in prompts), 1 + self._inputs.grid**2
+        ids = torch.full((len(batch), longest), EDGE_ID)
+        mask = torch.ones_like(ids)
+        for row, prompt in enumerate(prompts):
+            start = front + longest - len(prompt.token_ids)
+            ids[row, start:] = torch.tensor(prompt.token_ids[front:])
+            mask[row, front:start] = 0
+        send = self._hardware.send
+        return {"input_ids": send(ids), "attention_mask": send(mask), "prompts": prompts}
+
+    @torch.inference_mode()
+    def arguments(self, inputs: Any) -> Any:
+        """Runs the first token and the image, which all see each other, into the cache."""
+        ids, prompts = inputs["input_ids"], inputs["prompts"]
+        tiles = [self._hardware.send(tile) for prompt in prompts for tile in prompt.pixels]
+        features = self.tower(self._normalize(tiles)).last_hidden_state
+        each = features.split([len(prompt.pixels) for prompt in prompts])
+        pairs = [self._inputs.pair(list(f), p.grid) for f, p in zip(each, prompts, strict=True)]
+        hidden = F.gelu(F.linear(torch.stack(pairs), *self._up), approximate="tanh")
+        first = self.model.get_input_embeddings()(ids[:, :1])
+        x = torch.cat([first, F.linear(hidden, *self._down)], 1)
+        mask = x.new_zeros((len(x), 1, x.shape[1], x.shape[1]))
+        cache = self.model.model(inputs_embeds=x, attention_mask=mask, use_cache=True)
+        return {
+            "input_ids": ids,
+            "attention_mask": inputs["attention_mask"],
+            "cache": cache.past_key_values,
+        }
+
+    def text(self, token_ids: list[int]) -> str:
+        return self._inputs.text(token_ids)
+
+
+def _build(model_class: Any, config: Any, weights: Weights) -> Any:
+    with torch.device("meta"):
+        wanted = model_class(config).state_dict()
+    state: dict[str, Tensor] = {}
+    for key, blank in wanted.items():
+        name = key
+        for pattern, replacement in _RENAMES:
+            name = re.sub(pattern, replacement, name)
+        tensor = weights.stored(name)
+        if part := re.search(r"\.([qkv])_proj", key):
+            sizes = [len(wanted[key.replace(part[0], f".{letter}_proj")]) for letter in "qkv"]
+            tensor = tensor.split(sizes)["qkv".index(part[1])]
+        state[key] = tensor.reshape(blank.shape)
+    hardware = weights.hardware
+    model = model_class.from_pretrained(
+        None, config=config, state_dict=state, dtype=hardware.dtype, **NO_REMOTE_CODE
+    )
+    return model.to(hardware.device).eval()

@@ -1,1 +1,0 @@
-"""Turns a stream of requests into a stream of captions."""

@@ -1,0 +1,1 @@
+"""Runs model workers: launchers for this machine, Slurm and Ray, torchrun, and the worker."""

@@ -1,0 +1,176 @@
+"""The launches of one stage that run side by side, one on each node."""
+
+import contextlib
+import os
+import pkgutil
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Generic, Protocol, Self, TypeVar
+
+from caption_assets.config.schema import Compute
+from caption_assets.errors import UsageError, describe
+from caption_assets.execution.worker.events import FATAL, Event, error_event
+from caption_assets.system.packages import install_command
+
+Steps = Generator[list[Event], None, None]
+# Can be pickled. Each step returns soon with what has happened, and closing it stops the work.
+Task = Callable[[], Steps]
+
+
+class Launch(Protocol):
+    def poll(self) -> list[Event]:
+        """What has happened since the last call. The last event of all is `ended`."""
+
+    def cancel(self) -> None:
+        """Asks it to commit what it has and stop."""
+
+    def close(self) -> None:
+        """Waits a little for it to end, and leaves nothing running."""
+
+
+class Launcher(Protocol):
+    """Built as `Launcher(compute, scratch folder)`."""
+
+    nodes: int
+
+    def start(self, task: Task, *, gpus: bool) -> Launch: ...
+
+    def close(self) -> None: ...
+
+
+def to_the_end(task: Task) -> Steps:
+    """Turns the task's errors into events, and adds `ended`."""
+    try:
+        with contextlib.closing(task()) as steps:
+            yield from steps
+    except Exception as error:
+        yield [Event("output", message=traceback.format_exc()), error_event(error)]
+    yield [Event("ended")]
+
+
+class LocalLauncher:
+    nodes = 1
+
+    def __init__(self, compute: Compute, scratch: Path) -> None:
+        pass
+
+    def start(self, task: Task, *, gpus: bool) -> "_Launch":
+        return _Launch(task)
+
+    def close(self) -> None:
+        pass
+
+
+class _Launch:
+    def __init__(self, task: Task) -> None:
+        self._steps = to_the_end(task)
+        self._first = [next(self._steps)]  # starts it, though the next poll may be far off
+
+    def poll(self) -> list[Event]:
+        return self._first.pop() if self._first else next(self._steps)
+
+    def cancel(self) -> None:
+        self._steps.close()
+
+    def close(self) -> None:
+        pass
+
+
+LAUNCHERS = {
+    "local": "caption_assets.execution.launcher:LocalLauncher",
+    "slurm": "caption_assets.execution.slurm:SlurmLauncher",
+    "ray": "caption_assets.execution.ray_cluster:RayLauncher",
+}
+_POLL_SECONDS = 0.05
+
+T = TypeVar("T")
+
+
+class Fleet(Generic[T]):
+    """Each launch has a `T` of the caller's. Leaving the block stops all that still run."""
+
+    def __init__(self, compute: Compute, scratch: Path) -> None:
+        self._compute = compute
+        self._scratch = scratch
+        self._launcher: Launcher | None = None  # a cluster is not reached until it is needed
+        self._running: dict[Launch, T] = {}
+        self._rested = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.ExitStack() as stack:  # in reverse, and each whatever the others raise
+            if self._launcher:
+                stack.callback(self._launcher.close)
+            for launch in self._running:
+                stack.callback(launch.close)
+            for launch in self._running:
+                stack.callback(launch.cancel)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def ready(self) -> bool:
+        """Whether another launch may start now."""
+        room = self._launcher is None or len(self._running) < self._launcher.nodes
+        return room and time.monotonic() >= self._rested
+
+    def rest(self, seconds: float) -> None:
+        self._rested = max(self._rested, time.monotonic() + seconds)
+
+    @property
+    def nodes(self) -> int:
+        return self._connect().nodes
+
+    def free(self) -> int:
+        return self.nodes - len(self._running)
+
+    def start(self, task: Task, mine: T, *, gpus: bool) -> None:
+        self._running[self._connect().start(task, gpus=gpus)] = mine
+
+    def poll(self) -> Iterator[tuple[T, Event]]:
+        """Waits a moment if nothing has happened. Raises what another launch would not cure."""
+        quiet = True
+        for launch, mine in list(self._running.items()):
+            for event in launch.poll():
+                quiet = False
+                if event.kind in FATAL:
+                    raise FATAL[event.kind](event.message)
+                if event.kind == "ended":
+                    launch.close()
+                    del self._running[launch]
+                yield mine, event
+        if quiet:
+            time.sleep(_POLL_SECONDS)
+
+    def _connect(self) -> Launcher:
+        if self._launcher is None:
+            name = self._compute.launcher
+            # Read when Ray is imported. Under `uv run`, it would upload the current folder.
+            os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+            try:
+                factory = pkgutil.resolve_name(LAUNCHERS[name])
+            except ImportError as error:
+                package = {"slurm": "submitit", "ray": "ray"}[name]
+                raise UsageError(
+                    f"The {name} launcher is not installed ({describe(error)}). "
+                    f"Install it with: {install_command(package)}"
+                ) from None
+            self._launcher = factory(self._compute, self._scratch)
+        return self._launcher
+
+
+def shares(items: Sequence[T], count: int, size: Callable[[T], int]) -> list[list[T]]:
+    """At most `count` lists of about equal size, each in the order of `items`."""
+    lists: list[list[int]] = [[] for _ in range(min(count, len(items)))]
+    totals = [0] * len(lists)
+    for index in sorted(range(len(items)), key=lambda index: -size(items[index])):
+        lightest = totals.index(min(totals))
+        lists[lightest].append(index)
+        totals[lightest] += size(items[index])
+    return [[items[index] for index in sorted(each)] for each in lists if each]

@@ -1,0 +1,94 @@
+"""Commits finished captions every few seconds, beside the model's work."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from caption_assets.backends.base import valid_text
+from caption_assets.errors import DiskFull, describe
+from caption_assets.execution.worker.events import Event, EventWriter, error_event
+from caption_assets.store.captions import Row, ShardCaptions
+from caption_assets.store.files import DamagedFile, Files
+
+INTERVAL_SECONDS = 2.0
+_FIRST_ROWS = 100  # are committed at once, for the parent to judge
+_LOG_EVERY_SECONDS = 60
+
+
+class Committer:
+    def __init__(
+        self, files: Files, events: EventWriter, kind: type[ShardCaptions] = ShardCaptions
+    ) -> None:
+        self._kind = kind
+        self._provenance: Mapping[str, str] = {}
+        self.broken: set[str] = set()  # shards that cannot be read or written in this launch
+        self.pulse: Callable[[], object] = lambda: None  # differs whenever the model has computed
+        self.count = 0
+        self._files = files
+        self._events = events
+        self._rows: dict[tuple[str, str], list[Row]] = {}
+        self._added, self._due = 0, threading.Event()
+        self._adding = threading.Lock()
+        self._writing = threading.Lock()
+
+    @property
+    def provenance(self) -> Mapping[str, str]:
+        return self._provenance
+
+    @provenance.setter
+    def provenance(self, given: Mapping[str, str]) -> None:
+        """Kept as text, whatever a plug-in gives."""
+        self._provenance = {valid_text(str(k)): valid_text(str(v)) for k, v in given.items()}
+
+    def start(self, rank: int) -> None:
+        threading.Thread(target=self._keep_flushing, args=[rank], daemon=True).start()
+
+    def add(self, fingerprint: str, shard: str, row: Row) -> None:
+        with self._adding:
+            self._rows.setdefault((fingerprint, shard), []).append(row)
+            self._added += 1
+        if self._added == _FIRST_ROWS:
+            self._due.set()
+
+    def give_up(self, shard: str, error: Exception) -> None:
+        self.broken.add(shard)
+        damaged = error.name if isinstance(error, DamagedFile) else ""
+        self._events.send(Event("shard_error", shard, message=describe(error), file=damaged))
+
+    def flush(self) -> None:
+        with self._writing:
+            with self._adding:
+                batches, self._rows = self._rows, {}
+            for (fingerprint, shard), rows in batches.items():
+                captions = self._kind(self._files, fingerprint, shard)
+                try:
+                    name = captions.append(rows, self.provenance)
+                except DiskFull:
+                    raise
+                except Exception as error:
+                    self.give_up(shard, error)
+                else:
+                    self.count += len(rows)
+                    self._events.send(Event("committed", shard, len(rows), file=name))
+
+    def _keep_flushing(self, rank: int) -> None:
+        pulse, logged, counted = None, time.monotonic(), 0
+        try:
+            while True:
+                self._due.wait(INTERVAL_SECONDS)
+                self._due.clear()
+                self.flush()
+                if (latest := self.pulse()) != pulse:
+                    pulse = latest
+                    self._events.send(Event("alive"))
+                if (seconds := time.monotonic() - logged) >= _LOG_EVERY_SECONDS:
+                    rate = (self.count - counted) / seconds
+                    logged, counted = logged + seconds, self.count
+                    with contextlib.suppress(OSError):
+                        print(f"rank {rank}: {counted:,} images, {rate:.2f}/s", flush=True)
+        except Exception as error:
+            self._events.send(error_event(error))
+        finally:
+            os._exit(1)  # whatever the model did from here on would be lost

@@ -1,0 +1,48 @@
+"""Prints, as JSON, the devices that a worker would find and the kernels that it would use."""
+
+import dataclasses
+import json
+from typing import Any
+
+import torch
+
+from caption_assets.backends.native import probe_images
+from caption_assets.engine import memory
+from caption_assets.engine.hardware import choose_hardware
+from caption_assets.engine.kernels import Kernels
+from caption_assets.errors import describe
+
+
+def diagnose() -> dict[str, Any]:
+    wanted = [("cuda", index) for index in range(torch.cuda.device_count())]
+    wanted += [("mps", 0)] * torch.backends.mps.is_available() + [("cpu", 0)]
+    devices, problems = [], []
+    for kind, index in wanted:
+        try:
+            devices.append(_examine(kind, index))
+        except Exception as error:  # a broken driver must not hide the other devices
+            problems.append(f"{kind}:{index} cannot be used: {describe(error)}")
+    return {"devices": devices, "problems": problems}
+
+
+def _examine(kind: str, index: int) -> dict[str, Any]:
+    hardware = choose_hardware(kind, "auto", index)
+    kernels = Kernels(hardware)
+    kernels.choose()
+    if kind == "cpu":
+        kernels.offer_int8()
+    name = torch.backends.cpu.get_cpu_capability() if kind == "cpu" else "Apple GPU"
+    if kind == "cuda":
+        name = torch.cuda.get_device_name(index)
+        kernels.offer("images", "device", probe_images, 0.03)
+    return {
+        "device": str(hardware.device),
+        "name": name,
+        "free_bytes": memory.free_bytes(hardware.device),
+        "dtype": hardware.describe()["dtype"],
+        "kernels": [dataclasses.asdict(verdict) for verdict in kernels.verdicts],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(diagnose()))

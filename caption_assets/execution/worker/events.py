@@ -1,0 +1,78 @@
+"""What ranks and nodes tell their parent: lines appended to a file, so none waits for a reader."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from caption_assets.backends.base import valid_text
+from caption_assets.errors import DiskFull, Unavailable, UsageError, describe
+
+Kind = Literal[
+    "started",
+    "loaded",
+    "alive",  # it has computed something or waits for a server, though no result is ready
+    "claimed",  # `count` rows from `row` on
+    "trying",  # one row, with nothing else in flight
+    "committed",  # `count` rows, in `file`
+    "resized",  # `count` images; with `file`, the shard is whole
+    "shard_error",  # with `file` if that is damaged
+    "stopped",  # it committed all that it had, and ends through no fault of its own
+    "crashed",
+    "note",  # for the user
+    "output",  # for the log
+    "ended",  # a launch's last event, with the reason if it ended badly
+    "refused",
+    "unavailable",
+    "full",
+]
+# After these, launching again would not help.
+FATAL: dict[Kind, type[Exception]] = {
+    "refused": UsageError,
+    "unavailable": Unavailable,
+    "full": DiskFull,
+}
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Kind
+    shard: str = ""
+    count: int = 0
+    message: str = ""
+    details: dict[str, str] = field(default_factory=dict)
+    row: int = 0
+    file: str = ""
+    pid: int = field(default_factory=os.getpid)
+
+
+def error_event(error: Exception) -> Event:
+    kinds = (kind for kind, fatal in FATAL.items() if isinstance(error, fatal))
+    return Event(next(kinds, "crashed"), message=valid_text(describe(error)))
+
+
+class EventWriter:
+    def __init__(self, folder: Path, rank: int) -> None:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        self._descriptor = os.open(folder / f"events-{rank}.jsonl", flags, 0o644)
+
+    def send(self, event: Event) -> None:
+        os.write(self._descriptor, json.dumps(asdict(event)).encode() + b"\n")
+
+
+class EventReader:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._offsets: dict[Path, int] = {}
+
+    def read(self) -> list[Event]:
+        """The whole lines written since the last call."""
+        events = []
+        for path in sorted(self._folder.glob("events-*.jsonl")):
+            with path.open("rb") as stream:
+                stream.seek(self._offsets.get(path, 0))
+                *lines, partial = stream.read().split(b"\n")
+                self._offsets[path] = stream.tell() - len(partial)
+            events += [Event(**json.loads(line)) for line in lines]
+        return events

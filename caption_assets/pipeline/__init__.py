@@ -1,0 +1,1 @@
+"""The graph of steps, and the runner that takes shards through it."""

@@ -1,1 +1,0 @@
-"""Judging and repairing captions: trials, estimates, the report, search, edits and redo."""

@@ -1,1 +1,0 @@
-"""The pipeline's steps, as plain functions over the store."""

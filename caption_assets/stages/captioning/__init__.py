@@ -1,1 +1,0 @@
-"""The third stage: a caption for each picture from each captioner."""

@@ -1,1 +1,0 @@
-"""Hands a model's work to launches of workers, for captioning and for scoring."""

@@ -1,1 +1,0 @@
-"""The second stage: from a shard's files to its resized pictures."""

@@ -1,1 +1,0 @@
-"""The last stage: the DuckDB tables, and reading them."""

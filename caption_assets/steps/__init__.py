@@ -1,0 +1,1 @@
+"""The steps of the pipeline: scan, resize, generate, score and merge."""

@@ -1,0 +1,175 @@
+"""What a project's configuration means in its store: shards, labels, models and fingerprints."""
+
+import functools
+import inspect
+from collections.abc import Callable
+
+from caption_assets import replies
+from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
+from caption_assets.models.catalog import effective
+from caption_assets.models.locate import ModelName
+from caption_assets.project import Project
+from caption_assets.sources.base import Findings
+from caption_assets.sources.labels import read_labels
+from caption_assets.sources.plugin import PluginSource, plugin_name
+from caption_assets.sources.source import Source
+from caption_assets.sql import read_sql
+from caption_assets.steps.decisions import Decisions
+from caption_assets.steps.models import identify_model, last_pin
+from caption_assets.store.captions import ShardCaptions
+from caption_assets.store.fingerprints import (
+    Spec,
+    caption_spec,
+    fingerprint,
+    resize_spec,
+    score_spec,
+)
+from caption_assets.store.scores import ShardScores
+from caption_assets.store.store import Pin, Shard, Store, resized_file
+
+
+class Workspace:
+    """Reads each labels file once, so that one run sees one configuration."""
+
+    def __init__(self, project: Project, *, read_only: bool = False) -> None:
+        """One that is `read_only` stores no pin."""
+        self._read_only = read_only
+        self.project = project
+        self.config = project.config
+        self.store = Store(project.store_url)
+        self.files = self.store.files
+        self.resize = fingerprint(resize_spec(self.config.resize))
+        self.sources = {source.name: source for source in self.config.sources}
+        self._pins: dict[CaptionerSettings, Pin | None] = {}
+        self.decisions = Decisions(self.store, self.resize, self.sources)
+        self._model = functools.cache(functools.partial(identify_model, self.store))
+        self._spec = functools.cache(self._make_spec)
+        self._fingerprint = functools.cache(lambda *key: fingerprint(self._spec(*key)))
+        self._opened: dict[tuple[str, bool], Source | PluginSource] = {}
+        self.label_findings = {name: Findings() for name in self.sources}  # filled by `labels`
+
+    def reload_decisions(self) -> None:
+        """For when edits, scans or resized images may have been added."""
+        self.decisions = Decisions(self.store, self.resize, self.sources)
+
+    @functools.cached_property
+    def labels(self) -> dict[str, dict[str, str]]:
+        """By source. Read when first needed, as a node that only resizes may lack the files."""
+        return {
+            name: read_labels(self.project.locate(file), source.encoding, self.label_findings[name])
+            if (file := source.labels)
+            else {}
+            for name, source in self.sources.items()
+        }
+
+    @functools.cached_property
+    def label_digests(self) -> dict[str, str]:
+        return {name: fingerprint(names) for name, names in self.labels.items()}
+
+    @functools.cached_property
+    def scorer(self) -> CaptionerSettings | None:
+        """The scoring model, described as a captioner is. None if nothing is scored."""
+        settings = self.config.score
+        local = any(self.model(c).kind in ("hub", "folder") for c in self.config.captioners)
+        if not (local if settings.enabled is None else settings.enabled):
+            return None
+        return CaptionerSettings(name="scores", **settings.model_dump(exclude={"enabled"}))
+
+    @functools.cached_property
+    def merge_version(self) -> str:
+        limits = self.config.flags.model_dump(include=ROW_FLAGS)
+        return fingerprint(
+            [read_sql("steps/merge"), read_sql("steps/flags"), inspect.getsource(replies), limits]
+        )
+
+    def score_spec(self) -> Spec | None:
+        version = self.scorer and self.version(self.scorer)
+        return score_spec(version, self.config.resize) if version else None
+
+    def scores(self, shard: Shard) -> ShardScores | None:
+        spec = self.score_spec()
+        return ShardScores(self.files, fingerprint(spec), shard.key) if spec else None
+
+    def shards(self) -> list[Shard]:
+        """Those of the configured sources that still have an image."""
+        return [shard for shard in self.store.shards() if self.is_live(shard)]
+
+    def is_live(self, shard: Shard) -> bool:
+        return shard.source in self.sources and shard.live > 0
+
+    def open(self, source: str, *, remember: bool = False) -> Source | PluginSource:
+        """Once, as finding its root takes an object store a listing."""
+        settings = self.sources[source]
+        opened = (
+            PluginSource(settings, self.config.resize.max_bytes)
+            if plugin_name(settings.path)
+            else Source(self.project, settings, self.store, remember=remember)
+        )
+        return self._opened.setdefault((source, remember), opened)
+
+    def resized_file(self, shard: Shard) -> str:
+        return resized_file(self.resize, shard.key)
+
+    def model(self, captioner: CaptionerSettings) -> ModelName:
+        return self._model(captioner, self.project.folder)
+
+    def pin(
+        self, captioner: CaptionerSettings, note: Callable[[str], None] = lambda _: None
+    ) -> Pin:
+        """The model's exact version, which is looked up once in a store's life."""
+        model = self.model(captioner)
+        if model.is_missing() and (last := self.pinned(captioner)):
+            return last
+        key = model.pin_key()
+        if (pin := self.store.pinned(key)) is None:
+            pin = model.resolve(note)
+            pin = pin if self._read_only else self.store.pin(key, pin)
+        self._pins[captioner] = pin
+        return pin
+
+    def pinned(self, captioner: CaptionerSettings) -> Pin | None:
+        """Without the network or the weights: None if it takes those and has never run here."""
+        if captioner not in self._pins:
+            model = self.model(captioner)
+            if model.kind == "hub":
+                self._pins[captioner] = self.store.pinned(model.pin_key())
+            elif model.is_missing():
+                self._pins[captioner] = last_pin(self.store, captioner, model)
+            else:
+                return self.pin(captioner)
+        return self._pins[captioner]
+
+    def version(self, captioner: CaptionerSettings) -> str | None:
+        pin = self.pinned(captioner)
+        return pin.version if pin else None
+
+    def spec(self, captioner: CaptionerSettings, source: str) -> Spec | None:
+        """By source, as labels are: adding a source changes nothing for the others."""
+        pin = self.pinned(captioner)
+        return self._spec(captioner, pin, source) if pin else None
+
+    def fingerprint(self, captioner: CaptionerSettings, shard: Shard) -> str | None:
+        pin = self.pinned(captioner)
+        return self._fingerprint(captioner, pin, shard.source) if pin else None
+
+    def restore_specs(self) -> None:
+        """Writes again each lost spec.json of today's settings. Reuse finds captions by them."""
+        captioners = self.config.captioners
+        specs: dict[str, list[Spec | None]] = {
+            "resized": [resize_spec(self.config.resize)],
+            "captions": [self.spec(c, source) for c in captioners for source in self.sources],
+            "scores": [self.score_spec()],
+        }
+        for stage, todays in specs.items():
+            folders = self.files.names(stage)
+            for spec in todays:
+                if spec and f"{stage}/{fingerprint(spec)}" in folders:
+                    self.store.save_spec(stage, spec)
+
+    def captions(self, captioner: CaptionerSettings, shard: Shard) -> ShardCaptions | None:
+        folder = self.fingerprint(captioner, shard)
+        return ShardCaptions(self.files, folder, shard.key) if folder else None
+
+    def _make_spec(self, captioner: CaptionerSettings, pin: Pin, source: str) -> Spec:
+        settings = effective(captioner, pin.model_type)
+        return caption_spec(settings, pin.version, self.config.resize, self.labels[source])

@@ -1,0 +1,1 @@
+"""The DuckDB tables: building, updating and querying them."""
