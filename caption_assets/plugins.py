@@ -1,4 +1,4 @@
-"""Finds the captioners and sources that other packages add by entry point."""
+"""Finds the captioners, sources and steps that other packages add by entry point."""
 
 import functools
 import pkgutil
@@ -9,6 +9,7 @@ from caption_assets.errors import UsageError, describe
 
 CAPTIONERS = "caption_assets.captioners"
 SOURCES = "caption_assets.sources"
+STEPS = "caption_assets.steps"
 
 
 @functools.cache

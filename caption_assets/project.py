@@ -98,10 +98,14 @@ class Project:
         return self.scratch / "unbuilt"
 
     @property
+    def reuse_indexes(self) -> Path:
+        return self.scratch / "reuse"
+
+    @property
     def scan_lock(self) -> Path:
         return self.scratch / "scan.lock"
 
     @property
     def scratch(self) -> Path:
-        """Locks and the files of running jobs. Safe to delete when nothing runs."""
+        """Locks, caches and the files of running jobs. Safe to delete when nothing runs."""
         return self.folder / ".scratch"

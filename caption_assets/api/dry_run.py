@@ -1,6 +1,7 @@
 """Runs a sample through the real workers, in a project that is thrown away."""
 
 import contextlib
+import functools
 import json
 import tempfile
 import time
@@ -10,16 +11,19 @@ from pathlib import Path
 
 from caption_assets.config.schema import CaptionerSettings, SourceSettings
 from caption_assets.errors import Unavailable, UsageError
-from caption_assets.pipeline.runner import Stages, process
+from caption_assets.pipeline.graph import Graph
+from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
-from caption_assets.steps.progress import Progress
+from caption_assets.steps.base import Run
+from caption_assets.steps.progress import Failures, Progress
 from caption_assets.steps.scan.scan import scan
 from caption_assets.steps.workspace import Workspace
 from caption_assets.tables.build import build_tables
+from caption_assets.tables.query import records
 
 
 @dataclass(frozen=True)
-class Take:
+class Sample:
     jpeg: bytes  # resized
     prompts: dict[str, str]  # rendered, by captioner
 
@@ -27,19 +31,29 @@ class Take:
 class Stopwatch(Progress):
     """Passes progress on, and notes how long each task took."""
 
-    def __init__(self, listener: Progress) -> None:
-        self.seconds: dict[str, float] = {}
+    def __init__(self, listener: Progress, seconds: dict[str, float] | None = None) -> None:
+        self.seconds = {} if seconds is None else seconds  # by task
         self._listener = listener
         self._task, self._began = "", time.monotonic()
 
     def note(self, text: str) -> None:
         self._listener.note(text)
 
+    def lane(self) -> Progress:
+        return Stopwatch(self._listener.lane(), self.seconds)
+
     def begin(self, task: str, total: int | None = None) -> None:
+        self._switch_to(task)
+        self._listener.begin(task, total)
+
+    def end(self) -> None:
+        self._switch_to("")
+        self._listener.end()
+
+    def _switch_to(self, task: str) -> None:
         now = time.monotonic()
         self.seconds[self._task] = self.seconds.get(self._task, 0) + now - self._began
         self._task, self._began = task, now
-        self._listener.begin(task, total)
 
     def detail(self, text: str) -> None:
         self._listener.detail(text)
@@ -49,27 +63,27 @@ class Stopwatch(Progress):
 
 
 @contextlib.contextmanager
-def rehearse(workspace: Workspace, takes: list[Take], progress: Progress) -> Iterator[Workspace]:
+def dry_run(workspace: Workspace, samples: list[Sample], progress: Progress) -> Iterator[Workspace]:
     """Yields the finished project, on this machine. An image's key is `<its index>.jpg`."""
     config = workspace.config
     captioners = [
-        captioner for captioner in config.captioners if captioner.name in takes[0].prompts
+        captioner for captioner in config.captioners if captioner.name in samples[0].prompts
     ]
     with tempfile.TemporaryDirectory(prefix="caption-assets-") as name:
         (images := Path(name, "images")).mkdir()
         with (images / "metadata.jsonl").open("w") as rows:
-            for index, take in enumerate(takes):
-                (images / f"{index}.jpg").write_bytes(take.jpeg)
-                prompts = {f"prompt_{name}": text for name, text in take.prompts.items()}
+            for index, sample in enumerate(samples):
+                (images / f"{index}.jpg").write_bytes(sample.jpeg)
+                prompts = {f"prompt_{name}": text for name, text in sample.prompts.items()}
                 print(json.dumps({"file_name": f"{index}.jpg", **prompts}), file=rows)
         scorer = workspace.scorer and _anchored(workspace, workspace.scorer)
         changes = {
             "store": "store",
-            "shard_size": max(len(takes), 1),
+            "shard_size": max(len(samples), 1),
             "sources": [SourceSettings(name="sample", path=str(images), format="folder")],
             "select": type(config.select)(),
             "resize": config.resize.model_copy(update={"min_side": 0, "max_aspect": 0}),
-            "captioners": [_prompted(workspace, captioner, takes) for captioner in captioners],
+            "captioners": [_prompted(workspace, captioner, samples) for captioner in captioners],
             "compute": config.compute.model_copy(update={"launcher": "local"}),
             "score": config.score.model_copy(
                 update={"enabled": bool(scorer), "model": scorer.model if scorer else "-"}
@@ -81,22 +95,15 @@ def rehearse(workspace: Workspace, takes: list[Take], progress: Progress) -> Ite
             if pin := workspace.pinned(real):
                 staged.store.pin(workspace.model(real).pin_key(), pin)
         scan(staged, Progress())
-        everything = Stages(
-            raw=False,
-            resize=True,
-            captioners=tuple(staged.config.captioners),
-            score=True,
-            merge=True,
-        )
-        outcomes = list(
-            process(staged, staged.shards(), everything, staged.config.compute, progress)
-        )
-        quality = build_tables(staged, progress)
-        failures = [outcome for outcome in outcomes if outcome.error]
-        if stop := next((o for o in failures if o.usage_error), None):
-            raise UsageError(f"{stop.captioner or stop.stage}: {stop.error}")
-        if failures and any(row["pending"] or not row["ok"] for row in quality):
-            raise Unavailable(f"{failures[0].captioner or failures[0].stage}: {failures[0].error}")
+        run, failures = Run(staged.config.compute, progress), Failures()
+        build = functools.partial(build_tables, staged, progress)
+        for outcome in run_steps(Graph(staged), staged.shards(), run, afterwards=build):
+            failures.outcome(outcome)
+        if stop := next((each for each in failures.failures if each.usage_error), None):
+            raise UsageError(f"{stop.label}: {stop.error}")
+        quality = records(staged.project, "from quality")
+        if failures.failures and any(row["pending"] or not row["ok"] for row in quality):
+            raise Unavailable(f"{failures.failures[0].label}: {failures.failures[0].error}")
         yield staged
 
 
@@ -107,9 +114,9 @@ def _anchored(workspace: Workspace, captioner: CaptionerSettings) -> CaptionerSe
 
 
 def _prompted(
-    workspace: Workspace, captioner: CaptionerSettings, takes: list[Take]
+    workspace: Workspace, captioner: CaptionerSettings, samples: list[Sample]
 ) -> CaptionerSettings:
-    prompts = {take.prompts[captioner.name] for take in takes}
+    prompts = {sample.prompts[captioner.name] for sample in samples}
     # Left as it is where it can be, since Moondream2's mode follows the prompt.
     prompt = (
         captioner.prompt

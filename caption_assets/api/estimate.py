@@ -2,16 +2,20 @@
 
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 from caption_assets import prompts
-from caption_assets.api.dry_run import Stopwatch, Take, rehearse
+from caption_assets.api.dry_run import Sample, Stopwatch, dry_run
+from caption_assets.config.schema import CaptionerSettings
 from caption_assets.execution.devices import lay_out
-from caption_assets.steps.dispatch import loading
-from caption_assets.steps.inventory import shard_states
+from caption_assets.pipeline.graph import Graph, of_step
+from caption_assets.steps.base import Step
+from caption_assets.steps.dispatch import loading_title
+from caption_assets.steps.generate import Generate
 from caption_assets.steps.progress import Progress
+from caption_assets.steps.resize import Resize
 from caption_assets.steps.scan.changes import Changes, compare
 from caption_assets.steps.scan.sample import draw, prompt_values
-from caption_assets.steps.score import TITLE as SCORING
 from caption_assets.steps.workspace import Workspace
 from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.system.processes import usable_cores
@@ -24,7 +28,7 @@ _START_SECONDS = 8  # of a run: Dagster, the scan and the tables
 
 
 @dataclass(frozen=True)
-class Step:
+class StepEstimate:
     name: str
     images: int  # that are left
     images_per_second: float  # on all the GPUs
@@ -41,7 +45,7 @@ class Step:
 class Estimate:
     """Each range is the low end, the likeliest value and the high end."""
 
-    steps: list[Step]
+    steps: list[StepEstimate]
     sample: int
     measured_on: str
     gpus: int  # or machines like this one, if it has none
@@ -53,11 +57,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class _Left:
-    """Counts of images."""
-
-    resize: int
-    captions: dict[str, int]  # by captioner
-    score: int
+    images: dict[Step, int]  # of each step that takes time
     unlisted: int  # of each of those, how many are only expected in unlisted containers
     error: float  # of that figure, relative
 
@@ -70,17 +70,18 @@ def estimate(
     progress: Progress,
 ) -> Estimate:
     """`price` is for an hour of one GPU."""
+    graph = Graph(workspace)
     cards = lay_out(workspace.config.compute, 1 << 20).gpus
     here = max(1, len(cards))
     gpus = gpus or here
     progress.begin("Counting what is left")
     with announcing_waits(progress.note):
-        left, steps, size = _left(workspace, progress), list[Step](), 0
-        if left.resize or left.score or any(left.captions.values()):
+        left, steps, size = _left(graph, progress), list[StepEstimate](), 0
+        if any(left.images.values()):
             steps, size = _measure(
                 workspace, left, count or (2048 * here if cards else 32), gpus / here, progress
             )
-    miscount = left.error * left.unlisted / max(1, left.resize)
+    miscount = left.error * left.unlisted / max(1, left.images[graph[Resize.name]])
     seconds = sum(step.seconds for step in steps) + _START_SECONDS * bool(steps)
     slack = sum(step.seconds * min(_MOST_ERROR, step.error + miscount) for step in steps)
     hours = [(seconds + sign * slack) / 3600 for sign in (-1, 0, 1)]
@@ -97,23 +98,17 @@ def estimate(
     )
 
 
-def _left(workspace: Workspace, progress: Progress) -> _Left:
+def _left(graph: Graph, progress: Progress) -> _Left:
+    workspace = graph.workspace
     found = compare(workspace, extrapolate=True)
     for changes in found:
         if changes.partial:
             progress.note(f"{changes.source}: {changes.partial.describe()}.")
     unlisted, error = _unlisted(found, workspace.config.select.limit)
     incoming = unlisted + sum(len(changes.incoming) for changes in found)
-    states = shard_states(workspace, workspace.shards())
-    resize = incoming + sum(s.shard.live for s in states if not s.resized)
-    captions = {}
-    for captioner in workspace.config.captioners:
-        tallies = [state.captions[captioner.name] for state in states]
-        new = 0 if captioner.only else incoming
-        captions[captioner.name] = new + sum(tally.pending + tally.bad for tally in tallies)
-    unscored = incoming + sum(s.shard.live for s in states if not (s.scores and s.scores.done))
-    score = max(unscored, resize, *captions.values()) if workspace.scorer else 0
-    return _Left(resize, captions, score, unlisted, error)
+    survey = graph.survey()
+    images = {s: s.images_left(of_step(survey, s), incoming) for s in graph if s.title}
+    return _Left(images, unlisted, error)
 
 
 def _unlisted(found: list[Changes], limit: int) -> tuple[int, float]:
@@ -132,57 +127,59 @@ def _unlisted(found: list[Changes], limit: int) -> tuple[int, float]:
 
 def _measure(
     workspace: Workspace, left: _Left, count: int, scale: float, progress: Progress
-) -> tuple[list[Step], int]:
+) -> tuple[list[StepEstimate], int]:
+    """`scale` is how many times this machine's GPUs the estimate is for."""
     progress.begin("Drawing the sample")
     sample = list(draw(workspace, count, workspace.config.select.seed))  # from the same containers
-    captioners = [c for c in workspace.config.captioners if left.captions[c.name]]
-    takes = [
-        Take(
+    captioners = [s.captioner for s, n in left.images.items() if n and isinstance(s, Generate)]
+    samples = [
+        Sample(
             row["image"]["bytes"],
             {
-                c.name: prompts.render(c.prompt, c.fallback_prompt, prompt_values(m))
+                c.name: prompts.render(c.prompt, c.fallback_prompt, prompt_values(member))
                 for c in captioners
             },
         )
-        for _, m, row in sample
+        for _, member, row in sample
     ]
-    size, clock = len(takes), Stopwatch(progress)
-    # A small sample ends before the pool is warm, so its own work is what counts.
-    resizing = usable_cores() * size / sum(row["seconds"] for _, _, row in sample)
-    pixels = statistics.fmean(len(take.jpeg) for take in takes)
-    steps = [Step("resize", left.resize, resizing, 0, 0.5, pixels)]
-    with rehearse(workspace, takes, clock) as staged:
-        files = staged.files.walk()
+    size, clock = len(samples), Stopwatch(progress)
+    with dry_run(workspace, samples, clock) as staged:
+        files, staged_steps = staged.files.walk(), Graph(staged)
         rows = records(staged.project, "from captions where seconds is not null")
 
-    for captioner in captioners:
-        name = captioner.name
-        # One that has no rows of its own reused those of a twin.
-        twins = [c.name for c in captioners if c.model == captioner.model]
-        mine = [row for row in rows if row["captioner"] == name]
-        mine = mine or [row for row in rows if row["captioner"] in twins] or rows
-        tokens = [row["output_tokens"] or 1 for row in mine]
-        error = 2 * statistics.pstdev(tokens) / statistics.fmean(tokens) / len(tokens) ** 0.5
-        rate = (
-            len(mine) / sum(row["seconds"] for row in mine) * (1 if captioner.endpoint else scale)
-        )
-        # Stored three times, compressed to about a half: in `captions`, `merged` and the tables.
-        text = statistics.fmean(len((row["caption"] or "").encode()) for row in mine)
-        load = clock.seconds.get(loading(name), 0)
-        steps.append(
-            Step(
-                name,
-                left.captions[name],
-                rate,
-                load,
-                min(0.5, max(_LEAST_ERROR, error)),
-                1.5 * text + 200,
-            )
-        )
-    if workspace.scorer and (seconds := clock.seconds.get(SCORING)):
-        stored = sum(size for name, size in files.items() if name.startswith("scores/"))
-        load = clock.seconds.get(loading(workspace.scorer.name), 0)
-        steps.append(
-            Step("scores", left.score, size / seconds * scale, load, _LEAST_ERROR, stored / size)
-        )
-    return steps, size
+    estimates = []
+    for step, images in left.images.items():
+        name = step.captioner.name if isinstance(step, Generate) else step.name
+        load = clock.seconds.get(loading_title(name), 0)
+        if isinstance(step, Resize):
+            # A small sample ends before the pool is warm, so its own work is what counts.
+            rate = usable_cores() * size / sum(row["seconds"] for _, _, row in sample)
+            pixels = statistics.fmean(len(each.jpeg) for each in samples)
+            estimates.append(StepEstimate(step.label, images, rate, 0, 0.5, pixels))
+        elif isinstance(step, Generate):
+            if images:
+                rate, error, stored = _caption_cost(step.captioner, captioners, rows)
+                rate *= 1 if step.captioner.endpoint else scale
+                estimates.append(StepEstimate(name, images, rate, load, error, stored))
+        elif seconds := clock.seconds.get(step.title or ""):
+            folders = tuple(f"{folder}/" for folder in staged_steps[step.name].folders([]))
+            stored = sum(n for file, n in files.items() if file.startswith(folders)) / size
+            rate = size / seconds * (scale if step.uses_model else 1)
+            estimates.append(StepEstimate(name, images, rate, load, _LEAST_ERROR, stored))
+    return estimates, size
+
+
+def _caption_cost(
+    captioner: CaptionerSettings, captioners: list[CaptionerSettings], rows: list[dict[str, Any]]
+) -> tuple[float, float, float]:
+    """Images a second, the relative error of that, and bytes an image, from the sample's rows."""
+    # One that has no rows of its own reused those of a twin.
+    twins = [each.name for each in captioners if each.model == captioner.model]
+    mine = [row for row in rows if row["captioner"] == captioner.name]
+    mine = mine or [row for row in rows if row["captioner"] in twins] or rows
+    tokens = [row["output_tokens"] or 1 for row in mine]
+    error = 2 * statistics.pstdev(tokens) / statistics.fmean(tokens) / len(tokens) ** 0.5
+    # Stored three times, compressed to about a half: in `captions`, `merged` and the tables.
+    text = statistics.fmean(len((row["caption"] or "").encode()) for row in mine)
+    rate = len(mine) / sum(row["seconds"] for row in mine)
+    return rate, min(0.5, max(_LEAST_ERROR, error)), 1.5 * text + 200

@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,13 +13,13 @@ import pyarrow.compute as pc
 
 from caption_assets.errors import UsageError
 from caption_assets.models.locate import FOLDER_VERSION_PREFIX
+from caption_assets.pipeline.graph import Graph
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
-from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Shard, listing_file, shard_file, shard_of
 from caption_assets.system.locks import hold
 
-Kind = Literal["resized", "leftovers", "captions", "removed"]
+Kind = Literal["resized", "leftovers", "captions", "steps", "removed"]
 
 
 @dataclass
@@ -43,13 +44,8 @@ def undisturbed(workspace: Workspace, note: Callable[[str], None]) -> Iterator[N
 
 def find_garbage(workspace: Workspace) -> list[Garbage]:
     shards = {shard.key: shard for shard in workspace.store.shards()}
-    captions = {
-        workspace.fingerprint(captioner, shard)
-        for captioner in workspace.config.captioners
-        for shard in shards.values()
-        if shard.source in workspace.sources
-    }
-    captions.add(fingerprint(workspace.score_spec()))
+    configured = [shard for shard in shards.values() if shard.source in workspace.sources]
+    in_use = {folder for step in Graph(workspace) for folder in step.folders(configured)}
     # A model without a pin may be a folder that is gone from a path that we do not know.
     unpinned = not all(map(workspace.pinned, workspace.config.captioners))
     listings = {
@@ -66,8 +62,8 @@ def find_garbage(workspace: Workspace) -> list[Garbage]:
         found[kind, name].files.append(file)
 
     for file, size in sorted(workspace.files.walk().items()):
-        area, _, rest = file.removeprefix("chunks/").partition("/")
-        folder, leaf = rest.partition("/")[0], posixpath.basename(file)
+        place, leaf = posixpath.split(file.removeprefix("chunks/"))
+        area, folder = place.partition("/")[0], posixpath.basename(place)
         shard, table = shards.get(shard_of(file)), leaf.endswith(".parquet")
         draft = leaf.startswith(".") and leaf.endswith(".tmp")
         orphan = area == "resized" and table and not (shard and shard.size)
@@ -77,7 +73,7 @@ def find_garbage(workspace: Workspace) -> list[Garbage]:
             add(
                 "leftovers", "leftovers", lambda: "unfinished, damaged and unused files", file, size
             )
-        elif area == "resized" and folder != workspace.resize:
+        elif area == "resized" and place not in in_use:
             add("resized", folder, partial(_settings, workspace, "resized", folder), file, size)
         elif area == "resized" and shard and shard.source not in workspace.sources:
             add("resized", shard.source, lambda: "of a source that is not configured", file, size)
@@ -89,7 +85,10 @@ def find_garbage(workspace: Workspace) -> list[Garbage]:
                 file,
                 int(size * share),
             )
-        elif area in ("captions", "scores") and folder not in captions:
+        elif area == "steps" and place not in in_use:
+            settings = partial(_settings, workspace, posixpath.dirname(place), folder)
+            add("steps", folder, settings, file, size)
+        elif area in ("captions", "scores") and place not in in_use:
             spec = workspace.store.spec(area, folder) if unpinned else None
             if not (spec or {}).get("model", "").startswith(FOLDER_VERSION_PREFIX):
                 add("captions", folder, partial(_settings, workspace, area, folder), file, size)
@@ -98,7 +97,7 @@ def find_garbage(workspace: Workspace) -> list[Garbage]:
 
 def choose(found: list[Garbage], captions: list[str], removed: bool) -> list[Garbage]:
     """What can be made again cheaply, and the rest only if it is asked for."""
-    old = [item.name for item in found if item.kind == "captions"]
+    old = [item.name for item in found if item.kind in ("captions", "steps")]
     if unknown := [name for name in captions if name not in old]:
         choices = f"Those are {', '.join(old)}." if old else "There are none."
         raise UsageError(f"{unknown[0]} is not among the captions that are out of use. {choices}")
@@ -115,6 +114,8 @@ def delete(workspace: Workspace, chosen: list[Garbage]) -> None:
                 _purge(workspace, shards[shard_of(file)])
             else:
                 workspace.files.remove(file)
+    if any(item.kind == "captions" for item in chosen):  # the next run indexes what is left
+        shutil.rmtree(workspace.project.reuse_indexes, ignore_errors=True)
 
 
 def _settings(workspace: Workspace, stage: str, folder: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from caption_assets import prompts
-from caption_assets.api.dry_run import Take, rehearse
+from caption_assets.api.dry_run import Sample, dry_run
 from caption_assets.api.pages import require_writable, thumbnail, write_page
 from caption_assets.sources.base import printable
 from caption_assets.steps.progress import Progress
@@ -53,7 +53,7 @@ def try_out(
         sample = list(draw(workspace, count, seed, progress.note))
     variants = [{c.name: text or c.prompt for c in captioners} for text in templates or [""]]
     takes = [
-        Take(
+        Sample(
             row["image"]["bytes"],
             {
                 c.name: prompts.render(variant[c.name], c.fallback_prompt, prompt_values(member))
@@ -63,7 +63,7 @@ def try_out(
         for variant in variants
         for _, member, row in sample
     ]
-    with rehearse(workspace, takes, progress) as staged:
+    with dry_run(workspace, takes, progress) as staged:
         results = {(r["captioner"], r["key"]): r for r in records(staged.project, "from captions")}
     columns = [
         Column(

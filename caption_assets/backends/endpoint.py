@@ -43,6 +43,7 @@ class EndpointCaptioner:
         self._misses = 0  # tries to reach it
         self._exhausted = 0  # images in a row
         self._refused = 0
+        self._throttle = Throttle(settings.concurrency, settings.timeout)
         self.provenance = {
             "engine": "endpoint",
             "endpoint": self._client.url,
@@ -51,7 +52,8 @@ class EndpointCaptioner:
 
     def caption(self, requests: Iterable[Request]) -> Iterator[Result]:
         source, most = iter(requests), self._settings.concurrency
-        throttle = Throttle(most, self._settings.timeout)
+        throttle = self._throttle
+        throttle.reopen()
         tasks: set[asyncio.Task[Result]] = set()
         failure = None
         with asyncio.Runner() as runner:

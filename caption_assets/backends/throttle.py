@@ -33,6 +33,10 @@ class Throttle:
         self._probe_gap = self._until_probe = _PROBE_AFTER[0]
         self._lone_timeouts = 0
 
+    def reopen(self) -> None:
+        """For use in a new event loop. What it has learnt of the server holds."""
+        self.closed, self._freed = False, asyncio.Event()
+
     async def send(self, request: Callable[[], Awaitable[T]]) -> T:
         await self._wait_for_room()
         self.in_flight += 1

@@ -1,21 +1,28 @@
-"""raw_shards -> resized_images -> captions/<name> -> merged_captions -> quality_stats
+"""An asset for each step of the graph, and `quality_stats` for the tables.
 
-The partitioned assets are one step that reports each asset and shard as it lands and fails last.
-As separate steps, one bad shard would fail every partition downstream of it. Any Output or
+The partitioned assets are one op that reports each asset and shard as it lands and fails last.
+As separate ops, one bad shard would fail every partition downstream of it. Any Output or
 MaterializeResult would instead mark the run's whole range as done.
 """
 
 import logging
 import time
 from collections.abc import Collection, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from typing import Self
 
 import dagster as dg
 from pydantic import Field
 
 from caption_assets.config.schema import Compute
 from caption_assets.defs.instance import AUTOMATIC_TAG
-from caption_assets.defs.reports import Reporter, failed_metadata, flagged_rate, tables_metadata
+from caption_assets.defs.reports import (
+    Reporter,
+    failed_metadata,
+    flagged_rate,
+    results,
+    tables_metadata,
+)
 from caption_assets.defs.specs import (
     Names,
     asset_specs,
@@ -25,12 +32,13 @@ from caption_assets.defs.specs import (
 )
 from caption_assets.defs.sync import not_in_store, sync, tables_version
 from caption_assets.errors import UsageError, describe
-from caption_assets.pipeline.runner import Stages, process
+from caption_assets.pipeline.graph import Graph
+from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
-from caption_assets.steps.progress import Outcome, Progress, Stage
-from caption_assets.steps.results import results
+from caption_assets.steps.base import Run, Step
+from caption_assets.steps.progress import Failures, Outcome, Progress
 from caption_assets.steps.workspace import Workspace
-from caption_assets.store.store import Shard, shard_of
+from caption_assets.store.store import Shard
 from caption_assets.tables.build import build_tables, refreshing_tables
 
 _LOG_EVERY_SECONDS = 30
@@ -58,6 +66,23 @@ class LoggedProgress(Progress):
         self._done = self._total = 0
         self._began = self._logged = 0.0
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._listener.stopped_by(error)
+
+    def lane(self) -> Progress:
+        return LoggedProgress(self._log, self._listener.lane())
+
+    def set_total(self, images: int) -> None:
+        self._total = images
+        self._listener.set_total(images)
+
+    def end(self) -> None:
+        self._listener.end()
+
     def note(self, text: str) -> None:
         self._log.info(text)
         self._listener.note(text)
@@ -76,7 +101,7 @@ class LoggedProgress(Progress):
 
     def advance(self, images: int) -> None:
         self._done += images
-        if (now := time.monotonic()) - self._logged >= _LOG_EVERY_SECONDS:
+        if self._task and (now := time.monotonic()) - self._logged >= _LOG_EVERY_SECONDS:
             self._logged = now
             rate = self._done / (now - self._began)
             self._log.info(f"{self._task}: {self._done:,} of {self._total:,}, {rate:.2f} images/s")
@@ -99,7 +124,7 @@ _HOW_TO_RETRY = (
 def build_assets(
     project: Project, listener: Progress, names: Names
 ) -> tuple[dg.AssetsDefinition, dg.AssetsDefinition]:
-    defined = Workspace(project)
+    defined = Graph(Workspace(project))
 
     @dg.multi_asset(
         name=names.of("process_shards"),
@@ -111,7 +136,8 @@ def build_assets(
         required_resource_keys={names.of("compute"), names.of("owner")},
     )
     def process_shards(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult]:
-        _ShardStep(project, context, names, LoggedProgress(context.log, listener)).run()
+        with LoggedProgress(context.log, listener) as progress:
+            _ShardsOp(project, context, names, progress).run()
         yield from ()  # returning None would materialize every selected asset
 
     @dg.multi_asset(
@@ -122,15 +148,15 @@ def build_assets(
         required_resource_keys={names.of("owner")},
     )
     def quality_stats(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult]:
-        progress = LoggedProgress(context.log, listener)
-        if context.selected_asset_keys:
-            build_tables(Workspace(project), progress)
-            yield dg.MaterializeResult(
-                asset_key=names.quality,
-                metadata=tables_metadata(project),
-                data_version=dg.DataVersion(tables_version(project, context.instance, names)),
-            )
-        sync_in_run(project, context.instance, names, progress, context)
+        with LoggedProgress(context.log, listener) as progress:
+            if context.selected_asset_keys:
+                build_tables(Workspace(project), progress)
+                yield dg.MaterializeResult(
+                    asset_key=names.quality,
+                    metadata=tables_metadata(project),
+                    data_version=dg.DataVersion(tables_version(project, context.instance, names)),
+                )
+            sync_in_run(project, context.instance, names, progress, context)
 
     return process_shards, quality_stats
 
@@ -150,7 +176,7 @@ def sync_in_run(
         progress.note(f"Dagster's catalog was not updated: {describe(error)}")
 
 
-class _ShardStep:
+class _ShardsOp:
     """One run of `process_shards`.
 
     Events are logged and not yielded: a cancel that came between two yields would be raised
@@ -162,11 +188,12 @@ class _ShardStep:
     ) -> None:
         self._project = project
         self._workspace = Workspace(project)
+        self._graph = Graph(self._workspace)
         self._context = context
         self._names = names
         self._progress = progress
         self._reporter = Reporter(
-            self._workspace,
+            self._graph,
             context.instance,
             names,
             context.log_event,
@@ -188,7 +215,7 @@ class _ShardStep:
         for key in self._reporter.findings:
             found = self._reporter.summary(key)
             self._progress.note(f"The check {key.to_user_string()} fails: {found}")
-        failed = {names.asset(outcome.stage, outcome.captioner) for outcome in failures}
+        failed = {names.asset(outcome.step) for outcome in failures}
         sync_in_run(self._project, context.instance, names, self._progress, context, failed)
 
         lines = [outcome.problem() for outcome in failures[:_MOST_PROBLEMS]]
@@ -205,62 +232,47 @@ class _ShardStep:
 
     def _make(self, shards: list[Shard]) -> list[Outcome]:
         """Does the selected assets, builds the tables, and returns what failed."""
-        workspace, progress = self._workspace, self._progress
-        failures: list[Outcome] = []
-        for _ in range(2):  # again for the shards in which building the tables finds damage
-            keys = {shard.key for shard in shards}
-            failures = [outcome for outcome in failures if outcome.shard not in keys]
+        workspace, context, progress = self._workspace, self._context, self._progress
+        compute = getattr(context.resources, self._names.of("compute")).over(
+            workspace.config.compute
+        )
+        # A user's re-execution inherits the tag.
+        automatic = AUTOMATIC_TAG in context.run.tags and not context.run.parent_run_id
+        selected = [step.name for step in self._graph if self._is_selected(step)]
+        by_key, failures = {shard.key: shard for shard in shards}, Failures()
+        with ExitStack() as refreshing:
+
+            def build() -> None:
+                refreshing.close()
+                build_tables(workspace, progress)
+
+            refreshing.enter_context(refreshing_tables(self._project, progress))
+            run = Run(compute, progress, automatic)
             try:
-                with refreshing_tables(self._project, progress):
-                    failures += self._process(shards)
+                with closing(run_steps(self._graph, shards, run, selected, build)) as outcomes:
+                    for outcome in outcomes:
+                        progress.outcome(outcome)
+                        failures.outcome(outcome)
+                        self._reporter.report(outcome, by_key[outcome.shard])
             except BaseException:  # a failed or cancelled run has its tables too
                 with suppress(Exception):  # the first error is the one to report
-                    build_tables(workspace, progress)
+                    build()
                 raise
-            workspace.files.damaged.clear()
-            build_tables(workspace, progress)
-            lost = {shard_of(n) for n in workspace.files.damaged if not n.startswith("merged")}
-            if not (shards := [shard for shard in shards if shard.key in lost]):
-                break
         passed, found = flagged_rate(self._project)
         if not passed:
             progress.note(f"The check quality_stats:flagged_rate fails: {found}")
-        return failures
+        return failures.failures
 
-    def _process(self, shards: list[Shard]) -> list[Outcome]:
-        workspace, context = self._workspace, self._context
-        captioners = workspace.config.captioners
-        wanted = Stages(
-            raw=self._selected("raw"),
-            resize=self._selected("resize"),
-            captioners=tuple(c for c in captioners if self._selected("caption", c.name)),
-            score=self._selected("embed") or self._selected("score"),
-            merge=self._selected("merge"),
-            # A user's re-execution inherits the tag.
-            automatic=AUTOMATIC_TAG in context.run.tags and not context.run.parent_run_id,
-        )
-        settings = getattr(context.resources, self._names.of("compute")).over(
-            workspace.config.compute
-        )
-        by_key, failures = {shard.key: shard for shard in shards}, []
-        with closing(process(workspace, shards, wanted, settings, self._progress)) as outcomes:
-            for outcome in outcomes:
-                self._progress.outcome(outcome)
-                if outcome.error:
-                    failures.append(outcome)
-                self._reporter.report(outcome, by_key[outcome.shard])
-        return failures
-
-    def _selected(self, stage: Stage, captioner: str | None = None) -> bool:
-        return self._names.asset(stage, captioner) in self._context.selected_asset_keys
+    def _is_selected(self, step: Step) -> bool:
+        return self._names.asset(step.name) in self._context.selected_asset_keys
 
     def _check_unselected(self, shards: list[Shard]) -> None:
         """Runs the checks that were selected without their asset, on the shards that have it."""
         reporter = self._reporter
-        for step in [
-            s for s, checks in reporter.checks.items() if checks and not self._selected(*s)
-        ]:
-            made = [shard for shard in shards if step in results(self._workspace, shard)]
+        for step in self._graph:
+            if not reporter.checks[step] or self._is_selected(step):
+                continue
+            made = [shard for shard in shards if step.name in results(self._graph.states(shard))]
             for shard in made:
                 reporter.check(step, shard)
             if not self._partitioned and made:  # such a run waits for one result of the whole

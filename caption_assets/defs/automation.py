@@ -14,6 +14,7 @@ from caption_assets.defs.planning import backfilling, in_flight, range_tags, ran
 from caption_assets.defs.specs import OWN, Names
 from caption_assets.defs.sync import sync_if_changed
 from caption_assets.errors import UsageError
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.steps.scan.changes import QUICK_SCAN_IMAGES, check, compare
 from caption_assets.steps.scan.scan import hold_back
@@ -118,7 +119,7 @@ def _launch(
         return dg.SkipReason("No scan has ended since the last launch.")
     if backfilling(instance, names):
         return dg.SkipReason("A backfill is running.")
-    wanted = unfinished(workspace, automatic=True).intersection(
+    wanted = unfinished(Graph(workspace), automatic=True).intersection(
         keys, owed if mark == last else keys
     )
     spans = ranges(keys, wanted, avoid=busy, most=project.config.compute.shards_per_run)

@@ -32,8 +32,9 @@ def build_definitions(
     @dg.op(name=names.of("scan_sources"), required_resource_keys={names.of("owner")})
     def scan_sources(context: dg.OpExecutionContext, config: ScanConfig) -> None:
         try:
-            workspace, logged = Workspace(project), LoggedProgress(context.log, listener)
-            found = scan(workspace, logged, config.allow_removals, patient=config.patient)
+            with LoggedProgress(context.log, listener) as logged:
+                workspace = Workspace(project)
+                found = scan(workspace, logged, config.allow_removals, patient=config.patient)
         except UsageError as error:
             raise dg.Failure(str(error)) from error
         keys = [shard.key for shard in workspace.store.shards()]
@@ -65,13 +66,13 @@ def build_definitions(
             dg.define_asset_job(
                 names.of("caption"),
                 [pipeline],
-                description="Resizes, captions and merges shards, then rebuilds the tables.",
+                description="Resizes, captions and merges shards, then updates the tables.",
                 executor_def=dg.in_process_executor,
             ),
             dg.define_asset_job(
                 names.of("tables"),
                 [quality_stats],
-                description="Rebuilds the DuckDB tables.",
+                description="Brings the DuckDB tables up to date.",
                 executor_def=dg.in_process_executor,
             ),
         ],

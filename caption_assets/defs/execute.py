@@ -15,7 +15,8 @@ from caption_assets.defs.definitions import build_definitions
 from caption_assets.defs.instance import clear_dead_runs, open_instance, owner_tag
 from caption_assets.defs.planning import batches, range_tags, ranges
 from caption_assets.defs.specs import OWN
-from caption_assets.errors import DiskFull, RunFailed, UsageError, is_disk_full
+from caption_assets.errors import DiskFull, RunFailed, UsageError, describe, is_disk_full
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
@@ -70,19 +71,17 @@ class _Launcher:
             asset_selection=assets,
             raise_on_error=False,
         )
-        _raise_unless_shards_failed(result)
+        error, self._progress.error = self._progress.error, None
+        _raise_unless_shards_failed(result, error)
 
     def scan(self, allow_removals: bool) -> None:
         self.run("scan", {"ops": {"scan_sources": {"config": {"allow_removals": allow_removals}}}})
 
     def work_off(self, captions: bool, captioner: str | None, tried: set[str]) -> set[str]:
         """Runs the shards that have work left and were not `tried`, and returns them."""
-        workspace, keys = (
-            Workspace(self._project),
-            self._instance.get_dynamic_partitions(OWN.shards),
-        )
+        keys = self._instance.get_dynamic_partitions(OWN.shards)
         launched: set[str] = set()
-        for batch in batches(workspace, captions, captioner):
+        for batch in batches(Graph(Workspace(self._project)), captions, captioner):
             wanted = batch.shards.intersection(keys) - tried
             for span in ranges(list(keys), wanted, avoid=batch.avoid):
                 if self._instance.event_log_storage.get_concurrency_info(POOL).active_slot_count:
@@ -127,19 +126,17 @@ def _heeding_terminate(project: Project, instance: dg.DagsterInstance) -> Iterat
         over.set()
 
 
-def _raise_unless_shards_failed(result: dg.ExecuteInProcessResult) -> None:
+def _raise_unless_shards_failed(result: dg.ExecuteInProcessResult, error: Exception | None) -> None:
+    """`error` is what one of our ops raised."""
     if result.success:
         return
-    if result.dagster_run.status == dg.DagsterRunStatus.CANCELED:
-        raise KeyboardInterrupt
     errors = [event.step_failure_data.error for event in result.get_step_failure_events()]
-    error = next(filter(None, errors), None)
-    if error is None or error.cls_name == "DagsterExecutionInterruptedError":
+    logged = next(filter(None, errors), None)
+    cancelled = result.dagster_run.status == dg.DagsterRunStatus.CANCELED
+    if cancelled or logged is None or logged.cls_name == "DagsterExecutionInterruptedError":
         raise KeyboardInterrupt
-    cause = error.cause or error
-    message = cause.message.partition(": ")[2].strip()
-    for known in (UsageError, DiskFull):
-        if cause.cls_name == known.__name__:
-            raise known(message)
-    if cause.cls_name != "Failure":
-        raise RunFailed(f"{cause.cls_name}: {message} (Dagster run {result.run_id[:8]})")
+    if isinstance(error, UsageError | DiskFull):
+        raise error
+    if not isinstance(error, dg.Failure):
+        cause = describe(error) if error else (logged.cause or logged).message.strip()
+        raise RunFailed(f"{cause} (Dagster run {result.run_id[:8]})") from error

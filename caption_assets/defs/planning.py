@@ -8,9 +8,10 @@ from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 
 from caption_assets.defs.instance import UNFINISHED
 from caption_assets.defs.specs import OWN, Names
-from caption_assets.steps.inventory import shard_states
-from caption_assets.steps.workspace import Workspace
-from caption_assets.store.store import merged_file
+from caption_assets.pipeline.graph import Graph, is_done
+from caption_assets.steps.base import Step
+from caption_assets.steps.generate import Generate
+from caption_assets.steps.resize import Resize
 
 # Reporting a finished shard again takes about 0.2 s; loading a model again takes 10 s or more.
 MAX_GAP = 50
@@ -48,13 +49,13 @@ def ranges(
     return [(keys[first], keys[last]) for first, last in spans]
 
 
-def unfinished(workspace: Workspace, *, automatic: bool = False) -> set[str]:
+def unfinished(graph: Graph, *, automatic: bool = False) -> set[str]:
     """Shards with work left. An `automatic` run leaves those that have used up their attempts."""
-    most = workspace.config.compute.max_attempts
-    states = shard_states(workspace, workspace.shards())
-    left = {s.shard.key for s in states if not s.done and not (automatic and s.spent(most))}
-    emptied = [shard.key for shard in workspace.store.shards() if not workspace.is_live(shard)]
-    return left | {key for key in emptied if workspace.files.exists(merged_file(key))}
+    return {
+        shard.key
+        for shard, states in graph.survey(graph.workspace.store.shards()).items()
+        if not is_done(states) and not (automatic and graph.attempts_exhausted(states))
+    }
 
 
 @dataclass(frozen=True)
@@ -66,27 +67,27 @@ class Batch:
     avoid: Collection[str] = ()  # shards on which these assets would fail
 
 
-def batches(workspace: Workspace, captions: bool, captioner: str | None) -> list[Batch]:
+def batches(graph: Graph, captions: bool, captioner: str | None) -> list[Batch]:
     """What the CLI has left to do: everything, only resizing, or only one captioner's work."""
     if captions and not captioner:
-        return [Batch(unfinished(workspace))]
-    states = shard_states(workspace, workspace.shards())
+        return [Batch(unfinished(graph))]
+    step = graph[f"captions/{captioner}" if captioner else Resize.name]
+    survey = {shard.key: states for shard, states in graph.survey().items()}
+    wanted = {key for key, states in survey.items() if not states[step.name].done}
     if not captioner:
-        unresized = {state.shard.key for state in states if not state.resized}
-        return [Batch(unresized, [OWN.asset("raw"), OWN.asset("resize")])]
-    wanted = {state.shard.key for state in states if not state.captions[captioner].done}
+        return [Batch(wanted, _assets([*step.ancestors, step]))]
     # Until the other captioners are done with a shard, it can be neither scored nor merged.
-    incomplete = {
-        state.shard.key
-        for state in states
-        if any(not tally.done for name, tally in state.captions.items() if name != captioner)
-    }
-    own = [OWN.asset("caption", captioner)]
-    scoring = [OWN.asset("embed"), OWN.asset("score")] if workspace.scorer else []
+    others = [each for each in graph if isinstance(each, Generate) and each is not step]
+    incomplete = {k for k, states in survey.items() if not all(states[s.name].done for s in others)}
+    later = [each for each in graph if each not in (*step.ancestors, *others)]
     return [
-        Batch(wanted & incomplete, own),
-        Batch(wanted - incomplete, [*own, *scoring, OWN.asset("merge")], avoid=incomplete),
+        Batch(wanted & incomplete, _assets([step])),
+        Batch(wanted - incomplete, _assets(later), avoid=incomplete),
     ]
+
+
+def _assets(steps: list[Step]) -> list[dg.AssetKey]:
+    return [OWN.asset(step.name) for step in steps]
 
 
 def in_flight(

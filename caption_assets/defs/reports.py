@@ -1,4 +1,4 @@
-"""From the stages' outcomes to Dagster's events."""
+"""From the steps' outcomes to Dagster's events."""
 
 import re
 from collections import defaultdict
@@ -10,12 +10,13 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData,
 )
 
-from caption_assets.defs.specs import TABLES, Names, asset_specs, table_schema
+from caption_assets.defs.specs import TABLES, Names, table_schema
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
-from caption_assets.steps.checks import Check, Finding, few_flagged, shard_checks
+from caption_assets.steps.base import Check, Finding, States, Step, StepState
+from caption_assets.steps.generate import Generate
+from caption_assets.steps.merge import check_flagged_rates
 from caption_assets.steps.progress import Outcome
-from caption_assets.steps.results import Result, Step, failed_images, results, steps
-from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Shard
 from caption_assets.tables.query import connect, records
@@ -47,7 +48,8 @@ def tables_metadata(project: Project) -> dict[str, Any]:
 
 def flagged_rate(project: Project) -> Finding:
     rows = records(project, _QUALITY)
-    return few_flagged(project.config, {r["captioner"]: r["flagged_rate"] for r in rows if r["ok"]})
+    rates = {row["captioner"]: row["flagged_rate"] for row in rows if row["ok"]}
+    return check_flagged_rates(project.config, rates)
 
 
 _PUNCTUATION = re.compile(r"([!-/:-@\[-`{-~])")
@@ -71,6 +73,7 @@ def markdown_table(rows: Sequence[Mapping[str, object]]) -> str:
 
 
 def _cell(value: object) -> str:
+    value = f"{len(value):,} bytes" if isinstance(value, bytes) else value
     text = f"{value:.3g}" if isinstance(value, float) else "" if value is None else str(value)
     return _PUNCTUATION.sub(r"\\\1", " ".join(text.split())[:_CELL_LIMIT])
 
@@ -80,77 +83,81 @@ Log = Callable[[dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEva
 _MOST_FAILED = 20  # images in one list
 
 
+def results(states: States) -> States:
+    """Those that Dagster hears of: what is done, and what has failed images to show."""
+    return {name: state for name, state in states.items() if state.done or state.failed}
+
+
 class Reporter:
+    """Logs a shard's outcomes as materializations, and runs their checks."""
+
     def __init__(
         self,
-        workspace: Workspace,
+        graph: Graph,
         instance: dg.DagsterInstance,
         names: Names,
         log: Log,
         selected: Collection[dg.AssetCheckKey] | None = None,
     ) -> None:
         """It runs the `selected` checks, or all."""
-        self._workspace = workspace
+        self._graph = graph
         self._instance = instance
         self._names = names
         self._log = log
-        self._specs = {spec.key: spec for spec in asset_specs(workspace, names)}
-        self._steps = steps(workspace)
-        self._limits: dict[Step, list[str]] = defaultdict(list)
+        self._limits = {step: [check.description for check in step.checks()] for step in graph}
         self.checks: dict[Step, dict[dg.AssetCheckKey, Check]] = defaultdict(dict)
-        for check in shard_checks(workspace):
-            step = (check.stage, check.captioner)
-            key = dg.AssetCheckKey(names.asset(*step), check.name)
-            self._limits[step].append(check.description)
-            if selected is None or key in selected:
-                self.checks[step][key] = check
+        for step in graph:
+            for check in step.checks():
+                key = dg.AssetCheckKey(names.asset(step.name), check.name)
+                if selected is None or key in selected:
+                    self.checks[step][key] = check
         self.findings: dict[dg.AssetCheckKey, list[str]] = defaultdict(list)  # of failed checks
         self.failed_images: list[dict[str, str]] = []  # the first of each shard
 
-    def versions(self, found: Mapping[Step, Result]) -> dict[Step, str]:
-        """The data version of each of a shard's results.
+    def versions(self, found: States) -> dict[str, str]:
+        """The data version of each of a shard's results, by step.
 
         It differs when the result must be reported again: when its rows, its settings, its checks'
         limits or its inputs do. Dagster would call it stale after an input's new version.
         """
-        by_asset: dict[dg.AssetKey, str] = {}
-        for step in self._steps:
-            if result := found.get(step):
-                spec = self._specs[self._names.asset(*step)]
-                inputs = [by_asset.get(dep.asset_key) for dep in spec.deps]
-                parts = [result.version, result.done, spec.code_version, self._limits[step], inputs]
-                by_asset[spec.key] = fingerprint(parts)
-        return {step: by_asset[self._names.asset(*step)] for step in found}
+        versions: dict[str, str] = {}
+        for step in self._graph:
+            if state := found.get(step.name):
+                inputs = [versions.get(each.name) for each in step.upstream]
+                parts = [state.version, state.done, step.version, self._limits[step], inputs]
+                versions[step.name] = fingerprint(parts)
+        return versions
 
     def report(self, outcome: Outcome, shard: Shard) -> None:
         """A shard that fails is not materialized, which is what marks it as failed."""
-        step = (outcome.stage, outcome.captioner)
-        asset, found = self._names.asset(*step), results(self._workspace, shard)
+        step, found = self._graph[outcome.step], results(self._graph.states(shard))
+        asset = self._names.asset(step.name)
         if not outcome.error:
             metadata = {
                 "preview": preview(outcome.preview),
                 "dagster/partition_row_count": outcome.rows,
                 **outcome.figures,
             }
-            version = self.versions({step: Result(outcome.version), **found})[step]
-            tags = {VERSION_TAG: version, **self._provenance(asset, shard)}
+            found = {step.name: StepState(version=outcome.version, done=True), **found}
+            tags = {VERSION_TAG: self.versions(found)[step.name], **self._provenance(step, shard)}
             self._log(dg.AssetMaterialization(asset, None, metadata, shard.key, tags))
             self.check(step, shard)
-        elif step in found and not found[step].done:
-            tags = {VERSION_TAG: self.versions(found)[step]}
-            failed = self._failed(shard, outcome.captioner)
+        elif step.name in found and not found[step.name].done:
+            tags = {VERSION_TAG: self.versions(found)[step.name]}
+            failed = step.failed_images(shard)
             metadata = {**failed_metadata(failed), "failed": len(failed)}
             self._log(dg.AssetObservation(asset, outcome.error, metadata, shard.key, tags))
-            if outcome.captioner:
+            if isinstance(step, Generate):
                 self.failed_images += failed[:_MOST_FAILED]
             self.check(step, shard, quietly=True)
 
     def check(self, step: Step, shard: Shard, quietly: bool = False) -> None:
         if not self.checks[step]:
             return
-        target = check_target(self._instance, self._names.asset(*step), shard.key)
+        target = check_target(self._instance, self._names.asset(step.name), shard.key)
+        live = self._graph.workspace.is_live(shard)
         for key, check in self.checks[step].items():
-            passed, found = check.run(self._workspace, shard)
+            passed, found = check.run(shard) if live else (True, "it has no images")
             if not passed and not quietly:
                 self.findings[key].append(f"in shard {shard.key}, {found}")
             self._log(
@@ -182,24 +189,14 @@ class Reporter:
             )
         )
 
-    def _failed(self, shard: Shard, name: str | None) -> list[dict[str, str]]:
-        """The images that this captioner, or any, failed on."""
-        return [
-            {"key": key, "captioner": captioner.name, "error": error}
-            for captioner in self._workspace.config.captioners
-            if name in (None, captioner.name)
-            for key, error in failed_images(self._workspace, captioner, shard).items()
-        ]
-
-    def _provenance(self, asset: dg.AssetKey, shard: Shard) -> dict[str, str]:
+    def _provenance(self, step: Step, shard: Shard) -> dict[str, str]:
         """Without these an event made by hand is never stale, and without the inputs' always."""
-        spec = self._specs[asset]
-        tags = {"dagster/code_version": spec.code_version or ""}
-        for dep in spec.deps:
-            latest = self._instance.get_latest_data_version_record(dep.asset_key, False, shard.key)
+        tags = {"dagster/code_version": str(step.version)}
+        for asset in (self._names.asset(each.name) for each in step.upstream):
+            latest = self._instance.get_latest_data_version_record(asset, False, shard.key)
             event = latest and latest.asset_materialization
             version = (event.tags or {}).get(VERSION_TAG) if event else None
-            name = dep.asset_key.to_user_string()
+            name = asset.to_user_string()
             tags[f"dagster/input_data_version/{name}"] = version or "NULL"
             tags[f"dagster/input_event_pointer/{name}"] = (
                 str(latest.storage_id) if latest else "NULL"

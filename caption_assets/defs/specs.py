@@ -1,6 +1,5 @@
 """What the UI says of each asset and check."""
 
-import contextlib
 import functools
 import shlex
 import textwrap
@@ -10,25 +9,11 @@ from dataclasses import dataclass
 import dagster as dg
 import duckdb
 
-from caption_assets.config.schema import CaptionerSettings
-from caption_assets.errors import UsageError
-from caption_assets.models.catalog import effective
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.sql import read_sql
-from caption_assets.steps.checks import shard_checks
-from caption_assets.steps.progress import Stage
-from caption_assets.steps.results import steps
-from caption_assets.steps.workspace import Workspace
-from caption_assets.store.fingerprints import caption_spec, fingerprint
-
-_ASSETS: dict[Stage, str] = {
-    "raw": "raw_shards",
-    "resize": "resized_images",
-    "caption": "captions",
-    "embed": "image_embeddings",
-    "score": "scores",
-    "merge": "merged_captions",
-}
+from caption_assets.steps.base import Step
+from caption_assets.steps.merge import Merge
 
 
 @dataclass(frozen=True)
@@ -41,12 +26,12 @@ class Names:
         """For a job, op, schedule, sensor or resource."""
         return f"{self.prefix}_{name}" if self.prefix else name
 
-    def asset(self, stage: Stage, captioner: str | None = None) -> dg.AssetKey:
-        return dg.AssetKey([part for part in (self.prefix, _ASSETS[stage], captioner) if part])
+    def asset(self, step: str) -> dg.AssetKey:
+        return dg.AssetKey([part for part in (self.prefix, *step.split("/")) if part])
 
     @property
     def quality(self) -> dg.AssetKey:
-        return dg.AssetKey([part for part in (self.prefix, "quality_stats") if part])
+        return self.asset("quality_stats")
 
     @property
     def group(self) -> str:
@@ -68,80 +53,44 @@ UP_TO_DATE, FLAGGED_RATE = "up_to_date", "flagged_rate"
 TABLES = ("final_captions", "captions", "images", "quality")
 
 
-def asset_specs(workspace: Workspace, names: Names) -> list[dg.AssetSpec]:
-    """The partitioned ones."""
+def asset_specs(graph: Graph, names: Names) -> list[dg.AssetSpec]:
+    """One partitioned asset for each step."""
+    return [_asset_spec(step, names) for step in graph]
 
-    def spec(
-        key: dg.AssetKey,
-        deps: list[dg.AssetSpec],
-        version: str,
-        about: str,
-        kind: str = "parquet",
-        **metadata: object,
-    ) -> dg.AssetSpec:
-        return dg.AssetSpec(
-            key,
-            deps=[dep.key for dep in deps],
-            description=about,
-            metadata=metadata,
-            code_version=version,
-            group_name=names.group,
-            kinds={kind},
-            partitions_def=names.partitions,
-            skippable=True,
-        )
 
-    def in_table(asset: dg.AssetSpec, table: str, columns: str, where: str = "") -> dg.AssetSpec:
-        """Adds a command that shows its rows, and the columns of the DuckDB table that has them."""
+def _asset_spec(step: Step, names: Names) -> dg.AssetSpec:
+    about, metadata = step.description, step.metadata
+    if step.query:
+        table, columns, where = step.query
         query = f"select {columns} from {table}{where and f' where {where}'}"
-        about = _with_commands(asset.description or "", workspace.project, query)
-        schema = _table_schemas()[table]
-        # The UI lists "dagster/column_schema" above the preview, which pushes that off the screen.
-        previews_captions = "caption" in columns.split(", ")
-        if previews_captions:
+        about, schema = (
+            _with_commands(about, step.workspace.project, query),
+            _table_schemas()[table],
+        )
+        label = "dagster/column_schema"
+        if "caption" in columns.split(", "):  # the UI's list would push the preview off the screen
             about += f"\n\nIts columns: {', '.join(f'`{c.name}`' for c in schema.columns)}."
-        label = f"columns_of_{table}" if previews_captions else "dagster/column_schema"
-        return asset.replace_attributes(description=about).merge_attributes(
-            metadata={"dagster/table_name": table, label: schema}
-        )
-
-    about = f"The images of each shard. The job `{names.of('scan')}` looks for changes in them."
-    raw = in_table(spec(names.asset("raw"), [], "1", about), "images", "key, label")
-    about = "Upright sRGB JPEGs at the configured size. An unreadable file is a rejected row."
-    resized = spec(names.asset("resize"), [raw], workspace.resize, about)
-    resized = in_table(resized, "images", "key, error", "status = 'rejected'")
-    captions = []
-    for each in workspace.config.captioners:
-        key, version = names.asset("caption", each.name), _settings_version(workspace, each)
-        about = "A caption for each image from one model. A shard is resized first if need be."
-        asset = spec(
-            key, [resized], version, about, "pytorch", model=each.model, prompt=each.prompt
-        )
-        where = f"captioner = '{each.name}'"
-        captions.append(in_table(asset, "captions", "key, caption, error", where))
-    embeddings, scores = [], []
-    if scorer := workspace.scorer:
-        version = fingerprint([scorer.model, scorer.revision, workspace.resize])
-        about = "A SigLIP embedding of each image, for scores and `caption-assets search`."
-        embeddings = [spec(names.asset("embed"), [resized], version, about, "pytorch")]
-        about = "The cosine of each image with each of its captions, and with its source text."
-        asset = spec(names.asset("score"), embeddings + captions, version, about, "pytorch")
-        scores = [in_table(asset, "captions", "key, captioner, score")]
-    version = fingerprint(
-        [workspace.merge_version, [each.code_version for each in captions + scores]]
+            label = f"columns_of_{table}"
+        metadata |= {"dagster/table_name": table, label: schema}
+    return dg.AssetSpec(
+        names.asset(step.name),
+        deps=[names.asset(each.name) for each in step.upstream],
+        description=about,
+        metadata=metadata,
+        code_version=str(step.version),
+        group_name=names.group,
+        kinds={step.kind},
+        partitions_def=names.partitions,
+        skippable=True,
     )
-    about = "One row for each image and captioner, also as Parquet in `store/merged`."
-    merged = spec(names.asset("merge"), captions + scores or [resized], version, about)
-    merged = in_table(merged, "captions", "key, captioner, caption, error")
-    return [raw, resized, *captions, *embeddings, *scores, merged]
 
 
 def quality_spec(project: Project, names: Names) -> dg.AssetSpec:
     tables = ", ".join(f"`{name}`" for name in TABLES)
-    about = f"The DuckDB tables: {tables}. Every run rebuilds them."
+    about = f"The DuckDB tables: {tables}. Every run brings them up to date."
     return dg.AssetSpec(
         names.quality,
-        deps=[names.asset("merge")],
+        deps=[names.asset(Merge.name)],
         description=_with_commands(about, project, "select key, caption from final_captions"),
         group_name=names.group,
         kinds={"duckdb"},
@@ -149,19 +98,20 @@ def quality_spec(project: Project, names: Names) -> dg.AssetSpec:
     )
 
 
-def check_specs(workspace: Workspace, names: Names) -> list[dg.AssetCheckSpec]:
+def check_specs(graph: Graph, names: Names) -> list[dg.AssetCheckSpec]:
     """Of the partitioned assets."""
     with warnings.catch_warnings(action="ignore"):  # partitioned checks are in preview
         by_shard = [
             dg.AssetCheckSpec(
                 check.name,
-                asset=names.asset(check.stage, check.captioner),
+                asset=names.asset(step.name),
                 description=check.description,
                 partitions_def=names.partitions,
             )
-            for check in shard_checks(workspace)
+            for step in graph
+            for check in step.checks()
         ]
-    return [*by_shard, *(_up_to_date(names.asset(*step)) for step in steps(workspace))]
+    return [*by_shard, *(_up_to_date(names.asset(step.name)) for step in graph)]
 
 
 def quality_check_specs(names: Names) -> list[dg.AssetCheckSpec]:
@@ -194,17 +144,3 @@ def _table_schemas() -> dict[str, dg.TableSchema]:
     with duckdb.connect() as database:
         database.execute(read_sql("tables/tables"))
         return {name: table_schema(database, name) for name in ("images", "captions")}
-
-
-def _settings_version(workspace: Workspace, captioner: CaptionerSettings) -> str:
-    """Like the fingerprint, but known before the model is pinned and across all sources."""
-    model = workspace.model(captioner)
-    labels = {
-        name: workspace.label_digests[name] for name, known in workspace.labels.items() if known
-    }
-    model_type = model.known_type()
-    if model_type is None and model.kind == "folder":  # its weights may have been deleted
-        with contextlib.suppress(UsageError):  # a run reports that
-            model_type = pin.model_type if (pin := workspace.pinned(captioner)) else None
-    settings, name = effective(captioner, model_type), f"{model.name}@{model.revision}"
-    return fingerprint(caption_spec(settings, name, workspace.config.resize, labels))

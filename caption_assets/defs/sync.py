@@ -23,16 +23,20 @@ from caption_assets.defs.reports import (
     Reporter,
     check_target,
     flagged_rate,
+    results,
     tables_metadata,
 )
 from caption_assets.defs.specs import FLAGGED_RATE, OWN, UP_TO_DATE, Names
 from caption_assets.defs.withdraw import drop_runless_checks, reinstate, withdraw
+from caption_assets.pipeline.graph import CLEARED, Graph
 from caption_assets.project import Project
-from caption_assets.steps.inventory import shard_states
-from caption_assets.steps.results import Result, Step, describe, results, steps
+from caption_assets.steps.base import States, Step, StepState
+from caption_assets.steps.merge import Merge
+from caption_assets.steps.progress import Outcome
+from caption_assets.steps.score import Embed, Score
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import fingerprint
-from caption_assets.store.store import shard_file
+from caption_assets.store.store import Shard, shard_file
 from caption_assets.system.locks import hold
 from caption_assets.tables.build import tables_are_current
 
@@ -100,7 +104,7 @@ class _Shown:
     observed: Mapping[str, str]
     checked: Mapping[str, int]  # how many checks have a result for the latest materialization
 
-    def has_reported(self, shard: str, version: str, result: Result) -> bool:
+    def has_reported(self, shard: str, version: str, result: StepState) -> bool:
         if not result.done:
             return self.observed.get(shard) == version
         green = self.status.get(shard) != AssetPartitionStatus.FAILED
@@ -121,6 +125,7 @@ class _Sync:
         failed: Collection[dg.AssetKey],
     ) -> None:
         self._workspace = workspace
+        self._graph = graph = Graph(workspace)
         self._instance = instance
         self._names = names
         self._own = names == OWN
@@ -130,7 +135,7 @@ class _Sync:
         runless: Log = instance.report_runless_asset_event
         self._log: Log = context.log_event if context else runless
         # A host's instance would refuse a shard's second runless check: see `drop_runless_checks`.
-        self._reporter = Reporter(workspace, instance, names, runless, None if self._own else ())
+        self._reporter = Reporter(graph, instance, names, runless, None if self._own else ())
         self._shards = {shard.key: shard for shard in workspace.store.shards()}
 
         # Dagster is read before the store, so a shard that lands meanwhile is not taken for lost.
@@ -140,7 +145,7 @@ class _Sync:
         self._keys = [*known, *new]
         self._busy = in_flight(instance, names, self._keys, but=self._run_id)
         self._last_event = instance.event_log_storage.get_maximum_record_id() or 0
-        self._shown = {each: self._read_dagster(each) for each in steps(workspace)}
+        self._shown = {each: self._read_dagster(each) for each in graph}
         self._results = self._read_store()
         self._versions = {key: self._reporter.versions(each) for key, each in self._results.items()}
 
@@ -151,14 +156,14 @@ class _Sync:
                 self._withdraw_lost(step)
                 self._reinstate_regained(step)
         complete = self._report_shards()
-        left = {self._names.asset(*step): self._left(step) for step in self._shown}
+        left = {self._names.asset(step.name): self._left(step) for step in self._shown}
         problems = {asset: self._problem(keys) for asset, keys in left.items()}
         problems[self._names.quality] = self._sync_tables(sorted(set().union(*left.values())))
         self._report_up_to_date(problems)
         return complete
 
     def _read_dagster(self, step: Step) -> _Shown:
-        instance, asset = self._instance, self._names.asset(*step)
+        instance, asset = self._instance, self._names.asset(step.name)
         storage = instance.event_log_storage
 
         def versions(kind: dg.DagsterEventType) -> dict[str, str]:
@@ -178,20 +183,21 @@ class _Sync:
             checked,
         )
 
-    def _read_store(self) -> dict[str, dict[Step, Result]]:
-        workspace, listed = self._workspace, set(self._workspace.files.names("shards"))
-        live = [shard for shard in self._shards.values() if workspace.is_live(shard)]
-        states = {state.shard.key: state for state in shard_states(workspace, live)}
-        found = {key: results(workspace, s, states.get(key)) for key, s in self._shards.items()}
-        for key in states:
-            if shard_file(key) not in listed:  # the next scan makes a new shard of its images
-                found[key] = {}
+    def _read_store(self) -> dict[str, States]:
+        listed = set(self._workspace.files.names("shards"))
+        found = {
+            shard.key: results(states)
+            for shard, states in self._graph.survey(list(self._shards.values())).items()
+            # Without its file, the next scan makes a new shard of its images.
+            if shard_file(shard.key) in listed or not self._workspace.is_live(shard)
+        }
         return {key: found.get(key, {}) for key in self._keys}
 
     def _wipe_undefined(self) -> None:
         """Or the catalog would go on listing a captioner that was renamed, in green."""
-        defined = {self._names.asset(*step) for step in self._shown} | {self._names.quality}
-        optional = {self._names.asset(stage).path[0] for stage in ("caption", "embed", "score")}
+        defined = {self._names.asset(step.name) for step in self._shown} | {self._names.quality}
+        outside = [name.partition("/")[2] for name in self._workspace.files.names("steps")]
+        optional = {"captions", Embed.name, Score.name, *outside}
         undefined = set(self._instance.get_asset_keys()) - defined
         self._instance.wipe_assets([key for key in undefined if key.path[0] in optional])
 
@@ -199,7 +205,7 @@ class _Sync:
         shown = self._shown[step]
 
         def is_lost(key: str) -> bool:
-            result = self._results[key].get(step)
+            result = self._results[key].get(step.name)
             if result is None:
                 planned = key in self._busy  # its checks are in progress
                 has_events = key in shown.observed or (key in shown.checked and not planned)
@@ -207,17 +213,17 @@ class _Sync:
             return not result.done and shown.is_green(key)
 
         if lost := set(filter(is_lost, self._keys)):
-            withdraw(self._instance, self._names.asset(*step), lost, self._last_event)
+            withdraw(self._instance, self._names.asset(step.name), lost, self._last_event)
             self._shown[step] = self._read_dagster(step)
 
     def _reinstate_regained(self, step: Step) -> None:
         """As when a setting is changed back. It is much faster than reporting them again."""
         missing = {
-            key: self._versions[key][step]
+            key: self._versions[key][step.name]
             for key, found in self._results.items()
-            if step in found and found[step].done and key not in self._shown[step].materialized
+            if _is_done(found, step) and key not in self._shown[step].materialized
         }
-        if missing and reinstate(self._instance, self._names.asset(*step), missing):
+        if missing and reinstate(self._instance, self._names.asset(step.name), missing):
             self._shown[step] = self._read_dagster(step)
 
     def _report_shards(self) -> bool:
@@ -226,26 +232,26 @@ class _Sync:
         for step, shown in self._shown.items():
             unreported, unchecked = set(), set()
             for key in set(self._keys) - self._busy:
-                if result := self._results[key].get(step):
-                    if not shown.has_reported(key, self._versions[key][step], result):
+                if result := self._results[key].get(step.name):
+                    if not shown.has_reported(key, self._versions[key][step.name], result):
                         unreported.add(key)
                     elif shown.checked.get(key, 0) < len(self._reporter.checks[step]):
                         unchecked.add(key)
             if (due := sorted(unreported | unchecked)) and self._reporter.checks[step]:
-                drop_runless_checks(self._instance, self._names.asset(*step), due)
+                drop_runless_checks(self._instance, self._names.asset(step.name), due)
             for key in due:
                 if time.monotonic() > deadline:
                     return False
-                shard, result = self._shards[key], self._results[key][step]
+                shard, result = self._shards[key], self._results[key][step.name]
                 if key in unreported:
                     with contextlib.suppress(OSError):  # a damaged file, for the next run to mend
-                        self._reporter.report(describe(self._workspace, shard, step, result), shard)
+                        self._reporter.report(_describe(step, shard, result), shard)
                 else:
                     self._reporter.check(step, shard)
         return True
 
     def _left(self, step: Step) -> list[str]:
-        done = {key for key, found in self._results.items() if step in found and found[step].done}
+        done = {key for key, found in self._results.items() if _is_done(found, step)}
         # In our own instance, a partition with no shard was added by hand, and is no work.
         return [key for key in (self._shards if self._own else self._keys) if key not in done]
 
@@ -327,13 +333,24 @@ class _Sync:
         self._log(evaluation)
 
 
+def _is_done(found: States, step: Step) -> bool:
+    return step.name in found and found[step.name].done
+
+
+def _describe(step: Step, shard: Shard, result: StepState) -> Outcome:
+    """The outcome that a run would report."""
+    if result == CLEARED:
+        return Outcome(step.name, step.label, shard.key, result.version)
+    return step.describe(shard) if result.done else step.failure(shard, "some of its images failed")
+
+
 def _says(evaluation: dg.AssetCheckEvaluation) -> tuple[object, ...]:
     return evaluation.passed, evaluation.description, evaluation.target_materialization_data
 
 
 def tables_version(project: Project, instance: dg.DagsterInstance, names: Names) -> str:
     """Dagster calls the tables stale if a shard's merge was reported after them."""
-    merge = check_target(instance, names.asset("merge"))
+    merge = check_target(instance, names.asset(Merge.name))
     return fingerprint([_tables_written(project), merge and merge.storage_id])
 
 

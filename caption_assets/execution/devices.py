@@ -36,6 +36,13 @@ class Layout:
         """How many ranks use one device's memory, at most."""
         return -(-self.ranks // max(1, len(self.gpus)))
 
+    def busy_cores(self, loaders: int | None) -> int:
+        """How many its ranks keep busy. On a GPU those are their loaders' and one more each."""
+        if not self.gpus:
+            return self.ranks * self.threads
+        wanted = self.ranks * (1 + (loaders or min(8, self.threads)))
+        return min(wanted, 3 * self.ranks * self.threads // 4)  # or resizing could not keep up
+
     def environment(self) -> dict[str, str]:
         variables = {"OMP_NUM_THREADS": str(self.threads), "MKL_NUM_THREADS": str(self.threads)}
         if self.gpus:

@@ -1,11 +1,12 @@
-"""The launches of one stage that run side by side, one on each node."""
+"""Runs a step's tasks side by side, one on each node, and carries their work and events."""
 
 import contextlib
 import os
 import pkgutil
 import time
 import traceback
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Generic, Protocol, Self, TypeVar
 
@@ -14,12 +15,19 @@ from caption_assets.errors import UsageError, describe
 from caption_assets.execution.worker.events import FATAL, Event, error_event
 from caption_assets.system.packages import install_command
 
-Steps = Generator[list[Event], None, None]
-# Can be pickled. Each step returns soon with what has happened, and closing it stops the work.
-Task = Callable[[], Steps]
+Inbox = deque[str]  # a task's work, as a line of JSON for each shard and then `NO_MORE_WORK`
+NO_MORE_WORK = ""
+Polls = Generator[list[Event], None, None]
+# Can be pickled. Each poll returns soon with what has happened, and closing it stops the work.
+Task = Callable[[Inbox], Polls]
 
 
 class Launch(Protocol):
+    """One task on one node."""
+
+    def send(self, line: str) -> None:
+        """Adds to the task's inbox."""
+
     def poll(self) -> list[Event]:
         """What has happened since the last call. The last event of all is `ended`."""
 
@@ -40,11 +48,11 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
-def to_the_end(task: Task) -> Steps:
+def run_task(task: Task, inbox: Inbox) -> Polls:
     """Turns the task's errors into events, and adds `ended`."""
     try:
-        with contextlib.closing(task()) as steps:
-            yield from steps
+        with contextlib.closing(task(inbox)) as polls:
+            yield from polls
     except Exception as error:
         yield [Event("output", message=traceback.format_exc()), error_event(error)]
     yield [Event("ended")]
@@ -65,14 +73,17 @@ class LocalLauncher:
 
 class _Launch:
     def __init__(self, task: Task) -> None:
-        self._steps = to_the_end(task)
-        self._first = [next(self._steps)]  # starts it, though the next poll may be far off
+        self._inbox = Inbox()
+        self._polls = run_task(task, self._inbox)
+
+    def send(self, line: str) -> None:
+        self._inbox.append(line)
 
     def poll(self) -> list[Event]:
-        return self._first.pop() if self._first else next(self._steps)
+        return next(self._polls)
 
     def cancel(self) -> None:
-        self._steps.close()
+        self._polls.close()
 
     def close(self) -> None:
         pass
@@ -83,7 +94,6 @@ LAUNCHERS = {
     "slurm": "caption_assets.execution.slurm:SlurmLauncher",
     "ray": "caption_assets.execution.ray_cluster:RayLauncher",
 }
-_POLL_SECONDS = 0.05
 
 T = TypeVar("T")
 
@@ -127,26 +137,26 @@ class Fleet(Generic[T]):
     def nodes(self) -> int:
         return self._connect().nodes
 
-    def free(self) -> int:
-        return self.nodes - len(self._running)
+    @property
+    def running(self) -> list[T]:
+        return list(self._running.values())
 
     def start(self, task: Task, mine: T, *, gpus: bool) -> None:
         self._running[self._connect().start(task, gpus=gpus)] = mine
 
+    def send(self, mine: T, line: str) -> None:
+        next(launch for launch, each in self._running.items() if each is mine).send(line)
+
     def poll(self) -> Iterator[tuple[T, Event]]:
-        """Waits a moment if nothing has happened. Raises what another launch would not cure."""
-        quiet = True
+        """What has happened since the last call. Raises what another launch would not cure."""
         for launch, mine in list(self._running.items()):
             for event in launch.poll():
-                quiet = False
                 if event.kind in FATAL:
                     raise FATAL[event.kind](event.message)
                 if event.kind == "ended":
                     launch.close()
                     del self._running[launch]
                 yield mine, event
-        if quiet:
-            time.sleep(_POLL_SECONDS)
 
     def _connect(self) -> Launcher:
         if self._launcher is None:
@@ -163,14 +173,3 @@ class Fleet(Generic[T]):
                 ) from None
             self._launcher = factory(self._compute, self._scratch)
         return self._launcher
-
-
-def shares(items: Sequence[T], count: int, size: Callable[[T], int]) -> list[list[T]]:
-    """At most `count` lists of about equal size, each in the order of `items`."""
-    lists: list[list[int]] = [[] for _ in range(min(count, len(items)))]
-    totals = [0] * len(lists)
-    for index in sorted(range(len(items)), key=lambda index: -size(items[index])):
-        lightest = totals.index(min(totals))
-        lists[lightest].append(index)
-        totals[lightest] += size(items[index])
-    return [[items[index] for index in sorted(each)] for each in lists if each]

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from caption_assets.config.schema import Compute
 from caption_assets.errors import Unavailable, describe
-from caption_assets.execution.launcher import Task, to_the_end
+from caption_assets.execution.launcher import Inbox, Task, run_task
 from caption_assets.execution.worker.events import Event
 
 _GRACE_SECONDS = 30
@@ -63,18 +63,20 @@ class _Node:
     """The actor. It dies with its driver, and its ranks with it."""
 
     def __init__(self, task: Task) -> None:
-        self._steps = to_the_end(task)
+        self._inbox = Inbox()
+        self._polls = run_task(task, self._inbox)
 
     def placed(self) -> list[Event]:
-        """Answers at once, while the first step may download a model."""
+        """Answers at once, while the first poll may download a model."""
         return []
 
-    def step(self) -> list[Event]:
+    def poll(self, lines: list[str]) -> list[Event]:
+        self._inbox += lines
         time.sleep(0.25)
-        return next(self._steps, [])
+        return next(self._polls, [])
 
     def stop(self) -> None:
-        self._steps.close()
+        self._polls.close()
 
 
 class _Launch:
@@ -82,24 +84,28 @@ class _Launch:
         node: Any = ray.remote(_Node)
         self._actor = node.options(num_cpus=cpus, num_gpus=gpus, max_restarts=0).remote(task)
         self._wanted = f"a Ray node with {cpus:g} free CPUs and {gpus:g} GPUs"
-        self._step = self._actor.placed.remote()
+        self._reply = self._actor.placed.remote()
+        self._unsent: list[str] = []
         self._stopping: Any = None
         self._placed = False
         self._patience = time.monotonic() + _PATIENCE_SECONDS
 
+    def send(self, line: str) -> None:
+        self._unsent.append(line)
+
     def poll(self) -> list[Event]:
         try:
-            if not ray.wait([self._step], timeout=0)[0]:
+            if not ray.wait([self._reply], timeout=0)[0]:
                 if self._placed or time.monotonic() < self._patience:
                     return []
                 self._patience = float("inf")
                 return [Event("note", message=f"waiting for {self._wanted}")]
-            events = ray.get(self._step)
+            events = ray.get(self._reply)
         except (RayError, ConnectionError) as error:  # the second from a ray:// client
             lost = Event("ended", message=f"a Ray node was lost ({type(error).__name__})")
             return [Event("output", message=f"{error}\n"), lost]
         self._placed = True
-        self._step = self._actor.step.remote()
+        self._reply, self._unsent = self._actor.poll.remote(self._unsent), []
         return events
 
     def cancel(self) -> None:

@@ -19,8 +19,8 @@ import submitit
 
 from caption_assets.config.schema import Compute
 from caption_assets.errors import UsageError, describe
-from caption_assets.execution.launcher import Task, to_the_end
-from caption_assets.execution.worker.events import Event, EventReader, EventWriter
+from caption_assets.execution.launcher import Inbox, Task, run_task
+from caption_assets.execution.worker.events import Event, EventReader, EventWriter, LineReader
 
 _DEFAULTS = {"time": "4:00:00"}
 _BEAT_SECONDS = 5
@@ -84,6 +84,7 @@ class _Launch:
         self._folder = folder
         self._reader = EventReader(folder)
         folder.mkdir(parents=True)
+        (folder / "inbox").touch()
         executor = submitit.SlurmExecutor(folder, max_num_timeout=0)
         cpus = options.get("cpus-per-task")
         executor.update_parameters(
@@ -111,6 +112,10 @@ class _Launch:
         self._asked = time.monotonic()
         self._closed = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
+
+    def send(self, line: str) -> None:
+        with (self._folder / "inbox").open("a", encoding="utf-8") as stream:
+            stream.write(f"{line}\n")
 
     def poll(self) -> list[Event]:
         gone = False
@@ -155,10 +160,12 @@ def _serve(task: Task, folder: Path) -> None:
     """On the node. Stops when the parent's heartbeat does; their clocks need not agree."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # submitit would ignore it
     writer, beat, heard = EventWriter(folder, 0), "", time.monotonic()
-    with contextlib.closing(to_the_end(task)) as steps:
-        for events in steps:
+    inbox, sent = Inbox(), LineReader(folder / "inbox")
+    with contextlib.closing(run_task(task, inbox)) as polls:
+        for events in polls:
             for event in events:
                 writer.send(event)
+            inbox += sent.read()
             with contextlib.suppress(OSError):
                 if (latest := (folder / "heartbeat").read_text()) != beat:
                     beat, heard = latest, time.monotonic()

@@ -15,18 +15,17 @@ import psutil
 
 from caption_assets.config.schema import Compute
 from caption_assets.execution.devices import Layout, lay_out, take_gpus
-from caption_assets.execution.launcher import Steps
+from caption_assets.execution.launcher import NO_MORE_WORK, Inbox, Polls
 from caption_assets.execution.worker.events import Event, EventReader
-from caption_assets.execution.worker.job import Job
+from caption_assets.execution.worker.job import Job, WorkQueue
 from caption_assets.models.locate import ModelName
 from caption_assets.system.locks import Lock
 
 
-def caption_on_node(job: Job, compute: Compute, model: ModelName, version: str) -> Steps:
+def run_on_node(job: Job, compute: Compute, model: ModelName, version: str, inbox: Inbox) -> Polls:
     """Completes the job with this node's devices and copy of the model, and runs it."""
-    images = sum(shard.count for shard in job.shards)
     # A server does the work, and one rank keeps `concurrency` a bound.
-    layout = Layout("cpu", 1, 1) if job.settings.endpoint else lay_out(compute, images)
+    layout = Layout("cpu", 1, 1) if job.settings.endpoint else lay_out(compute, job.images)
     here = {name: getattr(layout, name) for name in ("device", "ranks", "threads", "sharing")}
     job = job.model_copy(update={**here, "model": job.model or model.fetch(version)})
     with contextlib.ExitStack() as stack:
@@ -34,6 +33,11 @@ def caption_on_node(job: Job, compute: Compute, model: ModelName, version: str) 
             yield [Event("note", message=text) for text in notes]
         torchrun = stack.enter_context(Torchrun(job, layout.environment(), compute.stall_seconds))
         while torchrun.running:
+            while inbox:
+                if (line := inbox.popleft()) == NO_MORE_WORK:
+                    torchrun.work.close()
+                else:
+                    torchrun.work.put(line)
             yield torchrun.poll()
 
 
@@ -54,6 +58,7 @@ class Torchrun:
         folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX)))
         self._held.enter_context(Lock(folder / "owner")).take()
         job.save(folder)
+        self.work = WorkQueue(folder)
         self._reader = EventReader(folder)
         self._ranks: dict[int, psutil.Process] = {}
         self._tail = ""

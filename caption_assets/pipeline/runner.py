@@ -1,129 +1,145 @@
-"""Takes shards through the stages, in the order of the asset graph."""
+"""Takes shards through the graph. A step starts on a shard as soon as its inputs have landed."""
 
-import dataclasses
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from dataclasses import dataclass
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator, Iterator
 
-from caption_assets.config.schema import CaptionerSettings, Compute
-from caption_assets.steps.generate import Captioning
-from caption_assets.steps.inventory import resized_tally, shard_state
-from caption_assets.steps.merge import merge_shard
-from caption_assets.steps.nodes import resize_on_nodes
-from caption_assets.steps.progress import Outcome, Progress, Stage, failure
-from caption_assets.steps.resize import resize_shards
-from caption_assets.steps.scan.scan import describe_shard
-from caption_assets.steps.score import Scoring
-from caption_assets.steps.workspace import Workspace
+from caption_assets.pipeline.graph import CLEARED, Graph
+from caption_assets.steps.base import Outcomes, Run, ShardQueue, Step
+from caption_assets.steps.progress import Outcome
 from caption_assets.store.store import Shard, shard_of
 from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.system.locks import hold
-
-_SCORING: tuple[Stage, ...] = ("embed", "score")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stages:
-    """Those that a run is to do."""
-
-    raw: bool
-    resize: bool
-    captioners: tuple[CaptionerSettings, ...]
-    merge: bool
-    automatic: bool = False  # leaves alone the images that have used up their attempts
-    score: bool = False  # with the embeddings, which the same workers make
+from caption_assets.system.prefetch import pauses
 
 
-def process(
-    workspace: Workspace, shards: list[Shard], wanted: Stages, compute: Compute, progress: Progress
+def run_steps(
+    graph: Graph,
+    shards: list[Shard],
+    run: Run,
+    selected: Collection[str] | None = None,
+    afterwards: Callable[[], object] = lambda: None,
 ) -> Generator[Outcome, None, None]:
-    """An outcome for each selected stage and shard, done earlier or not.
+    """An outcome for each selected step and shard, whether it was done earlier or not.
 
-    Shards that a captioner needs are resized even if that is not selected. One shard's failure
-    stops no other. A shard that fails on a damaged file goes round once more.
+    One shard's failure stops no other. `afterwards` is called without the run's lock, to build the
+    tables. A shard in which a step or that call finds a damaged file goes round again, so it may
+    have several outcomes for one step, of which the last holds.
     """
-    with (
-        hold(workspace.project.run_lock, "another run of this project", progress.note),
-        workspace.files.repairing(progress.note),
-        announcing_waits(progress.note),
-    ):
-        workspace.project.unbuilt.touch()
-        for shard in shards:
-            if not workspace.is_live(shard):
-                yield from _empty(shard, wanted)
-            elif wanted.raw:
-                yield describe_shard(workspace, shard)
-        live, again = [shard for shard in shards if workspace.is_live(shard)], set()
-        with closing(_stages(workspace, live, wanted, compute, progress)) as outcomes:
-            for outcome in outcomes:
-                if outcome.error and outcome.shard in map(shard_of, list(workspace.files.damaged)):
-                    again.add(outcome.shard)
-                else:
-                    yield outcome
-        if again:
+    workspace, progress = graph.workspace, run.progress
+    names = {step.name for step in graph} if selected is None else set(selected)
+    repaired: set[str] = set()  # each file only once, so that the rounds end
+
+    def damaged() -> set[str]:
+        return {shard_of(name) for name in workspace.files.damaged.keys() - repaired}
+
+    while True:
+        again = set()
+        with (
+            hold(workspace.project.run_lock, "another run of this project", progress.note),
+            workspace.files.repairing(progress.note),
+            announcing_waits(progress.note),
+        ):
+            workspace.project.unbuilt.touch()
             workspace.files.damaged.clear()
-            live = [shard for shard in live if shard.key in again]
-            wanted = dataclasses.replace(wanted, resize=True)
-            yield from _stages(workspace, live, wanted, compute, progress)
+            workspace.reload_decisions()
+            workspace.restore_specs()
+            progress.end()
+            with contextlib.closing(_Round(graph, shards, names, run).outcomes()) as outcomes:
+                for outcome in outcomes:
+                    if outcome.error and outcome.shard in damaged():
+                        again.add(outcome.shard)
+                    else:
+                        yield outcome
+        repaired |= workspace.files.damaged.keys()
+        if not again:
+            afterwards()
+            # Building the tables has merged again whatever it could not read there.
+            repaired |= {name for name in workspace.files.damaged if name.startswith("merged/")}
+            again = damaged()
+            repaired |= workspace.files.damaged.keys()
+        if not (shards := [shard for shard in shards if shard.key in again]):
+            return
+        names |= {step.name for step in graph if step.on_demand}
 
 
-def _stages(
-    workspace: Workspace, shards: list[Shard], wanted: Stages, compute: Compute, progress: Progress
-) -> Generator[Outcome, None, None]:
-    broken: set[str] = set()
-    if wanted.resize or wanted.captioners or wanted.score:
-        unresized = [shard for shard in shards if resized_tally(workspace, shard) is None]
-        if unresized:
-            progress.begin("Resizing", sum(shard.live for shard in unresized))
-        resize = resize_shards if compute.launcher == "local" else resize_on_nodes
-        chosen = shards if wanted.resize else unresized
-        with closing(resize(workspace, chosen, compute, progress)) as outcomes:
-            for outcome in outcomes:
-                if outcome.error:
-                    broken.add(outcome.shard)
-                yield outcome
+class _Round:
+    """Each step is a generator that yields None while it waits, so one thread drives them all."""
 
-    workspace.reload_decisions()  # renamed images are known by their content from here on
-    workspace.restore_specs()
-    ready = [shard for shard in shards if shard.key not in broken]
-    unmerged = {shard.key: shard for shard in shards if wanted.merge}
-    scoring = wanted.score and workspace.scorer
+    def __init__(self, graph: Graph, shards: list[Shard], selected: set[str], run: Run) -> None:
+        self._graph = graph
+        self._run = run
+        self._gone = [shard for shard in shards if not graph.workspace.is_live(shard)]
+        live = {shard.key: shard for shard in shards if graph.workspace.is_live(shard)}
+        selected = selected | {
+            step.made_by for step in graph if step.name in selected and step.made_by
+        }
+        self._selected = [step for step in graph if {step.name, step.made_by} & selected]
+        demanded = {each for step in self._selected for each in step.upstream if each.on_demand}
+        self._queues: dict[Step, ShardQueue] = {}
+        for step in graph:
+            if step in self._selected and not step.made_by:
+                self._queues[step] = ShardQueue(dict(live))
+            elif step in demanded:
+                missing = {k: s for k, s in live.items() if not step.states(s)[step.name].done}
+                self._queues[step] = ShardQueue(missing)
+        self._shards = live
+        # By shard: the steps that are yet to report, those of them that wait, and failed ones.
+        self._open = {key: {s for s, q in self._queues.items() if key in q.coming} for key in live}
+        self._waiting = {key: set(steps) for key, steps in self._open.items()}
+        self._failed: dict[str, set[str]] = defaultdict(set)
 
-    def merging(stage: Generator[Outcome, None, None], last: bool) -> Iterator[Outcome]:
-        """A shard is merged as soon as its last stage has landed."""
-        with closing(stage):
-            for outcome in stage:
-                yield outcome
-                landed = last and not outcome.error and outcome.stage != "embed"
-                if landed and outcome.shard in unmerged:
-                    yield merge_shard(workspace, unmerged.pop(outcome.shard), compute)
+    def outcomes(self) -> Generator[Outcome, None, None]:
+        for shard in self._gone:
+            for step in self._selected:
+                yield Outcome(step.name, step.label, shard.key, CLEARED.version)
+        for key in self._shards:
+            yield from self._release(key)
+        with contextlib.ExitStack() as stack:
+            running: dict[Step, Outcomes] = {}
+            unstarted, waits = list(self._queues), pauses()
+            while unstarted or running:
+                for step in list(unstarted):
+                    if not (step.uses_model and any(each.uses_model for each in running)):
+                        outcomes = step.run(self._queues[step], self._run)
+                        running[step] = stack.enter_context(contextlib.closing(outcomes))
+                        unstarted.remove(step)
+                idle = True
+                for step, outcomes in list(running.items()):
+                    try:
+                        outcome = next(outcomes)
+                    except StopIteration:
+                        del running[step]
+                        idle = False
+                        continue
+                    if outcome:
+                        idle = False
+                        yield outcome
+                        self._record(outcome)
+                        yield from self._release(outcome.shard)
+                if idle:
+                    time.sleep(next(waits))
+                else:
+                    waits = pauses()
 
-    for captioner in wanted.captioners:
-        for key in sorted(broken):
-            yield failure("caption", key, "its images are not resized", captioner.name)
-        stage = Captioning(workspace, captioner, compute, progress, automatic=wanted.automatic)
-        yield from merging(stage.run(ready), captioner is wanted.captioners[-1] and not scoring)
-    if scoring:
-        # Where the captioners could not even start, the run should end and say so.
-        worthwhile = [
-            s for s in ready if not (wanted.captioners and shard_state(workspace, s).untouched)
-        ]
-        for key in sorted({s.key for s in shards} - {s.key for s in worthwhile}):
-            yield from (failure(name, key, "it has no captions") for name in _SCORING)
-        yield from merging(Scoring(workspace, compute, progress).run(worthwhile), last=True)
-    for shard in unmerged.values():
-        yield merge_shard(workspace, shard, compute)
+    def _record(self, outcome: Outcome) -> None:
+        self._open[outcome.shard].discard(self._graph[outcome.step])
+        if outcome.error:
+            self._failed[outcome.shard].add(outcome.step)
 
-
-def _empty(shard: Shard, wanted: Stages) -> Iterator[Outcome]:
-    """Its images or its source are gone, so nothing is left to do for it."""
-    if wanted.raw:
-        yield Outcome("raw", shard.key, version="empty")
-    if wanted.resize:
-        yield Outcome("resize", shard.key, version="empty")
-    for captioner in wanted.captioners:
-        yield Outcome("caption", shard.key, captioner.name, version="empty")
-    if wanted.score:
-        yield from (Outcome(name, shard.key, version="empty") for name in _SCORING)
-    if wanted.merge:
-        yield Outcome("merge", shard.key, version="empty")
+    def _release(self, key: str) -> Iterator[Outcome]:
+        """Hands the shard to each step that has nothing more to wait for, or fails it there."""
+        shard = self._shards[key]
+        for step, queue in self._queues.items():
+            if step not in self._waiting[key] or not self._open[key].isdisjoint(step.ancestors):
+                continue
+            self._waiting[key].remove(step)
+            if (reason := step.blocked(shard, self._failed[key])) is None:
+                queue.ready.append(shard)
+                continue
+            del queue.coming[key]
+            for each in self._graph:
+                if step.name in (each.name, each.made_by):
+                    yield (outcome := each.failure(shard, reason, knock_on=True))
+                    self._record(outcome)

@@ -1,4 +1,4 @@
-"""Decides who pays for a launch that left work undone: an image, a shard, or the captioner.
+"""The fault policy: what is tried again, and whether an image, a shard or the step has failed.
 
 An image that is in flight at a crash gets a strike. With enough of them it runs alone, and if it
 crashes the worker then too, it has failed. A pre-empted machine so costs no shard its attempts.
@@ -18,34 +18,40 @@ from caption_assets.store.files import DamagedFile
 T = TypeVar("T")
 
 
-def retried(compute: Compute, work: Callable[[], T]) -> T:
-    """Raises the last attempt's error. Reading a damaged file again would not help."""
+def retried(compute: Compute, work: Callable[..., T], *arguments: object) -> T:
+    """Calls `work` again after an I/O error, but for a damaged file. Raises the last error."""
     for attempt in range(1, compute.max_attempts):
         try:
-            return work()
+            return work(*arguments)
         except DamagedFile:
             raise
         except (OSError, MemoryError):
             time.sleep(compute.backoff(attempt))
-    return work()
+    return work(*arguments)
 
 
 MOST_ISOLATED = 10  # in one shard, or in a row with no result between them
 
 
 @dataclass
-class Record:
-    """What one launch was given, and what it has said."""
+class LaunchRecord:
+    """What one launch was given, and what its events have said."""
 
-    left: dict[str, int]  # images, by shard
+    left: dict[str, int] = field(default_factory=dict)  # images, by shard
     committed: int = 0
     crash: str | None = None
     node_lost: bool = False  # so nothing is known of its ranks
     errors: dict[str, str] = field(default_factory=dict)  # by shard
-    # By rank, for those that have not stopped in order.
+    damaged: set[str] = field(default_factory=set)  # shards whose error is a damaged file
+    # What each rank has in flight, by its process id.
     claims: dict[int, list[Event]] = field(default_factory=lambda: defaultdict(list))
 
-    def hear(self, event: Event) -> None:
+    @property
+    def backlog(self) -> int:
+        """How many images it is still working on."""
+        return sum(count for shard, count in self.left.items() if shard not in self.errors)
+
+    def update(self, event: Event) -> None:
         if event.kind in ("claimed", "trying"):
             held = self.claims[event.pid]
             if held and held[-1].kind == "trying":
@@ -58,10 +64,12 @@ class Record:
                 del self.left[event.shard]
                 for held in self.claims.values():
                     held[:] = [claim for claim in held if claim.shard != event.shard]
-        elif event.kind == "stopped":
+        elif event.kind in ("idle", "stopped"):
             self.claims.pop(event.pid, None)
         elif event.kind == "shard_error":
             self.errors.setdefault(event.shard, event.message)
+            if event.file:
+                self.damaged.add(event.shard)
         elif event.kind in ("crashed", "ended") and event.message:
             self.node_lost = event.kind == "ended" and not self.crash
             self.crash = self.crash or event.message
@@ -72,9 +80,12 @@ class Verdict:
     guilty: list[tuple[str, int]]  # the shard and row of each image that crashed alone
     given_up: dict[str, str]  # the reason, by shard
     setbacks: int  # how often in a row the same thing has gone wrong, for the backoff
+    never_starts: bool = False  # launch after launch has crashed before its first image
 
 
-class Blame:
+class FaultPolicy:
+    """Remembers the faults of one step in one run."""
+
     def __init__(self, max_attempts: int) -> None:
         self._max_attempts = max_attempts
         self._strikes: dict[str, Counter[int]] = defaultdict(Counter)  # by shard and row
@@ -92,7 +103,8 @@ class Blame:
         """For an image that was isolated in an earlier run."""
         self._strikes[shard][row] = self._max_attempts
 
-    def judge(self, record: Record) -> Verdict:
+    def judge(self, record: LaunchRecord) -> Verdict:
+        """For a launch that has ended with work left."""
         claims = [c for held in record.claims.values() for c in held if c.shard in record.left]
         for claim in claims:
             self._strikes[claim.shard].update(range(claim.row, claim.row + max(1, claim.count)))
@@ -110,7 +122,8 @@ class Blame:
             else:
                 began = record.committed or claims
                 count = self._fruitless[shard] = 0 if began else self._fruitless[shard] + 1
-            if count >= self._max_attempts:
+                verdict.never_starts |= count >= self._max_attempts
+            if count >= self._max_attempts or shard in record.damaged:
                 silent = "the captioner gave no result for some images"
                 verdict.given_up[shard] = reason or record.crash or silent
             else:

@@ -1,21 +1,28 @@
-"""Joins a shard's images with every captioner's rows, into the store's public Parquet."""
+"""The step `merged_captions`: joins a shard's images, captions and scores into public Parquet."""
 
+import functools
 import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from caption_assets.config.schema import Compute
+from caption_assets.config.schema import Config
 from caption_assets.sql import run_sql
-from caption_assets.steps.faults import retried
+from caption_assets.steps.base import Check, Finding, Query, States, Step, StepState, live_rows
 from caption_assets.steps.flags import with_flags
-from caption_assets.steps.inventory import ShardState, shard_state, usable_ids
-from caption_assets.steps.progress import Outcome, failure
+from caption_assets.steps.generate import Generate, captioning_steps, with_images
+from caption_assets.steps.progress import Outcome
+from caption_assets.steps.resize import Resize, usable_ids
+from caption_assets.steps.score import Score
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
 from caption_assets.store.captions import cleaned
+from caption_assets.store.fingerprints import fingerprint
+from caption_assets.store.parquet import tuples
 from caption_assets.store.scores import text_id
-from caption_assets.store.store import Shard, merged_file, shard_file
+from caption_assets.store.store import Shard, shard_file
 
 _RESULTS = pa.schema([*schemas.CAPTIONS, *map(schemas.MERGED.field, ("reply", "captioner"))])
 _CAPTIONERS = pa.schema(
@@ -28,112 +35,234 @@ _CAPTIONERS = pa.schema(
 )
 
 
-def merge_shard(workspace: Workspace, shard: Shard, compute: Compute) -> Outcome:
-    """The file is written with whatever is there. The outcome fails if a caption is lacking."""
-    try:
-        state = shard_state(workspace, shard)
-        retried(compute, lambda: refresh(workspace, state))
-        if state.lack or state.resized is None:
-            return failure("merge", shard.key, state.lack or "")
-        table = workspace.files.read_table(merged_file(shard.key), ["key", "captioner", "caption"])
-        footer = workspace.files.footer(merged_file(shard.key)) or {}
-    except OSError as error:
-        return failure("merge", shard.key, error)
-    return Outcome(
-        "merge",
-        shard.key,
-        version=state.merge_inputs,
-        rows=table.num_rows,
-        figures={
-            "images": state.resized.ok,
-            "captioners": len(state.captions),
-            "images_per_second": footer.get("images_per_second", 0.0),
-        },
-        preview=table.slice(0, 6).to_pylist(),
-    )
+class Merge(Step):
+    """One row for each image and captioner, also as Parquet in `store/merged`."""
 
+    name = "merged_captions"
+    label = "merge"
+    title = None
+    query = Query("captions", "key, captioner, caption, error")
+    takes_partial_inputs = True  # the file is written with whatever is there
 
-def refresh(workspace: Workspace, state: ShardState) -> None:
-    """Rewrites the merged file unless it is current."""
-    if state.merged:
-        return
-    started = time.monotonic()
-    table = merged_rows(workspace, state)
-    footer = {
-        "inputs": state.merge_inputs,
-        "fingerprints": {
-            c.name: workspace.fingerprint(c, state.shard) for c in workspace.config.captioners
-        },
-        "images_per_second": round(state.shard.live / (time.monotonic() - started), 1),
-    }
-    workspace.files.write_table(merged_file(state.shard.key), table, footer)
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self.inputs = [f"captions/{captioner.name}" for captioner in workspace.config.captioners]
+        if workspace.scorer:
+            self.inputs.append(Score.name)
+        self.inputs = self.inputs or [Resize.name]
 
+    @functools.cached_property
+    def version(self) -> str:  # type: ignore[override]
+        models = [step.version for step in self.upstream if step.uses_model]
+        return fingerprint([self.workspace.merge_version, models])
 
-def merged_rows(workspace: Workspace, state: ShardState) -> pa.Table:
-    results, captioners = [_RESULTS.empty_table()], []
-    for rank, captioner in enumerate(workspace.config.captioners):
-        name, tally = captioner.name, state.captions[captioner.name]
-        fingerprint = workspace.fingerprint(captioner, state.shard)
-        ids = None  # all
-        if captioner.only and state.resized:
-            ids = usable_ids(workspace, state.shard, captioner)
-        captioners.append({"captioner": name, "rank": rank, "fingerprint": fingerprint, "ids": ids})
-        captions = workspace.captions(captioner, state.shard)
-        if captions and tally.ok + tally.bad:
-            table = cleaned(captions.table(tally.done), captioner.first_sentence)
-            results.append(table.append_column("captioner", pa.repeat(name, len(table))))
-    tables = {
-        "scores": (scores := _scores(workspace, state)),
-        "images": _image_rows(workspace, state, scores),
-        "captioners": pa.Table.from_pylist(captioners, _CAPTIONERS),
-        "results": pa.concat_tables(results, promote_options="default"),
-    }
-    flagged = with_flags(run_sql("steps/merge", tables), workspace.config.flags)
-    return flagged.select(schemas.MERGED.names).cast(schemas.MERGED)
+    @functools.cached_property
+    def _captioners(self) -> list[Generate]:
+        return captioning_steps(self)
 
+    def folders(self, shards: Iterable[Shard]) -> set[str]:
+        return {"merged"}
 
-def _scores(workspace: Workspace, state: ShardState) -> pa.Table:
-    columns, scores = ["image_id", "text_ids", "scores"], workspace.scores(state.shard)
-    if scores is None or state.scores is None:
-        return schemas.SCORES.empty_table().select(columns)
-    if state.scores.done:
-        return workspace.files.read_table(scores.file, columns)
-    return scores.table(folded=False).select(columns)
-
-
-def image_rows(workspace: Workspace, state: ShardState) -> pa.Table:
-    """The shard's rows of the `images` table. They are pending until it is resized."""
-    return _image_rows(workspace, state, _scores(workspace, state))
-
-
-def _image_rows(workspace: Workspace, state: ShardState, scores: pa.Table) -> pa.Table:
-    shard = state.shard
-    members = workspace.files.read_table(shard_file(shard.key))
-    names = workspace.labels[shard.source]
-    columns = {field.name: pa.nulls(shard.size, field.type) for field in schemas.IMAGES}
-    columns |= {name: members[name] for name in ("image_id", "key", "source_text", "metadata")}
-    columns |= {
-        "source": pa.repeat(shard.source, shard.size),
-        "shard": pa.repeat(shard.key, shard.size),
-        "status": pa.repeat("pending", shard.size),
-        "label": [names.get(label, label) for label in members["label"].to_pylist()],
-    }
-    if state.resized is not None:
-        wanted = ["status", "error", "width", "height", "content_hash", "phash"]
-        resized = workspace.files.read_table(workspace.resized_file(shard), wanted)
-        columns |= {name: resized[name] for name in resized.column_names}
-    if len(scores) and members["source_text"].null_count < shard.size:
-        known = {
-            row["image_id"]: dict(zip(row["text_ids"] or (), row["scores"] or (), strict=True))
-            for row in scores.to_pylist()
-        }
-        pairs = zip(
-            members["image_id"].to_pylist(), members["source_text"].to_pylist(), strict=True
+    def state(self, shard: Shard, earlier: States) -> StepState:
+        """Its version is a hash of all that the shard's rows in the tables are made from."""
+        workspace, resized = self.workspace, earlier[Resize.name]
+        captions = [
+            [
+                step.captioner.name,
+                workspace.fingerprint(step.captioner, shard),
+                earlier[step.name].version,
+                resized.current
+                and step.has_renamed_images(shard)
+                and usable_ids(workspace, shard, step.captioner),
+            ]
+            for step in with_images(self._captioners, earlier)
+        ]
+        version = fingerprint(
+            [
+                workspace.merge_version,
+                workspace.label_digests[shard.source],
+                [earlier[name].version for name in ("raw_shards", Resize.name)],
+                captions,
+                Score.name in earlier and earlier[Score.name].version,
+                sorted(workspace.decisions.excluded(shard)),
+            ]
         )
-        columns["source_score"] = [known.get(id, {}).get(text_id(text or "")) for id, text in pairs]
-    if excluded := workspace.decisions.excluded(shard):
-        skipped = pc.is_in(members["image_id"], pa.array(list(excluded), pa.string()))
-        columns["skipped"] = pc.if_else(skipped, "excluded", None)
-    table = pa.table(columns, schemas.IMAGES)
-    retired = pc.is_in(table["image_id"], pa.array(shard.retired, pa.string()))
-    return table.filter(pc.invert(retired))
+        try:
+            current = (self.files.footer(self.file(shard)) or {}).get("inputs") == version
+        except OSError:
+            current = False
+        if not current:
+            return StepState(pending=shard.live, version=version)
+        states = [earlier[step.name] for step in self._captioners]
+        all_tried = not any(state.pending for state in states)
+        failed = sum(state.failed for state in states) if all_tried else 0
+        return StepState(ok=resized.ok, failed=failed, version=version, current=True)
+
+    def is_cleared(self, shard: Shard) -> bool:
+        return not self.files.exists(self.file(shard))
+
+    def failed_images(self, shard: Shard) -> list[dict[str, str]]:
+        return [image for step in self._captioners for image in step.failed_images(shard)]
+
+    def next_run(self, states: Mapping[Shard, StepState]) -> list[str]:
+        return []  # it goes without saying after any other work
+
+    def update(self, shard: Shard) -> None:
+        started, states = time.monotonic(), self.states(shard)
+        table = self.merged_rows(shard, states)
+        footer = {
+            "inputs": states[self.name].version,
+            "fingerprints": {
+                captioner.name: self.workspace.fingerprint(captioner, shard)
+                for captioner in self.workspace.config.captioners
+            },
+            "images_per_second": round(shard.live / (time.monotonic() - started), 1),
+        }
+        self.files.write_table(self.file(shard), table, footer)
+
+    def describe(self, shard: Shard) -> Outcome:
+        if missing := self.missing_inputs(states := self.states(shard)):
+            return self.failure(shard, missing, knock_on=True)
+        table = self.files.read_table(self.file(shard), ["key", "captioner", "caption"])
+        footer = self.files.footer(self.file(shard)) or {}
+        return self.success(
+            shard,
+            len(table),
+            table[:6].to_pylist(),
+            images=states[Resize.name].ok,
+            captioners=len(self._captioners),
+            images_per_second=footer.get("images_per_second", 0.0),
+        )
+
+    def merged_rows(self, shard: Shard, states: States) -> pa.Table:
+        """The shard's rows of the `captions` table, made anew."""
+        workspace, results, captioners = self.workspace, [_RESULTS.empty_table()], []
+        for rank, step in enumerate(self._captioners):
+            captioner, state = step.captioner, states[step.name]
+            ids = None  # all
+            if captioner.only and states[Resize.name].current:
+                ids = usable_ids(workspace, shard, captioner)
+            folder = workspace.fingerprint(captioner, shard)
+            captioners.append(
+                {"captioner": captioner.name, "rank": rank, "fingerprint": folder, "ids": ids}
+            )
+            captions = workspace.captions(captioner, shard)
+            if captions and state.ok + state.failed:
+                table = cleaned(captions.table(state.current), captioner.first_sentence)
+                names = pa.repeat(captioner.name, len(table))
+                results.append(table.append_column("captioner", names))
+        tables = {
+            "scores": (scores := self._scores(shard, states)),
+            "images": self._image_rows(shard, states, scores),
+            "captioners": pa.Table.from_pylist(captioners, _CAPTIONERS),
+            "results": pa.concat_tables(results, promote_options="default"),
+        }
+        flagged = with_flags(run_sql("steps/merge", tables), workspace.config.flags)
+        return flagged.select(schemas.MERGED.names).cast(schemas.MERGED)
+
+    def image_rows(self, shard: Shard, states: States) -> pa.Table:
+        """The shard's rows of the `images` table. They are pending until it is resized."""
+        return self._image_rows(shard, states, self._scores(shard, states))
+
+    def _scores(self, shard: Shard, states: States) -> pa.Table:
+        if Score.name not in states or (scores := self.workspace.scores(shard)) is None:
+            return schemas.SCORES.empty_table().select(Score.columns)
+        if states[Score.name].current:
+            return self.files.read_table(scores.file, Score.columns)
+        return scores.table(folded=False).select(Score.columns)
+
+    def _image_rows(self, shard: Shard, states: States, scores: pa.Table) -> pa.Table:
+        workspace = self.workspace
+        members, names = (
+            self.files.read_table(shard_file(shard.key)),
+            workspace.labels[shard.source],
+        )
+        columns = {field.name: pa.nulls(shard.size, field.type) for field in schemas.IMAGES}
+        columns |= {name: members[name] for name in ("image_id", "key", "source_text", "metadata")}
+        columns |= {
+            "source": pa.repeat(shard.source, shard.size),
+            "shard": pa.repeat(shard.key, shard.size),
+            "status": pa.repeat("pending", shard.size),
+            "label": [names.get(label, label) for label in members["label"].to_pylist()],
+        }
+        if states[Resize.name].current:
+            wanted = ["status", "error", "width", "height", "content_hash", "phash"]
+            resized = self.files.read_table(workspace.resized_file(shard), wanted)
+            columns |= {name: resized[name] for name in resized.column_names}
+        if len(scores) and members["source_text"].null_count < shard.size:
+            known = {
+                id: dict(zip(texts or (), values or (), strict=True))
+                for id, texts, values in tuples(scores)
+            }
+            columns["source_score"] = [
+                known.get(id, {}).get(text_id(text or ""))
+                for id, text in tuples(members.select(["image_id", "source_text"]))
+            ]
+        if excluded := workspace.decisions.excluded(shard):
+            skipped = pc.is_in(members["image_id"], pa.array(list(excluded), pa.string()))
+            columns["skipped"] = pc.if_else(skipped, "excluded", None)
+        return live_rows(pa.table(columns, schemas.IMAGES), shard)
+
+    def checks(self) -> list[Check]:
+        limits = self.workspace.config.checks
+        whole = "Each captioner has one row for each of its images."
+        flagged = f"At most {limits.max_flagged_rate:.1%} of each captioner's captions are flagged."
+        checks = [
+            Check("rows_reconcile", whole, self._rows_reconcile),
+            Check("flagged_rate", flagged, self._flagged_rate),
+        ]
+        if self.workspace.scorer:
+            scored = f"Each captioner's mean score is at least {limits.min_mean_score:g}."
+            checks.append(Check("mean_score", scored, self._mean_score))
+        return checks
+
+    def _rows_reconcile(self, shard: Shard) -> Finding:
+        states = self.states(shard)
+        if not states[Resize.name].current or self.files.footer(self.file(shard)) is None:
+            raise FileNotFoundError
+        table = self.files.read_table(self.file(shard), ["image_id", "captioner", "status"])
+        groups = table.group_by(["captioner", "status"]).aggregate([("image_id", "count_distinct")])
+        found = Counter({(name, status): count for name, status, count in tuples(groups)})
+        expected = Counter(
+            {
+                (step.captioner.name, status): getattr(states[step.name], status)
+                for step in self._captioners
+                for status in ("ok", "failed", "pending")
+            }
+        )
+        images, captioners = states[Resize.name].ok, len(self._captioners)
+        passed = found == expected and len(table) == expected.total()
+        return passed, f"{len(table):,} rows for {images:,} images and {captioners} captioners"
+
+    def _flagged_rate(self, shard: Shard) -> Finding:
+        rates = self._means(
+            shard, "flags", lambda flags: pc.greater(pc.list_value_length(flags), 0)
+        )
+        return check_flagged_rates(self.workspace.config, rates)
+
+    def _mean_score(self, shard: Shard) -> Finding:
+        means = self._means(shard, "score", lambda scores: scores)
+        name = min(means, key=means.__getitem__, default=None)
+        if name is None:
+            return True, "it has no scores"
+        passed = means[name] >= self.workspace.config.checks.min_mean_score
+        return passed, f"the captions of {name} score {means[name]:.3f} on average"
+
+    def _means(
+        self, shard: Shard, column: str, value: Callable[[pa.Array], pa.Array]
+    ) -> dict[str, float]:
+        """By captioner, over its ok captions."""
+        table = self.files.read_table(self.file(shard), ["captioner", "status", column])
+        table = table.append_column("value", value(table[column]).cast(pa.float64()))
+        ok = table.filter(pc.field("status") == "ok")
+        means = ok.group_by("captioner").aggregate([("value", "mean")])
+        return {name: mean for name, mean in tuples(means) if mean is not None}
+
+
+def check_flagged_rates(config: Config, rates: dict[str, float]) -> Finding:
+    """`rates` are by captioner."""
+    name = max(rates, key=rates.__getitem__, default=None)
+    if name is None:
+        return True, "it has no captions"
+    passed = rates[name] <= config.checks.max_flagged_rate
+    return passed, f"{rates[name]:.0%} of the captions of {name} are flagged"

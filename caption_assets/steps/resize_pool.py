@@ -1,10 +1,11 @@
 """Turns a stream of images to read into resized rows, on all cores."""
 
+import contextlib
 import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Executor
 from typing import Any
 
@@ -67,7 +68,38 @@ class _Pool:
 _SHARED, _SINGLE, _ALONE = _Pool(usable_cores()), _Pool(1), threading.Lock()
 
 
-def resize_all(reads: Iterable[Read], count: int, settings: Resize) -> Generator[Row, None, None]:
+class _Cores:
+    """Lets only as many batches into the pool as there are cores that others do not need."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._taken = 0
+        self._freed = threading.Condition()
+
+    @contextlib.contextmanager
+    def take(self, reserved: Callable[[], int]) -> Iterator[None]:
+        with self._freed:
+            # With none reserved there is no limit, so the pool has the next batches at hand.
+            while reserved() and self._taken >= max(1, self._count - reserved()):
+                self._freed.wait(0.1)
+            self._taken += 1
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._taken -= 1
+                self._freed.notify()
+
+
+_CORES = _Cores(usable_cores())
+
+
+def resize_all(
+    reads: Iterable[Read],
+    count: int,
+    settings: Resize,
+    reserved_cores: Callable[[], int] = lambda: 0,
+) -> Generator[Row, None, None]:
     """In order, the columns of each resized row but for its id.
 
     Processes do the work: Pillow's encoder holds the GIL, and a decoder can crash. They read local
@@ -77,7 +109,8 @@ def resize_all(reads: Iterable[Read], count: int, settings: Resize) -> Generator
 
     def convert(batch: list[Input]) -> list[Row]:
         try:
-            rows = _SHARED.call(resize_ordinary, batch, options) if batch else []
+            with _CORES.take(reserved_cores):
+                rows = _SHARED.call(resize_ordinary, batch, options) if batch else []
         except BrokenExecutor:
             rows = [None] * len(batch)
         return [row or _alone(item, options) for row, item in zip(rows, batch, strict=True)]

@@ -1,143 +1,144 @@
-"""Never pays twice: one picture and one prompt get one caption from a model and its settings.
+"""Finds stored results by what they were made from, so that no model is paid twice for one.
 
 That covers copies, renames, touched files, a corrected class name and a changed filter.
 """
 
 import contextlib
-from array import array
+import hashlib
+import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from caption_assets.steps.needs import Need, Needs
-from caption_assets.store.captions import Row
-from caption_assets.store.files import DamagedFile
-from caption_assets.store.fingerprints import model_work
-from caption_assets.store.store import Shard, chunk_folder
+from caption_assets.errors import DiskFull, describe, is_disk_full
+from caption_assets.sql import read_sql
+from caption_assets.store.captions import Row, ShardCaptions
+from caption_assets.store.files import DamagedFile, Files
+from caption_assets.store.fingerprints import fingerprint
+from caption_assets.store.parquet import tuples
+from caption_assets.store.store import chunk_folder, shard_of
 
-Place = tuple[str, int]  # a shard and a row of it
-_PROVENANCE = {"engine": "reuse"}
-_MOST_HELD = 100_000  # copies, before they are committed
+Key = tuple[str, ...]  # all that a result is made from: a content hash, and for a caption a prompt
 
 
-class Reuse:
-    """Copies stored captions to the images that lack one, and says what is left for the model.
+class ReuseIndex:
+    """Which shard holds the result for each key, among the folders of one model and its settings.
 
-    Of several images that need the same caption, the first leads and the others follow it.
+    The SQLite file is only a cache. It is brought up to date with the store when it is opened, and
+    each hit is checked against the stored row itself.
     """
 
-    def __init__(self, needs: Needs, shards: list[Shard]) -> None:
-        """A shard that cannot be read is left to its turn."""
-        self.count = 0
-        self._needs = needs
-        self._shards = {shard.key: shard for shard in shards}
-        self.following: dict[str, set[int]] = defaultdict(set)  # rows that wait, by shard
-        self._followers: dict[str, list[tuple[int, Place]]] = defaultdict(list)  # by leader's shard
-        self._arrived: dict[str, dict[int, Row]] = defaultdict(dict)
-        self._seen: dict[str, tuple[Sequence[int], dict[int, Need]]] = {}  # to read a shard once
+    def __init__(
+        self,
+        path: Path,
+        files: Files,
+        kind: type[ShardCaptions],
+        fingerprints: Collection[str],
+        columns: Sequence[str],
+    ) -> None:
+        """`columns` are those of a key. Nothing is read until the first `find`."""
+        self._path = path
+        self._files = files
+        self._kind = kind
+        self._fingerprints = fingerprints
+        self._columns = list(columns)
+        self._database: sqlite3.Connection | None = None
+        self._shards: dict[int, ShardCaptions] = {}  # by their id in the index
 
-        # A million pairs are kept as hashes. Each copy compares the pair itself.
-        first: dict[int, Place] = {}
-        others: dict[int, list[Place]] = defaultdict(list)
-        for shard in shards:
-            with contextlib.suppress(OSError):
-                lacking = needs(shard)
-                self._seen[shard.key] = _compact(lacking)
-                for row, need in lacking.items():
-                    pair, place = hash((need.content_hash, need.prompt)), (shard.key, row)
-                    if first.setdefault(pair, place) is not place:
-                        others[pair].append(place)
-        if first:
-            self._copy_stored(first, others)
-        for pair, places in others.items():
-            for key, row in places:
-                self.following[key].add(row)
-                self._followers[first[pair][0]].append((pair, (key, row)))
+    def find(self, keys: Collection[Key]) -> dict[Key, Row]:
+        """The stored `ok` row of each key that has one."""
+        if not keys:
+            return {}
+        by_shard = defaultdict(set)
+        with self._connected() as database:
+            for key in keys:
+                for (id,) in database.execute(
+                    "select shard from keys where hash = ?", [_hash(key)]
+                ):
+                    by_shard[id].add(key)
+        found: dict[Key, Row] = {}
+        for id in sorted(by_shard.keys() & self._shards.keys()):  # `gc` may have taken the others
+            for name in self._shards[id].parts():
+                if wanted := by_shard[id] - found.keys():
+                    found |= self._read(name, wanted)
+        return found
 
-    def left(self, shard: Shard) -> tuple[list[int], dict[int, Need]]:
-        """The rows for the model, and what is known of the rows that have failed before."""
-        seen = self._seen.pop(shard.key, None)
-        rows, failed = seen or _compact(self._needs(shard))
-        waiting = self.following[shard.key] | self._arrived.get(shard.key, {}).keys()
-        return [row for row in rows if row not in waiting], failed
+    def add(self, results: ShardCaptions) -> None:
+        """Takes in a shard's new results. If that fails, the next `find` does."""
+        if self._database:
+            with contextlib.suppress(OSError), self._connected() as database:
+                self._update(database, results)
 
-    def share(self, key: str) -> None:
-        """Hands a shard's results, failures too, to their followers. Call once they are stored."""
-        if followers := self._followers.get(key):
-            rows = self._needs.captions(self._shards[key]).read().rows.values()
-            results = {
-                _pair(row): row for row in sorted(rows, key=lambda row: row["status"] == "ok")
-            }
-            for pair, (shard, row) in followers:
-                if pair in results:
-                    self._arrived[shard][row] = results[pair]
-                    self.following[shard].discard(row)
-            del self._followers[key]
+    def close(self) -> None:
+        if self._database:
+            with contextlib.suppress(sqlite3.Error), contextlib.closing(self._database):
+                self._database.commit()
+            self._database, self._shards = None, {}
 
-    def commit(self, key: str) -> None:
-        """Stores what has arrived for a shard."""
-        if not (arrived := self._arrived.get(key)):
-            return
-        self._seen.pop(key, None)
-        shard = self._shards[key]
-        rows = [
-            {**found, "image_id": need.image_id, "seconds": None, "wait_seconds": None}
-            for row, need in self._needs(shard).items()
-            if (found := arrived.get(row))
-            and (need.content_hash, need.prompt) == (found["content_hash"], found["prompt"])
-        ]
-        self._needs.captions(shard).append(rows, _PROVENANCE)
-        del self._arrived[key]
-        self.count += sum(row["status"] == "ok" for row in rows)
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        """After an error, the next call opens it anew."""
+        try:
+            if self._database is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._database = sqlite3.connect(self._path)
+                self._database.executescript(read_sql("steps/reuse"))
+                self._catch_up(self._database)
+            yield self._database
+        except OSError:
+            self.close()
+            raise
+        except sqlite3.Error as error:
+            self.close()
+            self._path.unlink(missing_ok=True)
+            if is_disk_full(error):
+                raise DiskFull.at(self._path.parent) from None
+            raise OSError(f"{self._path} cannot be used: {describe(error)}") from None
 
-    def _copy_stored(self, first: dict[int, Place], others: dict[int, list[Place]]) -> None:
-        """Takes what it finds out of both."""
-        held = 0
-        for name in self._stored_files():
-            for found in self._matches(name, first):
-                if leader := first.pop(_pair(found), None):
-                    for key, row in [leader, *others.pop(_pair(found), [])]:
-                        self._arrived[key][row] = found
-                        held += 1
-            if held > _MOST_HELD:
-                held = 0
-                self._commit_all()
-            if not first:
-                break
-        self._commit_all()
+    def _catch_up(self, database: sqlite3.Connection) -> None:
+        files, area, stored = self._files, self._kind.area, list[ShardCaptions]()
+        for folder in self._fingerprints:
+            names = [*files.names(f"{area}/{folder}"), *files.names(chunk_folder(area, folder))]
+            keys = {shard_of(name) for name in names if name.endswith(".parquet")}
+            stored += [self._kind(files, folder, key) for key in sorted(keys)]
+        if not files.local:
+            with ThreadPoolExecutor(16) as pool:  # `files` keeps the footers
+                list(pool.map(self._kind.footer, stored))
+        for results in stored:
+            self._update(database, results)
+        database.commit()
 
-    def _matches(self, name: str, wanted: dict[int, Place]) -> list[Row]:
-        files = self._needs.workspace.files
-        with contextlib.suppress(FileNotFoundError, DamagedFile), files.parquet(name) as file:
-            columns = file.read(["status", "content_hash", "prompt"]).to_pydict().values()
-            hits = [
-                index
-                for index, (status, content, prompt) in enumerate(zip(*columns, strict=True))
-                if status == "ok" and hash((content, prompt)) in wanted
-            ]
-            return file.read().take(hits).to_pylist() if hits else []
+    def _update(self, database: sqlite3.Connection, results: ShardCaptions) -> None:
+        """Keys are only ever added, as one that has lost its row does no harm."""
+        version = fingerprint([(results.footer() or {}).get("write_id"), results.chunks()])
+        database.execute("insert or ignore into shards (file) values (?)", [results.file])
+        id, indexed = database.execute(
+            "select id, version from shards where file = ?", [results.file]
+        ).fetchone()
+        self._shards[id] = results
+        if indexed != version:
+            hashes = {_hash(key) for name in results.parts() for key in self._keys(name) if key}
+            rows = ((each, id) for each in sorted(hashes))
+            database.executemany("insert or ignore into keys values (?, ?)", rows)
+            database.execute("update shards set version = ? where id = ?", [version, id])
+
+    def _keys(self, name: str) -> list[Key | None]:
+        """By row of the file. None for a row that is not `ok`."""
+        with contextlib.suppress(FileNotFoundError, DamagedFile):
+            table = self._files.read_table(name, ["status", *self._columns])
+            return [row[1:] if row[0] == "ok" else None for row in tuples(table)]
         return []
 
-    def _commit_all(self) -> None:
-        for key in list(self._arrived):
-            # The shard's turn tries again, and reports the error.
-            with contextlib.suppress(OSError):
-                self.commit(key)
-
-    def _stored_files(self) -> Iterator[str]:
-        workspace = self._needs.workspace
-        ours = workspace.spec(self._needs.settings, next(iter(self._shards.values())).source)
-        assert ours is not None  # the model is pinned
-        wanted = model_work(ours)
-        for name, spec in workspace.store.specs("captions").items():
-            if spec and model_work(spec) == wanted:
-                names = workspace.files.names(f"captions/{name}")
-                yield from (each for each in names if each.endswith(".parquet"))
-                yield from workspace.files.names(chunk_folder("captions", name))
+    def _read(self, name: str, wanted: set[Key]) -> dict[Key, Row]:
+        rows = {key: row for row, key in enumerate(self._keys(name)) if key and key in wanted}
+        if rows:
+            with contextlib.suppress(FileNotFoundError, DamagedFile):
+                found = self._files.read_table(name).take(list(rows.values())).to_pylist()
+                return dict(zip(rows, found, strict=True))
+        return {}
 
 
-def _compact(needs: dict[int, Need]) -> tuple[Sequence[int], dict[int, Need]]:
-    return array("i", needs), {row: need for row, need in needs.items() if need.attempts}
-
-
-def _pair(row: Row) -> int:
-    return hash((row["content_hash"], row["prompt"]))
+def _hash(key: Key) -> int:
+    digest = hashlib.blake2b("\0".join(key).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)

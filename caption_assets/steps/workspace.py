@@ -48,6 +48,10 @@ class Workspace:
         self._opened: dict[tuple[str, bool], Source | PluginSource] = {}
         self.label_findings = {name: Findings() for name in self.sources}  # filled by `labels`
 
+    def __reduce__(self) -> tuple[type["Workspace"], tuple[Project]]:
+        """A node that is sent one opens the project's store itself."""
+        return Workspace, (self.project,)
+
     def reload_decisions(self) -> None:
         """For when edits, scans or resized images may have been added."""
         self.decisions = Decisions(self.store, self.resize, self.sources)

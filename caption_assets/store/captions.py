@@ -30,6 +30,7 @@ class ShardCaptions:
 
     def __init__(self, files: Files, fingerprint: str, key: str) -> None:
         self.fingerprint = fingerprint
+        self.key = key
         self.file = f"{self.area}/{fingerprint}/{key}.parquet"
         self._files = files
         self._chunk_folder = chunk_folder(self.area, fingerprint)
@@ -43,6 +44,11 @@ class ShardCaptions:
         """Oldest first."""
         names = self._files.names(self._chunk_folder)
         return [name for name in names if name.startswith(self._chunk_prefix)]
+
+    def parts(self) -> list[str]:
+        """The names of its file, if it has one, and of its chunks."""
+        chunks = self.chunks()
+        return [self.file, *chunks] if self._files.exists(self.file) else chunks
 
     def append(self, rows: list[Row], provenance: Mapping[str, str]) -> str:
         """Returns the new chunk's name."""

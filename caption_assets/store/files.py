@@ -22,7 +22,7 @@ from caption_assets.system.atomic import replacing
 from caption_assets.system.urls import as_os_errors, open_url
 
 # What a run makes. Only the holder of the project's run lock and its workers write these.
-RESULTS = ("resized/", "captions/", "scores/", "chunks/", "merged/")
+RESULTS = ("resized/", "captions/", "scores/", "chunks/", "merged/", "steps/")
 _COSTLY = ("captions/", "chunks/captions/")
 
 

@@ -1,5 +1,6 @@
 """Batches a stream of work, and runs it ahead of its consumer in bounded memory."""
 
+import itertools
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -8,6 +9,11 @@ from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def pauses() -> Iterator[float]:
+    """Seconds to sleep between polls: short at first, as most waits are."""
+    return itertools.chain((0.002, 0.004, 0.008, 0.016, 0.032), itertools.repeat(0.05))
 
 
 def batches(

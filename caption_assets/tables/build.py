@@ -16,11 +16,10 @@ import pyarrow as pa
 
 from caption_assets.config.schema import Config
 from caption_assets.errors import DiskFull, UsageError, describe, is_disk_full
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.sql import read_sql
 from caption_assets.steps.flags import FLAGS
-from caption_assets.steps.inventory import shard_state, shard_states
-from caption_assets.steps.merge import image_rows, merged_rows, refresh
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.files import DamagedFile
@@ -183,7 +182,7 @@ def _write(
 ) -> list[dict[str, Any]]:
     project = workspace.project
     if not workspace.files.local:
-        shard_states(workspace, shards)  # fetches an object store's footers side by side
+        Graph(workspace).survey(shards)  # fetches an object store's footers side by side
     with _replacing_database(project.database) as draft:
         with duckdb.connect(str(draft), config=dict(_SETTINGS)) as database:
             _limit_memory(database, sum(s.live for s in shards) * len(workspace.config.captioners))
@@ -276,13 +275,14 @@ def _rows(workspace: Workspace, shard: Shard, alone: bool) -> tuple[pa.Table, pa
 
 
 def _read_rows(workspace: Workspace, shard: Shard, alone: bool) -> tuple[pa.Table, pa.Table]:
-    state = shard_state(workspace, shard)
-    merged = state.merged
+    merge = Graph(workspace).merge
+    states = merge.states(shard)
+    merged = states[merge.name].current
     if alone and not merged:
         with contextlib.suppress(PermissionError):  # the merge stage reports that
-            refresh(workspace, state)
+            merge.update(shard)
             merged = True
-    images = image_rows(workspace, state)
+    images = merge.image_rows(shard, states)
     if merged:
         return images, workspace.files.read_table(merged_file(shard.key))
-    return images, merged_rows(workspace, state)
+    return images, merge.merged_rows(shard, states)

@@ -46,7 +46,7 @@ def test_quick_commands_import_nothing_heavy(prepared, words, unwanted):
         (["run", "photos", "--max-aspect", "0.5"], "1 or more"),
         (["run", "photos", "--prompt", "x" * 100_001], "max_prompt_chars"),
         (["run", "photos", "--model", "smolvlm2-256"], "Did you mean smolvlm2-256m?"),
-        (["run", "photos", "--model", "./texts"], "is not a model"),
+        (["run", "photos", "--model", "./texts"], "has no weights"),
         (["run", "photos", "--size", "0"], "resize.size = 0"),
         (["run", "photos", "--dtype", "int3"], "bfloat16"),
         (["run", "photos", "--labels", "texts/names.txt"], "names none of the labels"),

@@ -107,7 +107,7 @@ def test_a_finished_project_is_green_and_a_second_look_writes_nothing(catalog, m
 def test_a_new_prompt_shows_work_left_and_the_old_one_none(catalog, control):
     runs = catalog.instance.get_runs()
     logged = len(catalog.instance.all_logs(runs[0].run_id))
-    echo = OWN.asset("caption", "echo")
+    echo = OWN.asset("captions/echo")
     history = catalog.instance.fetch_materializations(echo, limit=9).records
     for _ in range(2):
         catalog.edit("a {label}", "the {label}")
@@ -193,9 +193,9 @@ def test_a_renamed_captioner_leaves_the_catalog_and_keeps_its_captions(catalog):
     catalog.edit('name = "shout"', 'name = "loud"')
     syncing.sync(catalog.folder, catalog.instance)
     assert shown(catalog.instance, "captions/loud") == "MMM"
-    event = catalog.instance.get_latest_materialization_event(OWN.asset("caption", "loud"))
+    event = catalog.instance.get_latest_materialization_event(OWN.asset("captions/loud"))
     assert "CAT" in event.asset_materialization.metadata["preview"].value
-    assert OWN.asset("caption", "shout") not in catalog.instance.get_asset_keys()
+    assert OWN.asset("captions/shout") not in catalog.instance.get_asset_keys()
 
 
 def test_a_new_limit_is_checked_again(catalog):
@@ -216,7 +216,7 @@ def test_a_run_that_ends_before_it_reports_leaves_done_shards_green(catalog, end
 
 
 def test_reporting_that_runs_out_of_time_goes_on_but_withdrawing_never_waits(catalog, monkeypatch):
-    catalog.instance.wipe_assets([OWN.asset("raw")])
+    catalog.instance.wipe_assets([OWN.asset("raw_shards")])
     catalog.edit("a {label}", "the {label}")
     monkeypatch.setattr(syncing, "_REPORT_SECONDS", -1)
     assert syncing.sync_if_changed(catalog.folder, catalog.instance, OWN, None) is None
@@ -232,7 +232,7 @@ def test_a_failure_names_its_images_and_selects_its_assets_for_a_retry(catalog, 
     with pytest.raises(RunFailed):
         catalog.api.run(quiet=True)
     assert catalog.sync() == downstream("MFM", "captions/echo")
-    for asset in (OWN.asset("caption", "echo"), OWN.quality):
+    for asset in (OWN.asset("captions/echo"), OWN.quality):
         [record] = instance.fetch_observations(asset, limit=1).records
         assert r"bee\/3\.jpg" in record.asset_observation.metadata["failed_images"].value
 
@@ -254,7 +254,9 @@ def test_a_failure_names_its_images_and_selects_its_assets_for_a_retry(catalog, 
 
 def test_checks_run_with_no_partition_and_skip_what_is_not_made(catalog):
     next(catalog.folder.glob("store/merged/000001.*")).unlink()
-    checks = {dg.AssetCheckKey(OWN.asset("merge"), n) for n in ("rows_reconcile", "up_to_date")}
+    checks = {
+        dg.AssetCheckKey(OWN.asset("merged_captions"), n) for n in ("rows_reconcile", "up_to_date")
+    }
     job = catalog.job().get_subset(asset_selection=set(), asset_check_selection=checks)
     result = job.execute_in_process(instance=catalog.instance)
     assert [(e.check_name, e.partition, e.passed) for e in result.get_asset_check_evaluations()][

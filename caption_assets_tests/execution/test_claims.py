@@ -5,35 +5,49 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caption_assets.config.schema import CaptionerSettings
 from caption_assets.execution.worker.events import Event, EventReader, EventWriter
-from caption_assets.execution.worker.job import Job, ShardWork, claims, to_ranges
+from caption_assets.execution.worker.job import ShardWork, WorkQueue, to_ranges
 from caption_assets.store.schemas import RESIZED_GROUP_ROWS
 
 ROWS = st.one_of(st.sets(st.integers(0, 200)).map(sorted), st.integers(0, 400).map(range))
 
 
-@given(st.lists(ROWS, max_size=4), st.integers(1, 5))
-def test_every_row_is_claimed_by_exactly_one_rank(shards, ranks):
+@given(st.lists(st.tuples(ROWS, st.integers(0, 3)), max_size=4), st.integers(1, 5))
+def test_every_row_is_claimed_by_exactly_one_rank_while_work_is_still_being_put(shards, ranks):
     work = [
-        ShardWork(key=str(key), source="s", fingerprint="f", rows=to_ranges(list(rows)))
-        for key, rows in enumerate(shards)
+        ShardWork(
+            key=str(key),
+            fingerprint="f",
+            rows=to_ranges(list(rows[suspects:])),
+            suspects=to_ranges(list(rows[:suspects])),
+        )
+        for key, (rows, suspects) in enumerate(shards)
+        if rows
     ]
-    job = Job(
-        **dict.fromkeys(("store", "resize", "model", "device"), ""),
-        settings=CaptionerSettings(name="a", model="m"),
-        labels={},
-        shards=work,
-        ranks=ranks,
-        threads=1,
-    )
+
+    def rank(folder):
+        queue, claims = WorkQueue(folder), []
+        while True:
+            closed = queue.closed
+            if claim := queue.claim(ranks):
+                claims.append(claim)
+            elif closed:
+                return claims
+
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(ranks) as pool:
-        by_rank = pool.map(lambda _: list(claims(job, Path(folder))), range(ranks))
-        taken = [claim for rank in by_rank for claim in rank]
-    assert sorted((int(shard.key), row) for shard, rows in taken for row in rows) == [
-        (key, row) for key, rows in enumerate(shards) for row in rows
+        by_rank, queue = pool.map(rank, [Path(folder)] * ranks), WorkQueue(Path(folder))
+        for shard in work:
+            queue.put(shard.model_dump_json())
+        queue.close()
+        taken = [claim for claims in by_rank for claim in claims]
+        assert not list(Path(folder).glob("work-*"))
+    assert sorted((int(c.shard.key), row, c.alone) for c in taken for row in c.rows) == [
+        (key, row, index < suspects)
+        for key, (rows, suspects) in enumerate(shards)
+        for index, row in enumerate(rows)
     ]
-    assert all(r[0] // RESIZED_GROUP_ROWS == r[-1] // RESIZED_GROUP_ROWS for _, r in taken)
+    assert all(len(claim.rows) == 1 for claim in taken if claim.alone)
+    assert all(r[0] // RESIZED_GROUP_ROWS == r[-1] // RESIZED_GROUP_ROWS for _, r, _ in taken)
 
 
 def test_half_a_line_is_no_event_yet(tmp_path):

@@ -21,7 +21,7 @@ from caption_assets.project import Project
 from caption_assets.sources.ranges import RangeFile
 from caption_assets.sources.tree import Tree
 from caption_assets.steps.progress import Progress
-from caption_assets.steps.resize import resize_shards
+from caption_assets.steps.resize import resize_shard
 from caption_assets.steps.scan.changes import compare
 from caption_assets.steps.scan.sample import draw
 from caption_assets.steps.scan.scan import scan
@@ -90,8 +90,10 @@ def prepare(folder, url=None, **select):
     made = configure(folder, flags, notes.note, pin_models=False)
     [changes] = scan(Workspace(made), notes)
     workspace = Workspace(made)
-    outcomes = list(resize_shards(workspace, workspace.shards(), made.config.compute, notes))
-    assert not any(outcome.error or outcome.figures["rejected"] for outcome in outcomes)
+    for shard in workspace.shards():
+        if not workspace.files.exists(name := workspace.resized_file(shard)):
+            resize_shard(workspace, shard)
+        assert not workspace.files.footer(name)["rejected"]
     return [member.key for _, member in changes.incoming], notes.said
 
 

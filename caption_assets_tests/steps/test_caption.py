@@ -51,17 +51,17 @@ def test_two_workers_share_the_shards_and_a_second_call_loads_nothing(cli, echo_
 
     with open_instance(Project.open(cli.project)) as instance:
         for asset in (
-            OWN.asset("raw"),
-            OWN.asset("resize"),
-            OWN.asset("caption", "echo"),
-            OWN.asset("merge"),
+            OWN.asset("raw_shards"),
+            OWN.asset("resized_images"),
+            OWN.asset("captions/echo"),
+            OWN.asset("merged_captions"),
         ):
             metadata = instance.get_latest_materialization_event(
                 asset
             ).asset_materialization.metadata
             assert metadata["dagster/partition_row_count"].value == 4
             assert "jpg" in metadata["preview"].value
-            assert asset == OWN.asset("raw") or metadata["images_per_second"].value > 0
+            assert asset == OWN.asset("raw_shards") or metadata["images_per_second"].value > 0
 
 
 def test_one_bad_shard_fails_alone_and_is_retried_alone(cli, echo_flags, photos, control):
@@ -72,12 +72,12 @@ def test_one_bad_shard_fails_alone_and_is_retried_alone(cli, echo_flags, photos,
     ran = cli("run", *echo_flags, code=1)
     assert "echo failed on shard 000001" in ran.err
     assert "bef/0.jpg: it crashes the worker: a worker was ended by SIGKILL" in ran.err
-    assert partition_statuses(cli, OWN.asset("resize")) == ["MATERIALIZED"] * 3
-    for asset in (OWN.asset("caption", "echo"), OWN.asset("merge")):
+    assert partition_statuses(cli, OWN.asset("resized_images")) == ["MATERIALIZED"] * 3
+    for asset in (OWN.asset("captions/echo"), OWN.asset("merged_captions")):
         assert partition_statuses(cli, asset) == ["MATERIALIZED", "FAILED", "MATERIALIZED"]
     assert cli.pairs(STATUSES) == {"ok": 11, "failed": 1}
     with open_instance(Project.open(cli.project)) as instance:
-        check = dg.AssetCheckKey(OWN.asset("caption", "echo"), "failed_rate")
+        check = dg.AssetCheckKey(OWN.asset("captions/echo"), "failed_rate")
         history = instance.event_log_storage.get_asset_check_execution_history(check, 10)
         passed = {record.partition: record.status.value == "SUCCEEDED" for record in history}
         assert passed == dict(zip(KEYS, [True, False, True], strict=True))
@@ -88,7 +88,7 @@ def test_one_bad_shard_fails_alone_and_is_retried_alone(cli, echo_flags, photos,
     cli("run")
     assert [call["prompt"] for call in control.read("calls")] == ["a bef"]
     assert cli.stamps("**/00000[02].parquet") == before
-    assert partition_statuses(cli, OWN.asset("merge")) == ["MATERIALIZED"] * 3
+    assert partition_statuses(cli, OWN.asset("merged_captions")) == ["MATERIALIZED"] * 3
     assert cli.pairs(STATUSES) == {"ok": 12}
 
 
@@ -170,7 +170,7 @@ def test_one_partition_of_one_asset_brings_its_upstream(cli, echo_flags, control
         job.execute_in_process(
             instance=instance,
             partition_key="000002",
-            asset_selection=[OWN.asset("caption", "echo")],
+            asset_selection=[OWN.asset("captions/echo")],
         )
     assert [call["prompt"] for call in control.read("calls")] == ["a cat"] * 4
     assert cli.pairs(STATUSES) == {"ok": 4}

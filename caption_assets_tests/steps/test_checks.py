@@ -1,7 +1,7 @@
 import pyarrow as pa
 
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
-from caption_assets.steps.checks import shard_checks
 from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support import inline
 from caption_assets_tests.support.projects import project
@@ -15,16 +15,17 @@ def test_each_check_fails_on_its_own_fault(tmp_path, photos, control, monkeypatc
     def failing():
         workspace = Workspace(Project.open(folder))
         return {
-            (int(shard.key), check.stage, check.name)
-            for check in shard_checks(workspace)
+            (int(shard.key), step.label, check.name)
+            for step in Graph(workspace)
+            for check in step.checks()
             for shard in workspace.shards()
-            if not check.run(workspace, shard)[0]
+            if not check.run(shard)[0]
         }
 
     rates = {
         (1, "resize", "rejected_rate"),
         (1, "merge", "flagged_rate"),
-        (2, "caption", "failed_rate"),
+        (2, "echo", "failed_rate"),
     }
     assert failing() == rates
     workspace = Workspace(Project.open(folder))
@@ -38,5 +39,5 @@ def test_each_check_fails_on_its_own_fault(tmp_path, photos, control, monkeypatc
 def test_a_low_mean_score_fails_its_check(cli, judged):
     judged({f"{n}.jpg": ("A dog.", "A wrong dog." if n == 3 else "A dog.") for n in range(4)})
     workspace = Workspace(Project.open(cli.project))
-    [check] = [check for check in shard_checks(workspace) if check.name == "mean_score"]
-    assert [check.run(workspace, shard)[0] for shard in workspace.shards()] == [True, False]
+    [check] = [check for check in Graph(workspace).merge.checks() if check.name == "mean_score"]
+    assert [check.run(shard)[0] for shard in workspace.shards()] == [True, False]

@@ -9,8 +9,8 @@ from caption_assets.api import gc
 from caption_assets.api.edits import import_edits
 from caption_assets.api.redo import add_redo
 from caption_assets.api.status import status
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
-from caption_assets.steps.checks import shard_checks
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.files import Files
@@ -228,5 +228,6 @@ def test_random_steps_give_what_a_simple_model_does(album):
         assert dict(table(album.folder, final)) == {key: kept[key].caption for key in kept}
         workspace = album.workspace()
         assert not status(workspace, scan=False).next_run
-        for check in (check for check in shard_checks(workspace) if check.name != "flagged_rate"):
-            assert all(check.run(workspace, shard)[0] for shard in workspace.shards()), check
+        checks = [check for step in Graph(workspace) for check in step.checks()]
+        for check in (check for check in checks if check.name != "flagged_rate"):
+            assert all(check.run(shard)[0] for shard in workspace.shards()), check

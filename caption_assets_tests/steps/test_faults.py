@@ -8,14 +8,11 @@ import subprocess
 import time
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from caption_assets.config.schema import Compute
 from caption_assets.errors import DiskFull
-from caption_assets.execution.launcher import shares
 from caption_assets.execution.worker.events import Event
-from caption_assets.steps.faults import MOST_ISOLATED, Blame, Record
+from caption_assets.steps.faults import MOST_ISOLATED, FaultPolicy, LaunchRecord
 from caption_assets.system import atomic
 from caption_assets_tests.support import inline
 from caption_assets_tests.support.commands import wait_for
@@ -82,9 +79,9 @@ def test_the_breaker_stops_at_100_failures_and_a_rerun_goes_further(tmp_path, co
 
 def test_the_wait_doubles_up_to_a_cap_and_progress_clears_it():
     assert [Compute().backoff(n) for n in (0, 1, 2, 3, 9, 10**6)] == [0, 2, 4, 8, 300, 300]
-    blame = Blame(max_attempts=3)
+    policy = FaultPolicy(max_attempts=3)
     verdicts = [
-        blame.judge(Record({"a": 9}, committed, crash="no driver"))
+        policy.judge(LaunchRecord({"a": 9}, committed, crash="no driver"))
         for committed in (0, 0, 1, 0, 0, 0)
     ]
     assert [verdict.setbacks for verdict in verdicts[:5]] == [1, 2, 0, 1, 2]
@@ -92,33 +89,24 @@ def test_the_wait_doubles_up_to_a_cap_and_progress_clears_it():
 
 
 def test_a_rank_that_stops_in_order_makes_no_suspects():
-    blame, record = Blame(max_attempts=1), Record({"a": 9})
+    policy, record = FaultPolicy(max_attempts=1), LaunchRecord({"a": 9})
     for event in (
         Event("claimed", "a", 2, row=0, pid=1),
         Event("claimed", "a", 3, row=2, pid=2),
         Event("stopped", pid=1),
         Event("crashed", message="killed"),
     ):
-        record.hear(event)
-    assert blame.judge(record).given_up == {}
-    assert blame.suspects("a") == {2, 3, 4}
-
-
-@given(st.lists(st.integers(1, 2000), max_size=30), st.integers(1, 8))
-def test_nodes_get_even_shares_of_all_the_work(sizes, nodes):
-    parts = shares(range(len(sizes)), nodes, sizes.__getitem__)
-    assert sorted(index for part in parts for index in part) == list(range(len(sizes)))
-    assert len(parts) == min(nodes, len(sizes))
-    totals = [sum(sizes[index] for index in part) for part in parts]
-    assert not sizes or max(totals) - min(totals) <= max(sizes)
+        record.update(event)
+    assert policy.judge(record).given_up == {}
+    assert policy.suspects("a") == {2, 3, 4}
 
 
 def test_one_lost_node_convicts_no_image():
-    blame, guilty = Blame(max_attempts=1), []
+    policy, guilty = FaultPolicy(max_attempts=1), []
     for _ in range(3):
-        (record := Record({"a": 1})).hear(Event("trying", "a", row=7))
-        record.hear(Event("ended", message="pre-empted"))
-        guilty.append(blame.judge(record).guilty)
+        (record := LaunchRecord({"a": 1})).update(Event("trying", "a", row=7))
+        record.update(Event("ended", message="pre-empted"))
+        guilty.append(policy.judge(record).guilty)
     assert guilty == [[], [], [("a", 7)]]
 
 

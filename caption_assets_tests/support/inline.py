@@ -1,18 +1,21 @@
-"""Runs the stages with the real worker's parts in this process, for tests that need many runs."""
+"""Runs the real worker on a thread of this process, for tests that need many runs."""
 
 import contextlib
 import random
 import tempfile
+import threading
 from pathlib import Path
 
-from caption_assets.backends.base import Placement
-from caption_assets.execution.worker.__main__ import _KINDS
-from caption_assets.execution.worker.committer import Committer
-from caption_assets.execution.worker.events import Event, EventReader, EventWriter, error_event
-from caption_assets.pipeline.runner import Stages, process
+from caption_assets.execution import torchrun
+from caption_assets.execution.worker import committer
+from caption_assets.execution.worker.__main__ import Rank
+from caption_assets.execution.worker.events import EventReader
+from caption_assets.execution.worker.job import WorkQueue
+from caption_assets.pipeline.graph import Graph
+from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
-from caption_assets.steps import dispatch
-from caption_assets.steps.progress import Progress
+from caption_assets.steps.base import Run
+from caption_assets.steps.progress import Failures, Progress
 from caption_assets.steps.scan.scan import scan
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.files import Files
@@ -23,47 +26,62 @@ class Interrupted(BaseException):
     pass
 
 
-def _inline_node(job, compute, model, version):
-    with tempfile.TemporaryDirectory() as name:
-        folder, files = Path(name), Files(job.store)
-        writer = EventWriter(folder, 0)
-        load, feed, rows = _KINDS[job.kind]
-        committer = Committer(files, writer, rows)
-        echo = load(job.model, job.settings, Placement())
-        committer.provenance = echo.provenance
+class ThreadAsTorchrun:
+    """One rank, with a thread in place of its process."""
 
-        class Flushing:
-            def caption(self, requests):
-                for count, result in enumerate(echo.caption(requests)):
-                    yield result
-                    if count % 2:
-                        committer.flush()
+    def __init__(self, job, environment, stall_seconds):
+        self._folder = tempfile.TemporaryDirectory()
+        job.model_copy(update={"ranks": 1}).save(folder := Path(self._folder.name))
+        self.running, self.work = True, WorkQueue(folder)
+        self._reader, self._error = EventReader(folder), None
+        self._rank = Rank(folder, 0, abort=self._end)
+        self._rank._log = lambda message: None
+        self._thread = threading.Thread(target=self._run)
+        self._thread.start()
 
+    def _run(self):
         try:
-            feed(job, files, writer, committer).drain(
-                echo if job.kind == "score" else Flushing(), folder
-            )
-            writer.send(Event("stopped"))
-        except Exception as error:
-            writer.send(error_event(error))
-        committer.flush()
-        yield EventReader(folder).read()
+            self._rank.run()
+        except Interrupted as error:
+            self._error = error
+
+    def _end(self):
+        """A thread cannot be killed, so its work is taken away."""
+        self.work.close()
+        while self.work.claim(1):
+            pass
+
+    def poll(self):
+        self.running = self._thread.is_alive()
+        if self._error:
+            raise self._error
+        return self._reader.read()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._end()
+        self._thread.join()
+        self._folder.cleanup()
 
 
 def use(patch):
-    """From here on, workers run in this process."""
-    patch.setattr(dispatch, "caption_on_node", _inline_node)
+    """From here on, workers run in this process, and commit many small chunks."""
+    patch.setattr(torchrun, "Torchrun", ThreadAsTorchrun)
+    patch.setattr(committer, "_FIRST_ROWS", 2)
 
 
 def run(folder, patch, interrupt: random.Random | None = None, progress=None, automatic=False):
-    """With `interrupt`, it may stop dead before any write to the store."""
+    """Gives the problems. With `interrupt`, it may stop dead before any write to the store."""
     with patch.context() as patch:
         use(patch)
         if interrupt:
-            commit = Files._commit
+            commit, stopped = Files._commit, []
 
             def unlucky(*arguments, **options):
-                if interrupt.random() < 0.1:
+                if stopped or interrupt.random() < 0.1:
+                    stopped.append(True)
                     raise Interrupted
                 return commit(*arguments, **options)
 
@@ -71,19 +89,15 @@ def run(folder, patch, interrupt: random.Random | None = None, progress=None, au
         with contextlib.suppress(Interrupted):
             workspace, progress = Workspace(Project.open(folder)), progress or Progress()
             scan(workspace, progress, allow_removals=True)
-            everything = Stages(
-                raw=True,
-                resize=True,
-                captioners=tuple(workspace.config.captioners),
-                score=True,
-                merge=True,
-                automatic=automatic,
-            )
-            outcomes = list(
-                process(
-                    workspace, workspace.shards(), everything, workspace.config.compute, progress
-                )
-            )
-            build_tables(workspace, progress)
-            return [outcome.problem() for outcome in outcomes if outcome.error]
+            settings, failures = Run(workspace.config.compute, progress, automatic), Failures()
+            for outcome in run_steps(
+                Graph(workspace),
+                workspace.shards(),
+                settings,
+                afterwards=lambda: build_tables(workspace, progress),
+            ):
+                failures.outcome(outcome)
+            if not (interrupt and stopped):
+                in_order = sorted(failures.failures, key=lambda each: (each.knock_on, each.shard))
+                return [outcome.problem() for outcome in in_order]
     return None

@@ -15,11 +15,10 @@ from typing import Any
 from caption_assets import __version__
 from caption_assets.backends.base import Placement, valid_text
 from caption_assets.backends.load import load_captioner, load_scorer
-from caption_assets.execution.worker.captioning import CaptionFeed, engine_stats
 from caption_assets.execution.worker.committer import Committer
 from caption_assets.execution.worker.events import Event, EventWriter, error_event
-from caption_assets.execution.worker.job import Job
-from caption_assets.execution.worker.scoring import ScoreFeed
+from caption_assets.execution.worker.feed import CaptionFeed, ScoreFeed, engine_stats
+from caption_assets.execution.worker.job import Job, WorkQueue
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.files import Files
 from caption_assets.store.scores import ShardScores
@@ -58,43 +57,67 @@ _KINDS: dict[str, tuple[Any, Any, type[ShardCaptions]]] = {
 }
 
 
-def run(folder: Path, rank: int, events: EventWriter) -> None:
-    job = Job.load(folder)
-    files = Files(job.store)
-    load, feed, rows = _KINDS[job.kind]
-    committer = Committer(files, events, rows)
-    committer.start(rank)
+class Rank:
+    """Loads the job's model, and takes rows from the queue through it until that is closed."""
 
-    def stop() -> None:
-        committer.flush()
-        events.send(Event("stopped"))
+    def __init__(self, folder: Path, index: int, abort: Callable[[], None]) -> None:
+        """`abort` ends it at once."""
+        self._folder = folder
+        self._index = index
+        self._abort = abort
+        self._events = EventWriter(folder, index)
+        self._committer: Committer | None = None
 
-    def warn(message: str) -> None:
-        message = valid_text(str(message))
-        print(f"rank {rank}: {message}", flush=True)
-        events.send(Event("note", message=message))
+    def run(self) -> int:
+        """Returns the exit code."""
+        self._events.send(Event("started"))
+        try:
+            self._work(Job.load(self._folder))
+        except Exception as error:
+            with contextlib.suppress(OSError):  # first, as the event may end the launch
+                traceback.print_exc()
+            self._events.send(error_event(error))
+            return 1
+        self._events.send(Event("stopped"))
+        return 0
 
-    def alive() -> None:
-        events.send(Event("alive"))
+    def stop(self) -> None:
+        """Commits what is finished, for a rank that is about to be ended. Any thread may call."""
+        if self._committer:
+            self._committer.close()
+        self._events.send(Event("stopped"))
 
-    die_with_parents(stop)
-    placement = Placement(job.device, rank, job.threads, job.sharing, warn, alive)
-    captioner = load(job.model, job.settings, placement)
-    committer.provenance = {
-        **captioner.provenance,
-        "workers": str(job.ranks),
-        "writer": __version__,
-    }
-    if stats := engine_stats(captioner):
-        committer.pulse = lambda: sum(stats.seconds.values())
-    events.send(Event("loaded", details=dict(committer.provenance)))
-    print(f"rank {rank} loaded {job.model}: {committer.provenance}", flush=True)
-    try:
-        feed(job, files, events, committer).drain(captioner, folder)
-    finally:
-        committer.flush()
-    print(f"rank {rank} finished {committer.count:,} images", flush=True)
-    events.send(Event("stopped"))
+    def _work(self, job: Job) -> None:
+        files, events, rank = Files(job.store), self._events, self._index
+        load, feed, rows = _KINDS[job.kind]
+        self._committer = committer = Committer(files, events, rows, self._abort)
+        committer.start(rank)
+        with contextlib.closing(committer):
+            placement = Placement(
+                job.device, rank, job.threads, job.sharing, self._warn, self._alive
+            )
+            model = load(job.model, job.settings, placement)
+            committer.provenance = {
+                **model.provenance,
+                "workers": str(job.ranks),
+                "writer": __version__,
+            }
+            if stats := engine_stats(model):
+                committer.pulse = lambda: sum(stats.seconds.values())
+            events.send(Event("loaded", details=dict(committer.provenance)))
+            self._log(f"loaded {job.model}: {committer.provenance}")
+            feed(job, files, events, committer).serve(model, WorkQueue(self._folder))
+        self._log(f"finished {committer.count:,} images")
+
+    def _log(self, message: str) -> None:
+        print(f"rank {self._index}: {message}", flush=True)
+
+    def _warn(self, message: str) -> None:
+        self._log(message := valid_text(str(message)))
+        self._events.send(Event("note", message=message))
+
+    def _alive(self) -> None:
+        self._events.send(Event("alive"))
 
 
 def take_own_slice(rank: int) -> None:
@@ -105,18 +128,11 @@ def take_own_slice(rank: int) -> None:
 
 
 def main() -> int:
-    folder, rank = Path(sys.argv[1]), int(os.environ["LOCAL_RANK"])
-    take_own_slice(rank)
-    events = EventWriter(folder, rank)
-    events.send(Event("started"))
-    try:
-        run(folder, rank, events)
-    except Exception as error:
-        with contextlib.suppress(OSError):  # first, as the event may end the launch
-            traceback.print_exc()
-        events.send(error_event(error))
-        return 1
-    return 0
+    index = int(os.environ["LOCAL_RANK"])
+    take_own_slice(index)
+    rank = Rank(Path(sys.argv[1]), index, abort=lambda: os._exit(1))
+    die_with_parents(rank.stop)
+    return rank.run()
 
 
 if __name__ == "__main__":

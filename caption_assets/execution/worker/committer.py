@@ -1,7 +1,6 @@
 """Commits finished captions every few seconds, beside the model's work."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -19,8 +18,15 @@ _LOG_EVERY_SECONDS = 60
 
 class Committer:
     def __init__(
-        self, files: Files, events: EventWriter, kind: type[ShardCaptions] = ShardCaptions
+        self,
+        files: Files,
+        events: EventWriter,
+        kind: type[ShardCaptions],
+        abort: Callable[[], None],
     ) -> None:
+        """`abort` ends the rank, once nothing more can be committed."""
+        self._abort = abort
+        self._closed = False
         self._kind = kind
         self._provenance: Mapping[str, str] = {}
         self.broken: set[str] = set()  # shards that cannot be read or written in this launch
@@ -44,6 +50,12 @@ class Committer:
 
     def start(self, rank: int) -> None:
         threading.Thread(target=self._keep_flushing, args=[rank], daemon=True).start()
+
+    def close(self) -> None:
+        """Commits the last rows, and ends the thread."""
+        self._closed = True
+        self._due.set()
+        self.flush()
 
     def add(self, fingerprint: str, shard: str, row: Row) -> None:
         with self._adding:
@@ -76,7 +88,7 @@ class Committer:
     def _keep_flushing(self, rank: int) -> None:
         pulse, logged, counted = None, time.monotonic(), 0
         try:
-            while True:
+            while not self._closed:
                 self._due.wait(INTERVAL_SECONDS)
                 self._due.clear()
                 self.flush()
@@ -88,7 +100,8 @@ class Committer:
                     logged, counted = logged + seconds, self.count
                     with contextlib.suppress(OSError):
                         print(f"rank {rank}: {counted:,} images, {rate:.2f}/s", flush=True)
-        except Exception as error:
-            self._events.send(error_event(error))
-        finally:
-            os._exit(1)  # whatever the model did from here on would be lost
+        except BaseException as error:
+            try:
+                self._events.send(error_event(error))
+            finally:
+                self._abort()  # whatever the model did from here on would be lost

@@ -1,5 +1,6 @@
 """What ranks and nodes tell their parent: lines appended to a file, so none waits for a reader."""
 
+import functools
 import json
 import os
 from dataclasses import asdict, dataclass, field
@@ -16,7 +17,8 @@ Kind = Literal[
     "claimed",  # `count` rows from `row` on
     "trying",  # one row, with nothing else in flight
     "committed",  # `count` rows, in `file`
-    "resized",  # `count` images; with `file`, the shard is whole
+    "progress",  # `count` images are made, and not yet committed
+    "idle",  # it has committed all that it claimed, and waits for more
     "shard_error",  # with `file` if that is damaged
     "stopped",  # it committed all that it had, and ends through no fault of its own
     "crashed",
@@ -47,7 +49,7 @@ class Event:
     pid: int = field(default_factory=os.getpid)
 
 
-def error_event(error: Exception) -> Event:
+def error_event(error: BaseException) -> Event:
     kinds = (kind for kind, fatal in FATAL.items() if isinstance(error, fatal))
     return Event(next(kinds, "crashed"), message=valid_text(describe(error)))
 
@@ -61,18 +63,28 @@ class EventWriter:
         os.write(self._descriptor, json.dumps(asdict(event)).encode() + b"\n")
 
 
+class LineReader:
+    """Follows a file that another process appends to."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> list[str]:
+        """The whole lines written since the last call."""
+        with self._path.open("rb") as stream:  # anew each time, or NFS would show its cache
+            stream.seek(self._offset)
+            *lines, partial = stream.read().split(b"\n")
+            self._offset = stream.tell() - len(partial)
+        return [line.decode() for line in lines]
+
+
 class EventReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._offsets: dict[Path, int] = {}
+        self._reader = functools.cache(LineReader)
 
     def read(self) -> list[Event]:
-        """The whole lines written since the last call."""
-        events = []
-        for path in sorted(self._folder.glob("events-*.jsonl")):
-            with path.open("rb") as stream:
-                stream.seek(self._offsets.get(path, 0))
-                *lines, partial = stream.read().split(b"\n")
-                self._offsets[path] = stream.tell() - len(partial)
-            events += [Event(**json.loads(line)) for line in lines]
-        return events
+        """Those of all ranks since the last call."""
+        paths = sorted(self._folder.glob("events-*.jsonl"))
+        return [Event(**json.loads(line)) for path in paths for line in self._reader(path).read()]

@@ -1,30 +1,47 @@
-"""Takes the rows that a rank claims through its model."""
+"""Turns the rows that a rank claims into requests to its model, and the results into rows."""
 
 import abc
 import contextlib
 import itertools
+import numbers
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
-from caption_assets.backends import base
+from caption_assets import prompts
+from caption_assets.backends.base import (
+    Captioner,
+    Request,
+    Result,
+    Scorer,
+    ToScore,
+    token_count,
+    valid_text,
+)
 from caption_assets.errors import Unavailable
 from caption_assets.execution.worker.committer import Committer
 from caption_assets.execution.worker.events import Event, EventWriter
-from caption_assets.execution.worker.job import Job, ShardWork, claims
+from caption_assets.execution.worker.job import Claim, Job, ShardWork, WorkQueue
+from caption_assets.replies import clean_reply
 from caption_assets.store.captions import Row
 from caption_assets.store.files import Files
+from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.parquet import Parquet
 from caption_assets.store.schemas import RESIZED_GROUP_ROWS
-from caption_assets.store.store import resized_file, shard_file
+from caption_assets.store.scores import ShardScores, texts_to_score
+from caption_assets.store.store import resized_file
+from caption_assets.system.prefetch import pauses
 
 _LEAST, _MOST = 100, 500  # of the latest results
+_IDLE_EVENT_SECONDS = 1.0
 
 
 class Breaker:
+    """A circuit breaker over the latest results."""
+
     def __init__(
         self, what: str = "images failed", fix: str = "Put that right and run again."
     ) -> None:
@@ -47,39 +64,40 @@ class Breaker:
 
 
 class Reader:
-    """Keeps the latest shard open, and its latest row group."""
+    """Reads resized images. Keeps the latest shard open, and its latest row group."""
 
     def __init__(self, files: Files, resize: str) -> None:
         self._files = files
         self._resize = resize
         self._open = contextlib.ExitStack()
-        self._shard: tuple[str, pa.Table, Parquet] | None = None
+        self._shard: tuple[str, Parquet] | None = None
         self._group: tuple[str, int, pa.Table] | None = None
 
-    def read(self, key: str, rows: range) -> list[tuple[Row, Row]]:
-        """Each row's member and image. The rows lie in one group."""
+    def read(self, key: str, rows: range) -> list[Row]:
+        """The rows lie in one group."""
         if self._shard is None or self._shard[0] != key:
-            self._shard = None
-            self._open.close()
-            self._shard = (
-                key,
-                self._files.read_table(shard_file(key), ["label", "source_text", "metadata"]),
-                self._open.enter_context(self._files.parquet(resized_file(self._resize, key))),
-            )
-        _, members, file = self._shard
+            self.close()
+            name = resized_file(self._resize, key)
+            self._shard = key, self._open.enter_context(self._files.parquet(name))
         group, offset = divmod(rows.start, RESIZED_GROUP_ROWS)
         if self._group is None or self._group[:2] != (key, group):
-            self._group = (key, group, file.read(["image_id", "image", "content_hash"], group))
-        images = self._group[2].slice(offset, len(rows)).to_pylist()
-        return list(zip(members.slice(rows.start, len(rows)).to_pylist(), images, strict=True))
+            columns = ["image_id", "image", "content_hash"]
+            self._group = (key, group, self._shard[1].read(columns, group))
+        return self._group[2].slice(offset, len(rows)).to_pylist()
+
+    def close(self) -> None:
+        self._shard = None
+        self._open.close()
 
 
 Model = TypeVar("Model")
-Request = TypeVar("Request", base.Request, base.ToScore)
+Asked = TypeVar("Asked", Request, ToScore)
 Answer = TypeVar("Answer")
 
 
-class Feed(abc.ABC, Generic[Model, Request]):
+class Feed(abc.ABC, Generic[Model, Asked]):
+    """One rank's loop. A subclass says what a request and a row are for its kind of model."""
+
     def __init__(self, job: Job, files: Files, events: EventWriter, committer: Committer) -> None:
         self._job = job
         self._files = files
@@ -91,40 +109,74 @@ class Feed(abc.ABC, Generic[Model, Request]):
         self._unanswered: set[int] = set()  # of the requests that the model has taken
         self._last_taken = -1
         self._noted: set[str] = set()
+        self._next_claim: Claim | None = None  # a suspect, at which the last stream ended
+        self._stream_ended = False
+        self._failures = Breaker()
+        self._strays = Breaker("results belong to no request", "Correct the plug-in and run again.")
 
     @abc.abstractmethod
-    def _request(self, shard: ShardWork, member: Row, image: Row) -> Request | None:
-        """None for an image that it has dealt with itself."""
+    def _request(self, shard: ShardWork, index: int, image: Row) -> Asked | None:
+        """For the image in row `index`. None if it has dealt with that image itself."""
 
     @abc.abstractmethod
-    def _work(self, model: Model, requests: Iterable[Request]) -> None:
+    def _work(self, model: Model, requests: Iterable[Asked]) -> None:
         """Gives the committer a row for each."""
 
-    def drain(self, model: Model, folder: Path) -> None:
-        """First the suspects, one at a time, so that another crash shows which is guilty."""
-        for shard, rows in claims(self._job, folder, suspects=True):
-            self._events.send(Event("trying", shard.key, row=rows.start))
-            self._work(model, self._requests(shard, rows))
-            self._committer.flush()
-        self._work(model, self._claimed(folder))
+    def serve(self, model: Model, queue: WorkQueue) -> None:
+        """Until the queue is closed and empty.
+
+        A model holds its results back until it has a full batch or its requests end. So they end
+        whenever the queue runs dry, and before a suspect, and the model is then called again.
+        """
+        with contextlib.closing(self._reader):
+            while claim := self._next_claim or self._wait_for_claim(queue):
+                self._next_claim, self._stream_ended = None, False
+                self._work(model, self._stream(claim, queue))
+                self._committer.flush()
+                if self._unanswered or not self._stream_ended:
+                    return  # the model has skipped some, and the parent judges that
+
+    def _wait_for_claim(self, queue: WorkQueue) -> Claim | None:
+        reported = -_IDLE_EVENT_SECONDS
+        for pause in pauses():
+            closed = queue.closed  # first, or the last work could come between the two
+            if (claim := queue.claim(self._job.ranks)) or closed:
+                break
+            if time.monotonic() - reported >= _IDLE_EVENT_SECONDS:
+                reported = time.monotonic()
+                self._events.send(Event("idle"))
+            time.sleep(pause)
+        return claim
+
+    def _stream(self, first: Claim, queue: WorkQueue) -> Iterator[Asked]:
+        claim: Claim | None = first
+        while claim and (claim is first or not claim.alone):
+            shard, rows, alone = claim
+            if shard.key not in self._committer.broken:
+                event = Event(
+                    "trying" if alone else "claimed", shard.key, len(rows), row=rows.start
+                )
+                self._events.send(event)
+                yield from self._requests(shard, rows)
+            claim = None if alone else queue.claim(self._job.ranks)
+        self._next_claim, self._stream_ended = claim, True
 
     def _answers(
-        self, ask: Callable[[Iterable[Request]], Iterable[Answer]], requests: Iterable[Request]
+        self, ask: Callable[[Iterable[Asked]], Iterable[Answer]], requests: Iterable[Asked]
     ) -> Iterator[Answer]:
         """The first answer to each request. Any other that a plug-in gives is reported."""
 
-        def taken() -> Iterator[Request]:
+        def taken() -> Iterator[Asked]:
             for request in requests:
                 self._unanswered.add(request.id)
                 self._last_taken = request.id
                 yield request
 
-        strays = Breaker("results belong to no request", "Correct the plug-in and run again.")
         for answer in ask(taken()):
             id: Any = getattr(answer, "id", None)
             if isinstance(id, Hashable) and id in self._unanswered:
                 self._unanswered.remove(id)
-                strays.add(None)
+                self._strays.add(None)
                 yield answer
             elif isinstance(id, int) and 0 <= id <= self._last_taken:
                 self._note("The plug-in answered a request twice. Its first answer is kept.")
@@ -133,7 +185,7 @@ class Feed(abc.ABC, Generic[Model, Request]):
                 if id is None:
                     stray = f"a {type(answer).__name__} in place of a result"
                 self._note(f"The plug-in gave {stray}. Yield results with their requests' ids.")
-                strays.add(stray)
+                self._strays.add(stray)
 
     def _note(self, message: str) -> None:
         """Tells the user, once."""
@@ -141,16 +193,128 @@ class Feed(abc.ABC, Generic[Model, Request]):
             self._noted.add(message)
             self._events.send(Event("note", message=message))
 
-    def _claimed(self, folder: Path) -> Iterator[Request]:
-        for shard, rows in claims(self._job, folder):
-            if shard.key not in self._committer.broken:
-                self._events.send(Event("claimed", shard.key, len(rows), row=rows.start))
-                yield from self._requests(shard, rows)
-
-    def _requests(self, shard: ShardWork, rows: range) -> list[Request]:
+    def _requests(self, shard: ShardWork, rows: range) -> list[Asked]:
         try:
-            made = [self._request(shard, *pair) for pair in self._reader.read(shard.key, rows)]
+            images = zip(rows, self._reader.read(shard.key, rows), strict=True)
+            made = [self._request(shard, index, image) for index, image in images]
         except OSError as error:
             self._committer.give_up(shard.key, error)
             return []
         return [request for request in made if request is not None]
+
+
+def engine_stats(model: object) -> Any:
+    """The phases' times, if it keeps them as our engines do. A plug-in's `stats` are its own."""
+    stats = getattr(model, "stats", None)
+    return stats if type(stats).__module__ == "caption_assets.engine.stats" else None
+
+
+def _checked(result: Result) -> Result:
+    """A plug-in's slip fails that image, and not the chunk that it would spoil."""
+    counts = (result.prompt_tokens, result.output_tokens)
+    if result.error is not None:
+        return Result(result.id, error=valid_text(str(result.error) or repr(result.error)))
+    if not isinstance(result.caption, str):
+        fault = f"a caption of type {type(result.caption).__name__}, not str"
+    elif result.finish_reason not in (None, "stop", "length"):
+        fault = f'the finish_reason {result.finish_reason!r}, not "stop" or "length"'
+    elif not all(count is None or isinstance(count, numbers.Integral) for count in counts):
+        fault = "a count of tokens that is no integer"
+    else:
+        reply, finish = valid_text(result.caption), result.finish_reason
+        return Result(result.id, reply, finish, token_count(counts[0]), token_count(counts[1]))
+    return Result(result.id, error=f"the captioner gave {fault}")
+
+
+class CaptionFeed(Feed[Captioner, Request]):
+    def _work(self, model: Captioner, requests: Iterable[Request]) -> None:
+        stats = engine_stats(model)
+        share = 1 / (self._job.ranks * self._job.nodes)
+
+        def clocks() -> tuple[float, float]:
+            return time.monotonic(), stats.seconds["data"] if stats else 0
+
+        last = clocks()
+        for result in self._results(model, requests):
+            now = clocks()
+            seconds, waited = (now[0] - last[0]) * share, (now[1] - last[1]) * share
+            if self._finish(result, seconds, waited if stats else None):
+                self._failures.add(result.error)
+            last = now
+
+    def _results(self, model: Captioner, requests: Iterable[Request]) -> Iterator[Result]:
+        """One that can be stored, for each request that the model takes."""
+        for result in map(_checked, self._answers(model.caption, requests)):
+            cut = result.caption if result.finish_reason == "length" else None
+            if cut and not clean_reply(cut):
+                self._note(
+                    "A reply used all its tokens before its caption, as a reasoning model does. "
+                    "Raise max_new_tokens, or turn reasoning off with extra_body or system_prompt."
+                )
+            yield result
+        while self._unanswered:
+            yield Result(self._unanswered.pop(), error="the captioner gave no result for it")
+
+    def _request(self, shard: ShardWork, index: int, image: Row) -> Request | None:
+        settings = self._job.settings
+        prompt = shard.prompts[shard.prompt_of.get(index, 0)]
+        content = image["content_hash"]
+        # Seeded by content, so a picture gets the same draws wherever and whenever it is run.
+        seed = int(fingerprint([settings.seed, content]), 16)
+        failed = image["image_id"] in shard.failed
+        request = Request(next(self._ids), image["image"]["bytes"], prompt, seed, failed)
+        row = {"image_id": image["image_id"], "content_hash": content, "prompt": prompt}
+        self._in_flight[request.id] = (shard, row)
+        if len(prompt) <= settings.max_prompt_chars:
+            return request
+        reason = prompts.prompt_over_limit(len(prompt), settings.max_prompt_chars)
+        self._finish(Result(request.id, error=reason), 0.0, None)
+        return None
+
+    def _finish(self, result: Result, seconds: float, waited: float | None) -> bool:
+        """Returns whether it was the image's first try."""
+        shard, row = self._in_flight.pop(result.id)
+        earlier = shard.failed.get(row["image_id"], 0)
+        row |= {
+            "status": "ok" if result.error is None else "failed",
+            "caption": result.caption,
+            "error": result.error,
+            "finish_reason": result.finish_reason,
+            "prompt_tokens": result.prompt_tokens,
+            "output_tokens": result.output_tokens,
+            "seconds": seconds,
+            "attempts": earlier + 1,
+            "wait_seconds": waited,
+            "engine": self._committer.provenance.get("engine"),
+        }
+        self._committer.add(shard.fingerprint, shard.key, row)
+        return not earlier
+
+
+class ScoreFeed(Feed[Scorer, ToScore]):
+    _latest: tuple[str, dict[str, dict[str, str]], dict[str, Row]] | None = None  # of one shard
+
+    def _request(self, shard: ShardWork, index: int, image: Row) -> ToScore:
+        if self._latest is None or self._latest[0] != shard.key:
+            self._latest = (
+                shard.key,
+                texts_to_score(self._files, shard.key, shard.captions),
+                ShardScores(self._files, shard.fingerprint, shard.key).read().rows,
+            )
+        id, (_, texts, stored) = image["image_id"], self._latest
+        old = stored.get(id, {})
+        known = old.get("text_ids") or []
+        new = {name: text for name, text in texts[id].items() if name not in known}
+        request = ToScore(
+            next(self._ids), image["image"]["bytes"], old.get("embedding"), list(new.values())
+        )
+        row = {"image_id": id, "content_hash": image["content_hash"], "status": "ok"}
+        row |= {"text_ids": [*known, *new], "scores": old.get("scores") or []}
+        self._in_flight[request.id] = (shard, row)
+        return request
+
+    def _work(self, model: Scorer, requests: Iterable[ToScore]) -> None:
+        for result in self._answers(model.score, requests):
+            shard, row = self._in_flight.pop(result.id)
+            row |= {"embedding": result.embedding, "scores": row["scores"] + result.scores}
+            self._committer.add(shard.fingerprint, shard.key, row)

@@ -1,11 +1,11 @@
-"""Shares a job's rows among its ranks: each takes the next few, so a slow one takes fewer."""
+"""A job and its queue of work. Each rank claims the next few rows, so a slow one takes fewer."""
 
-import bisect
-import itertools
+import contextlib
 import os
+import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import filelock
 from pydantic import BaseModel
@@ -13,14 +13,19 @@ from pydantic import BaseModel
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.store.schemas import RESIZED_GROUP_ROWS
 
+_CURSOR = struct.Struct("qq")  # where the current shard starts, and how many rows are claimed
+
 
 class ShardWork(BaseModel):
+    """What one shard lacks."""
+
     key: str
-    source: str
-    fingerprint: str
-    rows: list[tuple[int, int]]  # half-open ranges of the shard's rows to caption
+    fingerprint: str  # of the results
+    rows: list[tuple[int, int]]  # half-open ranges of the shard's rows
     suspects: list[tuple[int, int]] = []  # and of those that are to run alone
     failed: dict[str, int] = {}  # how often, by id, for those that failed in earlier runs
+    prompts: list[str] = []  # rendered, each once
+    prompt_of: dict[int, int] = {}  # an index into `prompts` by row, where it is not 0
     captions: dict[str, bool] = {}  # to score: `first_sentence`, by their fingerprint
 
     @property
@@ -29,12 +34,13 @@ class ShardWork(BaseModel):
 
 
 class Job(BaseModel):
+    """All that ranks need to load their model. Their work follows in a `WorkQueue`."""
+
     store: str
     resize: str  # fingerprint
     model: str  # a local folder, or python:module:attribute
     settings: CaptionerSettings
-    labels: dict[str, dict[str, str]]  # by source
-    shards: list[ShardWork]
+    images: int  # that it may get, at most
     kind: Literal["caption", "score"] = "caption"
     nodes: int = 1  # that work side by side
     # The node fills these in, and `model` if it is empty.
@@ -60,24 +66,77 @@ def to_ranges(rows: list[int]) -> list[tuple[int, int]]:
     return ranges
 
 
-def claims(job: Job, folder: Path, *, suspects: bool = False) -> Iterator[tuple[ShardWork, range]]:
-    """Claims one range of rows at a time, when it is asked for. Suspects come one by one."""
-    spans = [(s, range(*rows)) for s in job.shards for rows in (s.suspects if suspects else s.rows)]
-    ends = list(itertools.accumulate(len(rows) for _, rows in spans))
-    with open(folder / ("tried" if suspects else "claimed"), "a+b", buffering=0) as counter:
-        while True:
-            # The count of claimed rows is the file's size, which one call sets atomically.
-            filelock.lock_descriptor(counter.fileno(), poll_interval=0.001)
-            taken = os.fstat(counter.fileno()).st_size
-            index = bisect.bisect_right(ends, taken)
-            if index == len(spans):
-                return
-            shard, rows = spans[index]
-            start = rows.stop - (ends[index] - taken)
+class Claim(NamedTuple):
+    shard: ShardWork
+    rows: range  # within one row group
+    alone: bool  # a suspect, which is to run with nothing else in flight
+
+
+class WorkQueue:
+    """A folder that the node adds shards to while its ranks claim their rows.
+
+    Rows are counted through all the shards. Each shard's file is named for the count at which it
+    starts, and goes once its last row is claimed.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._queued = 0
+        self._shard: tuple[int, ShardWork] | None = None  # the latest read, with its start
+
+    def put(self, line: str) -> None:
+        """`line` is a `ShardWork` as JSON."""
+        (self._folder / f"work-{self._queued}").write_text(line, encoding="utf-8")
+        self._queued += ShardWork.model_validate_json(line).count
+        with (self._folder / "queued").open("ab") as counter:
+            counter.truncate(self._queued)  # the count is the file's size, which one call sets
+
+    def close(self) -> None:
+        (self._folder / "closed").touch()
+
+    @property
+    def closed(self) -> bool:
+        """Whether all the work has been put. Some may be unclaimed."""
+        return (self._folder / "closed").exists()
+
+    def claim(self, ranks: int) -> Claim | None:
+        """The next few rows, or None if there are none just now."""
+        with _locked(self._folder / "cursor") as cursor:
+            start, taken = _CURSOR.unpack(os.read(cursor, _CURSOR.size) or bytes(_CURSOR.size))
+            counter = self._folder / "queued"
+            if not counter.exists() or not (left := counter.stat().st_size - taken):
+                return None
+            file = self._folder / f"work-{start}"
+            if self._shard is None or self._shard[0] != start:
+                self._shard = start, ShardWork.model_validate_json(file.read_bytes())
             # Claims shrink toward the end, so the ranks finish together.
-            size = 1 if suspects else max(1, (ends[-1] - taken) // (4 * job.ranks))
-            group_end = (start // RESIZED_GROUP_ROWS + 1) * RESIZED_GROUP_ROWS
-            stop = min(start + size, rows.stop, group_end)
-            counter.truncate(taken + stop - start)
-            filelock.unlock_descriptor(counter.fileno())
-            yield shard, range(start, stop)
+            claim = _next_rows(self._shard[1], taken - start, max(1, left // (4 * ranks)))
+            taken += len(claim.rows)
+            finished = taken == start + claim.shard.count
+            os.pwrite(cursor, _CURSOR.pack(taken if finished else start, taken), 0)
+            if finished:
+                file.unlink()
+            return claim
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+    try:
+        filelock.lock_descriptor(descriptor, poll_interval=0.001)
+        yield descriptor
+    finally:
+        filelock.unlock_descriptor(descriptor)  # closing would not, if a plug-in has forked
+        os.close(descriptor)
+
+
+def _next_rows(shard: ShardWork, taken: int, most: int) -> Claim:
+    """Suspects come first, and one by one."""
+    for index, (start, stop) in enumerate(shard.suspects + shard.rows):
+        if (first := start + taken) < stop:
+            alone = index < len(shard.suspects)
+            group_end = (first // RESIZED_GROUP_ROWS + 1) * RESIZED_GROUP_ROWS
+            end = min(first + (1 if alone else most), stop, group_end)
+            return Claim(shard, range(first, end), alone)
+        taken -= stop - start
+    raise AssertionError("the cursor lies past the shard's rows")

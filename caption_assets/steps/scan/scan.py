@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import Member, printable
-from caption_assets.steps.progress import Outcome, Progress, failure
+from caption_assets.steps.progress import Progress
 from caption_assets.steps.scan.changes import COMPARED, Changes, check, compare
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
@@ -100,23 +100,6 @@ def scan(
             if name.startswith("scans/"):
                 workspace.files.remove(name)
     return found
-
-
-def describe_shard(workspace: Workspace, shard: Shard) -> Outcome:
-    try:
-        preview = workspace.files.read_table(shard_file(shard.key), ["key", "label"])[
-            :5
-        ].to_pylist()
-    except OSError as error:
-        return failure("raw", shard.key, error)
-    return Outcome(
-        "raw",
-        shard.key,
-        version=f"{shard.key}-{len(shard.retired)}",
-        rows=shard.live,
-        figures={"source": shard.source, "retired": len(shard.retired)},
-        preview=preview,
-    )
 
 
 def cut(incoming: Incoming, size: int) -> Iterator[Incoming]:
