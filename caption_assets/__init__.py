@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from caption_assets.errors import UsageError as UsageError
     from caption_assets.sources.plugin import ImageSource as ImageSource
     from caption_assets.sources.plugin import SourceImage as SourceImage
+    from caption_assets.steps.base import Step as Step
 
 __version__ = "0.1.0"
 
@@ -32,6 +33,7 @@ _HOMES = {
     "errors": ["DiskFull", "RunFailed", "Unavailable", "UnreadableImage", "UsageError"],
     "sources.plugin": ["ImageSource", "SourceImage"],
     "api.status": ["Status"],
+    "steps.base": ["Step"],
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -62,7 +62,8 @@ class Scripted:
 @pytest.fixture
 def run(tmp_path, control, monkeypatch):
     point = metadata.EntryPoint("mine", f"{__name__}:Scripted", plugins.SOURCES)
-    monkeypatch.setattr(plugins, "installed", lambda group: {"mine": point})
+    installed = {point.group: {"mine": point}}
+    monkeypatch.setattr(plugins, "installed", lambda group: installed.get(group, {}))
 
     def once(answers, location="up"):
         monkeypatch.setattr(Scripted, "answers", answers)

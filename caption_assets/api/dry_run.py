@@ -5,7 +5,7 @@ import functools
 import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,8 +63,13 @@ class Stopwatch(Progress):
 
 
 @contextlib.contextmanager
-def dry_run(workspace: Workspace, samples: list[Sample], progress: Progress) -> Iterator[Workspace]:
-    """Yields the finished project, on this machine. An image's key is `<its index>.jpg`."""
+def dry_run(
+    workspace: Workspace, samples: list[Sample], progress: Progress, steps: Collection[str] = ()
+) -> Iterator[Workspace]:
+    """Yields the finished project, on this machine. An image's key is `<its index>.jpg`.
+
+    It has the captioners that the samples have prompts for, and of plug-ins' steps only `steps`.
+    """
     config = workspace.config
     captioners = [
         captioner for captioner in config.captioners if captioner.name in samples[0].prompts
@@ -90,7 +95,9 @@ def dry_run(workspace: Workspace, samples: list[Sample], progress: Progress) -> 
             ),
             "checks": config.checks.model_copy(update={"stop_on_garbage": False}),
         }
-        staged = Workspace(Project(Path(name, "project"), config.model_copy(update=changes)))
+        staged = Workspace(
+            Project(Path(name, "project"), config.model_copy(update=changes)), steps=steps
+        )
         for real in [*captioners, *filter(None, [workspace.scorer])]:
             if pin := workspace.pinned(real):
                 staged.store.pin(workspace.model(real).pin_key(), pin)

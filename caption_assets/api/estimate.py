@@ -131,7 +131,10 @@ def _measure(
     """`scale` is how many times this machine's GPUs the estimate is for."""
     progress.begin("Drawing the sample")
     sample = list(draw(workspace, count, workspace.config.select.seed))  # from the same containers
-    captioners = [s.captioner for s, n in left.images.items() if n and isinstance(s, Generate)]
+    steps = {step for step, images in left.images.items() if images}
+    # The scorer is timed with whatever captions there are. Other steps need their inputs.
+    steps |= {each for s in steps if not s.takes_partial_inputs for each in s.ancestors}
+    captioners = [s.captioner for s in left.images if s in steps and isinstance(s, Generate)]
     samples = [
         Sample(
             row["image"]["bytes"],
@@ -143,7 +146,7 @@ def _measure(
         for _, member, row in sample
     ]
     size, clock = len(samples), Stopwatch(progress)
-    with dry_run(workspace, samples, clock) as staged:
+    with dry_run(workspace, samples, clock, [step.name for step in steps]) as staged:
         files, staged_steps = staged.files.walk(), Graph(staged)
         rows = records(staged.project, "from captions where seconds is not null")
 

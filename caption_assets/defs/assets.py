@@ -31,7 +31,7 @@ from caption_assets.defs.specs import (
     quality_spec,
 )
 from caption_assets.defs.sync import not_in_store, sync, tables_version
-from caption_assets.errors import UsageError, describe
+from caption_assets.errors import UsageError, describe, raise_if_interrupted
 from caption_assets.pipeline.graph import Graph
 from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
@@ -70,6 +70,7 @@ class LoggedProgress(Progress):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        raise_if_interrupted(error)
         if isinstance(error, Exception):
             self._listener.stopped_by(error)
 

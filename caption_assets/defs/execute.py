@@ -23,6 +23,7 @@ from caption_assets.steps.workspace import Workspace
 
 _FULL_BYTES = 1 << 20
 _WATCH_SECONDS = 2
+_INTERRUPTS = ("DagsterExecutionInterruptedError", "KeyboardInterrupt")
 
 
 def execute(
@@ -133,7 +134,7 @@ def _raise_unless_shards_failed(result: dg.ExecuteInProcessResult, error: Except
     errors = [event.step_failure_data.error for event in result.get_step_failure_events()]
     logged = next(filter(None, errors), None)
     cancelled = result.dagster_run.status == dg.DagsterRunStatus.CANCELED
-    if cancelled or logged is None or logged.cls_name == "DagsterExecutionInterruptedError":
+    if cancelled or logged is None or logged.cls_name in _INTERRUPTS:
         raise KeyboardInterrupt
     if isinstance(error, UsageError | DiskFull):
         raise error

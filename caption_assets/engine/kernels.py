@@ -29,14 +29,14 @@ def _noise(hardware: Hardware, *shape: int) -> Tensor:
     return hardware.place(torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))))
 
 
-def linear(hardware: Hardware) -> list[Tensor]:
+def probe_linear(hardware: Hardware) -> list[Tensor]:
     outputs = 200 + -200 % torch.get_num_threads()  # so that they can be split among the threads
     weight, bias = _noise(hardware, outputs, 256) / 16, _noise(hardware, outputs)
     layers = [Linear(hardware, weight), Linear(hardware, weight, bias, gelu=True)]
     return [layer(_noise(hardware, *rows, 256)) for layer in layers for rows in ([1], [2, 67])]
 
 
-def between_products(hardware: Hardware) -> list[Tensor]:
+def probe_between_products(hardware: Hardware) -> list[Tensor]:
     """At widths that are no powers of two, and on heads that are part of a wider tensor."""
     x, weight = _noise(hardware, 5, 1152) + 1, _noise(hardware, 1152)
     results = [
@@ -51,7 +51,7 @@ def between_products(hardware: Hardware) -> list[Tensor]:
     return [*results, x, qkv, cache]
 
 
-def cached(hardware: Hardware) -> list[Tensor]:
+def probe_cached(hardware: Hardware) -> list[Tensor]:
     """A decode step's attention, with and without grouped heads, and the cache after it."""
     results = []
     for heads, kv_heads, size in ((3, 3, 64), (10, 2, 128)):
@@ -64,11 +64,11 @@ def cached(hardware: Hardware) -> list[Tensor]:
     return results
 
 
-def tiles(hardware: Hardware) -> list[Tensor]:
+def probe_tiles(hardware: Hardware) -> list[Tensor]:
     return [tile_attention(hardware, _noise(hardware, 2, 49, 3, 3, size)) for size in (64, 72)]
 
 
-def packed(hardware: Hardware) -> list[Tensor]:
+def probe_packed(hardware: Hardware) -> list[Tensor]:
     """The families' head sizes, grouped heads, and each way that the engine lays segments out."""
     results = []
     for queries, keys, causal, kv_heads, size in (
@@ -82,13 +82,13 @@ def packed(hardware: Hardware) -> list[Tensor]:
     return results
 
 
-def copies(hardware: Hardware) -> list[Tensor]:
+def probe_copies(hardware: Hardware) -> list[Tensor]:
     uploader = Uploader(hardware)
     pixels = torch.arange(6 << 18).remainder(251).to(torch.uint8).view(2, 3, 512, 512)
     return [*uploader.upload(list(uploader.stage(pixels))), hardware.integers([3, 1, 2])]
 
 
-def decode(model: Model, hardware: Hardware) -> list[Tensor]:
+def probe_decode(model: Model, hardware: Hardware) -> list[Tensor]:
     """The model's own steps. The first three share a graph, so it must pick up new inputs."""
     start = len(model.prefix)
     cache = KVCache(hardware, model.decoder.cache_shape, 4, start + 64)
@@ -146,13 +146,13 @@ class Kernels:
             )
 
     def offer_int8(self) -> bool:
-        return self.offer("quantize", "int8", linear, 0.05, timed_rows=512)
+        return self.offer("quantize", "int8", probe_linear, 0.05, timed_rows=512)
 
     def choose_decode(self, model: Model, path: str = "graphs") -> None:
         if self.hardware.device.type == "cuda" or path == "static":
             # Rounding grows with depth, and padding changes which kernels run.
             tolerance = 1e-3 if self.hardware.dtype == torch.float32 else 0.1
-            self.offer("decode", path, functools.partial(decode, model), tolerance)
+            self.offer("decode", path, functools.partial(probe_decode, model), tolerance)
 
     @torch.inference_mode()
     def offer(
@@ -206,26 +206,26 @@ class Kernels:
         elif not bf16 and self.hardware.dtype != torch.float32:
             self._skip("linear", "onednn", "this CPU lacks the dtype")
         else:
-            self.offer("linear", "onednn", linear)
+            self.offer("linear", "onednn", probe_linear)
         if self.hardware.linear == "plain" and self.hardware.dtype == torch.float32:
-            self.offer("linear", "split", linear, timed_rows=16)
+            self.offer("linear", "split", probe_linear, timed_rows=16)
         if bf16 and not torch.cpu._is_amx_tile_supported():
-            self.offer("tile_attention", "blocked", tiles)
+            self.offer("tile_attention", "blocked", probe_tiles)
         else:
             self._skip("tile_attention", "blocked", "it helps only in bfloat16 without AMX")
 
     def _choose_for_cuda(self, attention: str) -> None:
         capability = torch.cuda.get_device_capability(self.hardware.device)
         narrow = self.hardware.dtype != torch.float32
-        self.offer("copies", "pinned", copies)
-        self.offer("linear", "cublaslt", linear)
-        self._offer_triton("pointwise", between_products, capability)
+        self.offer("copies", "pinned", probe_copies)
+        self.offer("linear", "cublaslt", probe_linear)
+        self._offer_triton("pointwise", probe_between_products, capability)
         if attention != "auto":
             return
-        self._offer_triton("decode_attention", cached, capability)
+        self._offer_triton("decode_attention", probe_cached, capability)
         self.choose_attention(capability >= (8, 0) and narrow)
         if capability >= (9, 0) and narrow:
-            self.offer("tile_attention", "cudnn", tiles)
+            self.offer("tile_attention", "cudnn", probe_tiles)
         else:
             self._skip("tile_attention", "cudnn", "it needs Hopper or newer, and a 16-bit dtype")
 
@@ -242,7 +242,7 @@ class Kernels:
                 self._skip("packed_attention", path, "it needs Ampere or newer, and a 16-bit dtype")
             elif importlib.util.find_spec(module) is None:
                 self._skip("packed_attention", path, f"{module} is not installed")
-            elif self.offer("packed_attention", path, packed):
+            elif self.offer("packed_attention", path, probe_packed):
                 return
 
     def _skip(self, kernel: str, path: str, reason: str) -> None:

@@ -89,7 +89,8 @@ def _outside_steps(workspace: Workspace) -> Iterator[Step]:
                 raise UsageError(
                     f"Give the step {point} a `name` of lower-case letters, digits and _."
                 )
-            yield step
+            if workspace.outside_steps is None or step.name in workspace.outside_steps:
+                yield step
 
 
 def _connect(steps: dict[str, Step]) -> dict[str, Step]:
@@ -100,7 +101,7 @@ def _connect(steps: dict[str, Step]) -> dict[str, Step]:
             if not found and name != "captions":
                 raise UsageError(
                     f"The step {step.name} has the input {name!r}, which this project lacks. "
-                    f"Its steps are {', '.join(steps)}."
+                    f"Name one of {', '.join(steps)}, or uninstall the step's package."
                 )
             step.upstream += found
         if not step.upstream and step.name != RawShards.name:  # it must hear of removed images

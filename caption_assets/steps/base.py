@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from caption_assets.config.schema import Compute
-from caption_assets.errors import DiskFull, UsageError, describe
+from caption_assets.errors import DiskFull, UsageError, describe, raise_if_interrupted
 from caption_assets.steps.faults import retried
 from caption_assets.steps.progress import Outcome, Progress
 from caption_assets.steps.workspace import Workspace
@@ -236,6 +236,7 @@ class Step:
             except DiskFull:
                 raise
             except Exception as error:  # `make` is someone else's code
+                raise_if_interrupted(error)
                 progress.output(traceback.format_exc())
                 outcome = self.failure(shard, error)
             yield outcome

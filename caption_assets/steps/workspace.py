@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from caption_assets import replies
 from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
@@ -31,8 +31,11 @@ from caption_assets.store.store import Pin, Shard, Store, resized_file
 class Workspace:
     """Reads each labels file once, so that one run sees one configuration."""
 
-    def __init__(self, project: Project, *, read_only: bool = False) -> None:
-        """One that is `read_only` stores no pin."""
+    def __init__(
+        self, project: Project, *, read_only: bool = False, steps: Collection[str] | None = None
+    ) -> None:
+        """One that is `read_only` stores no pin. With `steps`, it has no other plug-in's step."""
+        self.outside_steps = steps
         self._read_only = read_only
         self.project = project
         self.config = project.config

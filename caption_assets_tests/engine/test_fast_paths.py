@@ -14,7 +14,7 @@ from PIL import Image
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.engine import decode, kernels, linear
 from caption_assets.engine.hardware import Hardware
-from caption_assets.engine.kernels import Kernels
+from caption_assets.engine.kernels import Kernels, probe_linear
 from caption_assets.engine.kv_cache import KVCache
 from caption_assets.models import pixels
 from caption_assets.models.catalog import family as family_of
@@ -85,14 +85,14 @@ def test_a_step_that_keeps_its_first_inputs_is_dropped(small, static, monkeypatc
 def test_a_bad_kernel_is_dropped_with_a_warning(monkeypatch, kernel, reason):
     monkeypatch.setattr(linear, "_onednn", kernel)
     kernels = Kernels(PLAIN, (warnings := []).append)
-    assert not kernels.offer("linear", "onednn", kernels.linear)
+    assert not kernels.offer("linear", "onednn", probe_linear)
     assert kernels.hardware == PLAIN
     assert reason in warnings[0]
 
 
 @pytest.fixture
 def int8_seconds(monkeypatch):
-    if not Kernels(PLAIN).offer("quantize", "int8", kernels.linear, 1.0):
+    if not Kernels(PLAIN).offer("quantize", "int8", probe_linear, 1.0):
         pytest.skip("needs a CPU with int8 kernels")
     return lambda seconds: monkeypatch.setattr(
         kernels,
@@ -144,10 +144,9 @@ def test_the_devices_decoder_is_used_and_passes_on_what_it_cannot_read(small_smo
 INTERPRETED = """
 import torch
 from caption_assets.engine import kernels
-from caption_assets.engine import kernels
 chosen = kernels.Kernels(kernels.Hardware(torch.device("cpu"), torch.float32))
-assert chosen.offer("pointwise", "triton", kernels.between_products), chosen.verdicts
-assert chosen.offer("decode_attention", "triton", kernels.cached), chosen.verdicts
+assert chosen.offer("pointwise", "triton", kernels.probe_between_products), chosen.verdicts
+assert chosen.offer("decode_attention", "triton", kernels.probe_cached), chosen.verdicts
 """
 
 

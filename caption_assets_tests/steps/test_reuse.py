@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 from caption_assets.execution.worker.feed import Reader
+from caption_assets.steps.reuse import ReuseIndex
+from caption_assets.store.store import shard_of
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.pictures import write_photos
 from caption_assets_tests.support.projects import Notes, project, table
@@ -156,3 +158,43 @@ def test_a_lost_spec_is_written_again_or_its_cost_is_named(cost, photos, tmp_pat
     project(folder, photos, prompt="say more")
     inline.run(folder, monkeypatch, progress=(notes := Notes()))
     assert "has lost its spec.json" in notes.text
+
+
+def test_a_new_image_reads_only_the_captions_of_its_twin(tmp_path, photos, cost, monkeypatch):
+    project(tmp_path / "project", photos)
+    cost()
+    read, keys = [], ReuseIndex._keys
+    monkeypatch.setattr(ReuseIndex, "_keys", lambda i, name: read.append(name) or keys(i, name))
+    shutil.copy(photos / "bee/1.jpg", photos / "bee/twin.jpg")
+    write_photos(photos, "bee/new.jpg")
+    assert cost() == ["a bee"]
+    assert {shard_of(name) for name in read} == {"000001", "000004"}
+
+
+@pytest.mark.parametrize("content", [None, b"", b"no database" * 999])
+def test_a_lost_or_damaged_index_costs_no_caption(tmp_path, photos, cost, content):
+    folder = project(tmp_path / "project", photos)
+    cost()
+    [index] = folder.glob(".scratch/reuse/*")
+    index.unlink() if content is None else index.write_bytes(content)
+    (photos / "bee/1.jpg").rename(photos / "bee/renamed.jpg")
+    assert cost() == []
+
+
+def test_keys_with_one_hash_are_told_apart(tmp_path, photos, cost, monkeypatch):
+    monkeypatch.setattr("caption_assets.steps.reuse._hash", lambda key: 7)
+    folder = project(tmp_path / "project", photos)
+    assert len(cost()) == 12
+    (photos / "cat/1.jpg").rename(photos / "cat/renamed.jpg")
+    write_photos(photos, "cat/new.jpg")
+    assert cost() == ["a cat"]
+    assert len({row[6] for row in table(folder)}) == 13
+
+
+def test_a_redo_writes_only_its_own_shard(cli, judged, monkeypatch):
+    judged({f"{n}.jpg": (f"A dog {n}.", f"A cat {n}.") for n in range(9)})
+    before = cli.stamps("**/*.parquet")
+    cli("redo", "--where", "key = '4.jpg'", "--prompt", "again .drib A")
+    after = cli.stamps("**/*.parquet")
+    assert {file.stem for file in after if after[file] != before.get(file)} == {"000001"}
+    cli("status")
