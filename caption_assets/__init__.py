@@ -8,7 +8,21 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from caption_assets.api.estimate import Estimate as Estimate
+    from caption_assets.api.estimate import StepEstimate as StepEstimate
     from caption_assets.api.project import CaptionProject as CaptionProject
+    from caption_assets.api.results import CaptionerSummary as CaptionerSummary
+    from caption_assets.api.results import EditResult as EditResult
+    from caption_assets.api.results import ExportResult as ExportResult
+    from caption_assets.api.results import GcItem as GcItem
+    from caption_assets.api.results import GcResult as GcResult
+    from caption_assets.api.results import RedoResult as RedoResult
+    from caption_assets.api.results import ReportResult as ReportResult
+    from caption_assets.api.results import RunSummary as RunSummary
+    from caption_assets.api.results import SearchHit as SearchHit
+    from caption_assets.api.results import TrialCaption as TrialCaption
+    from caption_assets.api.results import TrialColumn as TrialColumn
+    from caption_assets.api.results import TrialResult as TrialResult
     from caption_assets.api.status import Status as Status
     from caption_assets.backends.base import Captioner as Captioner
     from caption_assets.backends.base import Placement as Placement
@@ -28,6 +42,21 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "api.project": ["CaptionProject"],
+    "api.estimate": ["Estimate", "StepEstimate"],
+    "api.results": [
+        "CaptionerSummary",
+        "EditResult",
+        "ExportResult",
+        "GcItem",
+        "GcResult",
+        "RedoResult",
+        "ReportResult",
+        "RunSummary",
+        "SearchHit",
+        "TrialCaption",
+        "TrialColumn",
+        "TrialResult",
+    ],
     "backends.base": ["Captioner", "Placement", "Request", "Result"],
     "config.schema": ["CaptionerSettings"],
     "errors": ["DiskFull", "RunFailed", "Unavailable", "UnreadableImage", "UsageError"],

@@ -18,6 +18,12 @@ def read_sql(name: str) -> str:
     return resources.files(__package__).joinpath(f"{package}/sql/{file}.sql").read_text("utf-8")
 
 
+def hide_progress_bar(database: "duckdb.DuckDBPyConnection") -> None:
+    """DuckDB would draw it on stdout. In a notebook without ipywidgets, setting it is an error."""
+    if database.sql("select current_setting('enable_progress_bar')").fetchall() == [(True,)]:
+        database.execute("set enable_progress_bar = false")
+
+
 def run_sql(name: str, tables: dict[str, pa.Table], **parameters: object) -> pa.Table:
     with contextlib.closing(_database().cursor()) as cursor:
         for table_name, table in tables.items():

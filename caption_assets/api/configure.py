@@ -1,4 +1,4 @@
-"""Creates or edits a project from command-line flags. A wrong call changes nothing."""
+"""Creates or edits a project's `captions.toml`. A wrong call changes nothing."""
 
 import dataclasses
 import os
@@ -9,7 +9,17 @@ from pathlib import Path
 
 import tomlkit
 
-from caption_assets.config.edit import Overrides, apply_flags, differences, template
+from caption_assets.config.edit import (
+    PATH_KEYS,
+    REMOVE,
+    Overrides,
+    Values,
+    add_captioner,
+    apply_flags,
+    differences,
+    section_values,
+    template,
+)
 from caption_assets.config.parse import lone_captioner, parse_document, validate
 from caption_assets.config.schema import Compute
 from caption_assets.errors import UsageError, describe
@@ -18,8 +28,10 @@ from caption_assets.execution.preflight import gpu_problem, require_runnable
 from caption_assets.models.locate import ModelName
 from caption_assets.project import CONFIG_NAME, Project, locate, read_config_text
 from caption_assets.sources import hub
+from caption_assets.sql import read_sql
 from caption_assets.steps.scan.changes import preview, remember_preview
 from caption_assets.steps.workspace import Workspace
+from caption_assets.store.edits import save_subset
 from caption_assets.system.atomic import replacing
 from caption_assets.system.hub_retries import announcing_waits
 
@@ -42,43 +54,82 @@ def default_model(*, use_gpus: bool = True) -> str:
 
 
 def draft(folder: Path, flags: Overrides) -> Draft:
-    """Paths in the flags start at the current folder."""
+    """Applies the flags to a copy of the configuration. Their paths start at the current folder."""
     before = None
-    if (text := read_config_text(folder)) is not None or flags.source is None:
+    has_source = flags.source is not None or flags.named_sources
+    if (text := read_config_text(folder)) is not None or not has_source:
         before = Project.open(folder)
     document = parse_document(template() if text is None else text, CONFIG_NAME)
-
-    here = Path.cwd()
-    models, served = flags.models, bool(flags.captioner.get("endpoint"))
-    if served and not models:
-        models = _served_model(flags, before)
-    elif not models and not (before and before.config.captioners):
-        device = flags.compute.get("device") or (before and before.config.compute.device)
-        use_gpus = device not in ("cpu", "mps") and not gpu_problem(Compute())
-        models = [default_model(use_gpus=use_gpus)]
-    given = [] if flags.source is None else [flags.source, *flags.more_sources]
-    if "" in given or any(not model.strip() for model in models):
-        raise UsageError("SOURCE and --model must not be empty.")
-    sources = _gather([source_url(path, here) for path in given])
-    paths = {key: flags.source_keys.get(key) for key in ("labels", "image_root", "annotations")}
-    flags = dataclasses.replace(
-        flags,
-        source=next(iter(sources), None),
-        more_sources=sources[1:],
-        source_keys={**flags.source_keys, **{k: v and locate(v, here) for k, v in paths.items()}},
-        models=[
-            parsed.name if parsed.kind == "folder" and not served else model
-            for model in models
-            for parsed in [ModelName.parse(model, here)]
-        ],
-    )
+    flags = dataclasses.replace(flags, models=_models(flags, before))
     apply_flags(
         document,
-        flags,
+        _with_absolute_paths(flags, before),
         locate=lambda path: locate(path, folder),
         identify=lambda model: ModelName.parse(model, folder).name,
     )
     return Draft(Project(folder, validate(document, "the flags")), tomlkit.dumps(document), before)
+
+
+def unsaved_project(folder: Path, flags: Overrides) -> Project:
+    """The project as the flags would leave it, with only their source if they give one."""
+    return draft(folder, flags).project.only(flags.source and source_url(flags.source, Path.cwd()))
+
+
+def _models(flags: Overrides, before: Project | None) -> list[str]:
+    """The models that were given, or else a default where the project needs one."""
+    if flags.models or flags.named_captioners:
+        return flags.models
+    if flags.section("captioners").get("endpoint"):
+        return _served_model(flags, before)
+    if before and before.config.captioners:
+        return []
+    device = flags.section("compute").get("device") or (before and before.config.compute.device)
+    return [default_model(use_gpus=device not in ("cpu", "mps") and not gpu_problem(Compute()))]
+
+
+def _with_absolute_paths(flags: Overrides, before: Project | None) -> Overrides:
+    """A relative path in the file would start at the project, not at the current folder."""
+    here = Path.cwd()
+    given = [] if flags.source is None else [flags.source, *flags.more_sources]
+    if "" in given or any(not model.strip() for model in flags.models):
+        raise UsageError("SOURCE and --model must not be empty.")
+
+    def absolute(values: Values, served: object = False) -> Values:
+        found = dict(values)
+        for key, value in values.items():
+            if value is REMOVE or not value:
+                continue
+            if key in (*PATH_KEYS, "store"):
+                found[key] = locate(value, here)
+            elif key == "path":
+                found[key] = source_url(value, here)
+            elif key == "model" and not served:
+                found[key] = _absolute_model(value)
+        return found
+
+    def is_served(name: str, values: Values) -> bool:
+        old = [c.endpoint for c in before.config.captioners if c.name == name] if before else []
+        endpoint = values.get("endpoint", flags.section("captioners").get("endpoint", any(old)))
+        return endpoint is not REMOVE and bool(endpoint)
+
+    sources = _gather([source_url(path, here) for path in given])
+    served = flags.section("captioners").get("endpoint")
+    return Overrides(
+        source=next(iter(sources), None),
+        more_sources=sources[1:],
+        models=flags.models if served else list(map(_absolute_model, flags.models)),
+        sections={name: absolute(values) for name, values in flags.sections.items()},
+        named_sources={name: v and absolute(v) for name, v in flags.named_sources.items()},
+        named_captioners={
+            name: values and absolute(values, is_served(name, values))
+            for name, values in flags.named_captioners.items()
+        },
+    )
+
+
+def _absolute_model(model: str) -> str:
+    parsed = ModelName.parse(model, Path.cwd())
+    return parsed.name if parsed.kind == "folder" else model
 
 
 def source_url(path: str, here: Path) -> str:
@@ -104,7 +155,7 @@ def _served_model(flags: Overrides, before: Project | None) -> list[str]:
     captioners = before.config.captioners if before else []
     if captioners and all(captioner.endpoint for captioner in captioners):
         return []
-    settings = lone_captioner("unknown", flags.captioner)
+    settings = lone_captioner("unknown", flags.section("captioners"))
     if len(listed := ChatClient(settings).models()) != 1:
         choices = f"lists {', '.join(listed[:20])}" if listed else "gives no list of models"
         raise UsageError(f"{settings.endpoint} {choices}. Name one with --model.")
@@ -117,11 +168,52 @@ def configure(
     return save(draft(folder, flags), note, pin_models=pin_models)
 
 
+def add_redo(
+    project: Project, where: str, given: Values, note: Callable[[str], None]
+) -> tuple[Project, int]:
+    """Adds a captioner for the images that meet a condition, and counts them. With none, it is not.
+
+    `given` has the captioner's keys that differ from the first captioner's.
+    """
+    from caption_assets.tables.query import connect, narrowed  # `bench` runs without DuckDB
+
+    settings = section_values("captioners", {k: v for k, v in given.items() if v is not None})
+    if "only" in settings:
+        raise UsageError("A redo sets `only` itself, from its condition. Leave it out.")
+    with connect(project) as database:
+        rows = narrowed(database.sql(read_sql("api/redo")), where)
+        images = dict(rows.select("image_id, content_hash").distinct().fetchall())
+    if not images:
+        note("No image meets the condition, so nothing was added.")
+        return project, 0
+    if not settings.keys() - {"name"}:
+        raise UsageError(
+            "The same settings would give the same captions. Give another --model, --prompt, "
+            "--max-new-tokens or --temperature."
+        )
+    if "model" in settings and "endpoint" not in settings:
+        settings["model"] = _absolute_model(settings["model"])
+    settings["only"] = save_subset(Workspace(project).store, images)
+    document = parse_document(read_config_text(project.folder) or "", CONFIG_NAME)
+    add_captioner(document, settings, f"{len(images):,} images where {ascii(where)[1:-1]}")
+    changed = Project(project.folder, validate(document, "the flags"))
+    note(f"{len(images):,} images meet the condition.")
+    new, name = Draft(changed, tomlkit.dumps(document), project), changed.config.captioners[-1].name
+    return save(new, note, pin_models=True, only=name), len(images)
+
+
 def save(
     new: Draft, note: Callable[[str], None], *, pin_models: bool, only: str | None = None
 ) -> Project:
-    """Says what changed. With `only`, no model but that captioner's is looked up."""
+    """Checks a draft's new sources and models, writes it, and tells `note` what changed.
+
+    With `only`, no model but that captioner's is looked up.
+    """
     project, before, folder = new.project, new.before, new.project.folder
+    if project.config.schedule.cron not in (None, before and before.config.schedule.cron):
+        from caption_assets.defs.automation import build_schedules
+
+        build_schedules(project)  # only Dagster can refuse a cron expression
     workspace = Workspace(project)
     added = [s for s in project.config.sources if before is None or s not in before.config.sources]
     with announcing_waits(note):

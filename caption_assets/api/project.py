@@ -1,88 +1,299 @@
-"""A project, from Python."""
+"""`CaptionProject`: a project's operations, as Python programs and the commands call them.
+
+Each method imports its work when it is called, so that `--help` and `status` start quickly.
+"""
 
 import contextlib
-import inspect
-import json
+import numbers
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import duckdb
-import numpy as np
-import pyarrow as pa
-
-from caption_assets.api.configure import configure
-from caption_assets.api.status import Status, status
-from caption_assets.cli.progress import TerminalProgress
-from caption_assets.cli.run import run as run_command
-from caption_assets.config.edit import Overrides
+from caption_assets.api import results
+from caption_assets.api.progress import TerminalProgress, silence_widget_warning
 from caption_assets.errors import RunFailed, UsageError
-from caption_assets.project import Project, project_folder
-from caption_assets.steps.progress import Failures, Progress
-from caption_assets.steps.workspace import Workspace
 from caption_assets.system.platforms import require_unix
-from caption_assets.tables.build import catch_up
-from caption_assets.tables.query import connect
 
 if TYPE_CHECKING:
     import dagster as dg
+    import duckdb
+    import pyarrow as pa
+
+    from caption_assets.api.estimate import Estimate
+    from caption_assets.api.status import Status
+    from caption_assets.steps.workspace import Workspace
+    from caption_assets.tables.query import Answer
 
 AnyPath = str | os.PathLike[str]
-_SETTINGS = set(inspect.signature(run_command).parameters)
-_SETTINGS -= {"sources", "models", "project", "allow_removals"}
+Setting = AnyPath | int | float | bool | Mapping[str, Any] | None
 
 
 class CaptionProject:
     """A project's folder, which need not exist until `configure`. Each call reads it anew.
 
-    The default folder is the CLI's. A wrong call, config or source raises `UsageError`.
+    The default folder is the CLI's. A wrong call, config or source raises `UsageError`. A method
+    does what the command of its name does, and its keywords are that command's flags. With `quiet`
+    it shows no progress.
     """
 
     def __init__(self, folder: AnyPath | None = None) -> None:
+        from caption_assets.project import project_folder
+
         require_unix()
-        self.folder = project_folder(None if folder is None else Path(folder))
+        silence_widget_warning()
+        self.folder = project_folder(None if folder is None else _path("folder", folder))
 
     def __repr__(self) -> str:
         return f"CaptionProject({str(self.folder)!r})"
 
     def configure(
-        self,
-        *sources: AnyPath,
-        models: Sequence[AnyPath] = (),
-        **settings: AnyPath | int | float | bool | Mapping[str, Any],
+        self, *sources: AnyPath, models: Sequence[AnyPath] = (), **settings: Setting
     ) -> list[str]:
-        """Creates or edits `captions.toml` as the flags of `run` do, and returns what changed."""
-        if unknown := settings.keys() - _SETTINGS:
-            known = ", ".join(sorted(_SETTINGS))
-            raise UsageError(f"{min(unknown)} is no setting. They are models, {known}.")
-        if isinstance(models, str | os.PathLike):
-            models = [models]
-        arguments: dict[str, object] = {key: _plain(key, value) for key, value in settings.items()}
-        arguments["sources"] = [_path("Each source", source) for source in sources]
-        arguments["models"] = [_path("Each model", model) for model in models or ()]
-        changes: list[str] = []
-        configure(self.folder, Overrides.pick(arguments), changes.append, pin_models=bool(models))
+        """Creates or edits `captions.toml`, keeping its comments, and returns what changed.
+
+        A setting is a key (`size=256`), a section (`flags={"token_window": 77}`), or captioners or
+        sources by name (`captioners={"long": {"model": "moondream2"}, "old": None}`). Within a
+        dict, None removes the key or the entry.
+        """
+        from caption_assets.api.configure import configure
+        from caption_assets.config.edit import Overrides
+
+        flags, changes = Overrides.parse(sources, models, settings), list[str]()
+        named_model = any("model" in (each or {}) for each in flags.named_captioners.values())
+        configure(self.folder, flags, changes.append, pin_models=bool(flags.models) or named_model)
         return changes
 
-    def run(self, *, allow_removals: bool = False, quiet: bool = False) -> Status:
+    def run(self, *, allow_removals: bool = False, quiet: bool = False) -> "Status":
         """Does whatever is missing. Raises `RunFailed`, with the tables built, if any is left."""
-        return self._execute(True, allow_removals, quiet)
+        return self._run(True, allow_removals, quiet)
 
-    def prepare(self, *, allow_removals: bool = False, quiet: bool = False) -> Status:
+    def prepare(self, *, allow_removals: bool = False, quiet: bool = False) -> "Status":
         """As `run`, but only scans and resizes."""
-        return self._execute(False, allow_removals, quiet)
+        return self._run(False, allow_removals, quiet)
 
-    def status(self, *, scan: bool | None = None) -> Status:
-        return status(Workspace(Project.open(self.folder)), scan)
+    def status(self, *, scan: bool | None = None, quiet: bool = False) -> "Status":
+        """What is done, and what the next run would do. `scan` lists the sources too."""
+        with TerminalProgress(quiet):
+            from caption_assets.api.status import status
 
-    def connect(self) -> duckdb.DuckDBPyConnection:
+            return status(self._workspace(), scan)
+
+    def trial(
+        self,
+        source: AnyPath | None = None,
+        *,
+        models: Sequence[AnyPath] = (),
+        prompts: Sequence[str] = (),
+        images: int = 50,
+        sample_seed: int = 0,
+        out: AnyPath | None = None,
+        quiet: bool = False,
+        **settings: Setting,
+    ) -> results.TrialResult:
+        """Runs each model with each prompt on one sample, and writes a page if `out` names one.
+
+        The settings are those of `configure`. Nothing is saved in the project.
+        """
+        templates = _texts("prompts", prompts)
+        count, seed = _integer("images", images, 1, 1000), _integer("sample_seed", sample_seed)
+        page = None if out is None else _path("out", out)
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api.trial import trial
+
+            workspace = self._unsaved(source, models, settings)
+            return trial(workspace, templates, count, seed, page, progress)
+
+    def estimate(
+        self,
+        source: AnyPath | None = None,
+        *,
+        models: Sequence[AnyPath] = (),
+        images: int | None = None,
+        gpus: int | None = None,
+        price_per_hour: float | None = None,
+        quiet: bool = False,
+        **settings: Setting,
+    ) -> "Estimate":
+        """Measures a sample on this machine, and gives the hours, cost and disk of what is left.
+
+        `price_per_hour` is that of one GPU. The settings are those of `configure`, and not saved.
+        """
+        images = None if images is None else _integer("images", images, 1)
+        gpus = None if gpus is None else _integer("gpus", gpus, 1)
+        price = price_per_hour
+        if price is not None and not (isinstance(price, numbers.Real) and float(price) >= 0):
+            raise UsageError(f"price_per_hour must be a number of at least 0, not {price!r}.")
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api.estimate import estimate
+
+            return estimate(self._unsaved(source, models, settings), images, gpus, price, progress)
+
+    def report(self, out: AnyPath = "report.html", *, quiet: bool = False) -> results.ReportResult:
+        """Writes one offline page: charts, the worst captions, and a form for corrections."""
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api.report import write_report
+
+            return write_report(self._workspace(), _path("out", out), progress)
+
+    def search(self, text: str, *, limit: int = 10, quiet: bool = False) -> list[results.SearchHit]:
+        """The images that look most like a text, the best first. It needs a scored run."""
+        with TerminalProgress(quiet):
+            from caption_assets.api.search import search
+
+            return search(self._workspace(), _text("text", text), _integer("limit", limit, 1))
+
+    def edit(
+        self, edits: "AnyPath | Iterable[Mapping[str, object]] | pa.Table", *, quiet: bool = False
+    ) -> results.EditResult:
+        """Imports corrections and exclusions, all or none, from a CSV file or from rows.
+
+        A row has `key` or `image_id`, and `caption` or `exclude`.
+        """
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api import edits as api
+
+            if isinstance(edits, str | os.PathLike):
+                counts = api.import_edits(self._workspace(), _path("edits", edits), progress)
+            else:
+                counts = api.apply_edits(self._workspace(), _rows(edits), progress)
+        return results.EditResult(**{name.replace(" ", "_"): n for name, n in counts.items()})
+
+    def redo(
+        self,
+        where: str,
+        *,
+        model: AnyPath | None = None,
+        name: str | None = None,
+        quiet: bool = False,
+        **settings: Setting,
+    ) -> results.RedoResult:
+        """Adds a captioner for just the images that meet an SQL condition, and runs it alone.
+
+        The settings are a captioner's keys. Those not given are as in the first captioner.
+        """
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api.run import redo
+
+            given = {"model": model, "name": name, **settings}
+            result = redo(self.folder, _text("where", where), given, progress)
+        if result.run:
+            _require_finished(result.run)
+        return result
+
+    def export(
+        self,
+        out: AnyPath,
+        *,
+        format: str = "parquet",
+        where: str | None = None,
+        captioner: str | None = None,
+        keep_flagged: bool = False,
+        dedupe: bool = False,
+        resized: bool = False,
+        images: bool = True,
+        shuffle: bool | None = None,
+        seed: int = 0,
+        samples_per_file: int = 0,
+        instruction: str = "Describe this image.",
+        pack_tokens: int = 0,
+        pack_images: int = 3,
+        image_tokens: int = 64,
+        tokenizer: AnyPath | None = None,
+        allow_missing: bool = False,
+        quiet: bool = False,
+    ) -> results.ExportResult:
+        """Writes the final captions and their images into a new folder, as a trainer reads them.
+
+        If originals have changed or gone, it writes the rest, and then raises `RunFailed` unless
+        `allow_missing` is set.
+        """
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.export.base import Options
+            from caption_assets.export.export import export
+            from caption_assets.export.samples import Choice
+
+            folder, where = _path("out", out), None if where is None else _text("where", where)
+            choice = Choice(where, captioner, keep_flagged, dedupe, resized, images)
+            options = Options(
+                instruction=_text("instruction", instruction),
+                pack_tokens=_integer("pack_tokens", pack_tokens, 0),
+                pack_images=_integer("pack_images", pack_images, 1),
+                image_tokens=_integer("image_tokens", image_tokens, 0),
+                tokenizer=None if tokenizer is None else _path("tokenizer", tokenizer),
+                shuffle=shuffle,
+                seed=_integer("seed", seed),
+                samples_per_file=_integer("samples_per_file", samples_per_file, 0),
+            )
+            counts, notes = export(self._workspace(), format, folder, choice, options, progress)
+        if counts.unread and not allow_missing:
+            raise RunFailed(
+                f"The export in {folder} lacks {counts.unread:,} images that have changed or gone "
+                "since they were captioned. Call run() and export again, or pass resized=True."
+            )
+        return results.ExportResult(
+            folder=folder,
+            format=format,
+            exported=counts.exported.total(),
+            chosen_from=dict(counts.exported.most_common()),
+            left_out=dict((+counts.left_out).most_common()),
+            missing=counts.unread,
+            notes=[*counts.flag_advice, *notes],
+        )
+
+    def gc(
+        self,
+        *,
+        delete: bool = False,
+        captions: Sequence[str] = (),
+        removed: bool = False,
+        quiet: bool = False,
+    ) -> results.GcResult:
+        """Lists what the configuration no longer reaches.
+
+        `delete` deletes unused pixels and leftovers, the items that `captions` names, and with
+        `removed` the pixels of images that were removed or changed.
+        """
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api import gc
+
+            workspace = self._workspace()
+            with gc.undisturbed(workspace, progress.note) if delete else contextlib.nullcontext():
+                progress.begin("Listing the store")
+                found = gc.find_garbage(workspace)
+                chosen = gc.choose(found, _texts("captions", captions), removed)
+                if delete:
+                    progress.begin("Deleting")
+                    gc.delete(workspace, chosen)
+        items = [
+            results.GcItem(
+                kind=item.kind,
+                name=item.name,
+                description=item.description,
+                bytes=item.bytes,
+                files=len(item.files),
+                deleted=bool(delete) and item in chosen,
+            )
+            for item in found
+        ]
+        return results.GcResult(items=items, bytes=sum(item.bytes for item in chosen))
+
+    def connect(self) -> "duckdb.DuckDBPyConnection":
         """A read-only connection. It blocks no run, and goes on showing the tables as they were."""
+        from caption_assets.project import Project
+        from caption_assets.steps.progress import Progress
+        from caption_assets.tables.build import catch_up
+        from caption_assets.tables.query import connect
+
         catch_up(project := Project.open(self.folder), Progress())
         return connect(project)
 
-    def sql(self, query: str, parameters: Sequence[Any] | Mapping[str, Any] = ()) -> pa.Table:
+    def sql(self, query: str, parameters: Sequence[Any] | Mapping[str, Any] = ()) -> "pa.Table":
+        """The rows of a read-only query."""
+        import duckdb
+        import pyarrow as pa
+
         with self.connect() as database:
             try:
                 rows = database.sql(query, params=parameters)
@@ -90,7 +301,8 @@ class CaptionProject:
             except duckdb.Error as error:
                 raise UsageError(f'{error}\n"show all tables" lists their columns.') from error
 
-    def table(self, name: str = "final_captions") -> pa.Table:
+    def table(self, name: str = "final_captions") -> "pa.Table":
+        """One of the tables, whole."""
         names = self.sql("show tables")["name"].to_pylist()
         if name not in names:
             raise UsageError(f"There is no table {name!r}. They are {', '.join(names)}.")
@@ -100,6 +312,7 @@ class CaptionProject:
         """To merge into a Dagster code location. All names in them start with `name`."""
         from caption_assets.defs.definitions import build_definitions
         from caption_assets.defs.specs import Names
+        from caption_assets.project import Project
 
         if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
             raise UsageError(
@@ -107,34 +320,95 @@ class CaptionProject:
             )
         return build_definitions(Project.open(self.folder), names=Names(name))
 
-    def _execute(self, captions: bool, allow_removals: bool, quiet: bool) -> Status:
-        from caption_assets.defs.execute import execute
+    def _run(self, captions: bool, allow_removals: bool, quiet: bool) -> "Status":
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api.run import run
+            from caption_assets.config.edit import Overrides
 
-        with contextlib.nullcontext(Failures()) if quiet else TerminalProgress() as progress:
-            project = configure(self.folder, Overrides(), progress.note, pin_models=captions)
-            execute(project, progress, captions=captions, allow_removals=allow_removals)
-        if causes := progress.causes():
-            raise (UsageError if progress.wrong_call else RunFailed)("\n".join(causes))
-        after = self.status(scan=False)
-        if changed := after.images["pending"]:
-            raise RunFailed(f"{changed:,} images changed while they were read. Run again.")
-        return after
+            summary = run(
+                self.folder, Overrides(), progress, captions=captions, allow_removals=allow_removals
+            )
+        _require_finished(summary)
+        return self.status(scan=False, quiet=quiet)
+
+    def _workspace(self) -> "Workspace":
+        from caption_assets.project import Project
+        from caption_assets.steps.workspace import Workspace
+
+        return Workspace(Project.open(self.folder))
+
+    def _unsaved(
+        self, source: AnyPath | None, models: Sequence[AnyPath], settings: Mapping[str, Setting]
+    ) -> "Workspace":
+        """The project as `configure` would leave it, with only `source` if that is given."""
+        from caption_assets.api.configure import unsaved_project
+        from caption_assets.config.edit import Overrides
+        from caption_assets.steps.workspace import Workspace
+
+        flags = Overrides.parse([] if source is None else [source], models, settings)
+        return Workspace(unsaved_project(self.folder, flags), read_only=True)
 
 
-def _path(what: str, value: object) -> str:
+@contextlib.contextmanager
+def stream_query(folder: Path, query: str) -> Iterator["Answer"]:
+    """The rows of a read-only query one by one, for results that need not fit in memory."""
+    from caption_assets.project import Project
+    from caption_assets.tables import query as tables
+
+    if tables.left_unbuilt(project := Project.open(folder)):
+        from caption_assets.tables.build import catch_up
+
+        with TerminalProgress() as progress:
+            catch_up(project, progress)
+    with tables.query(project, query) as answer:
+        yield answer
+
+
+def _require_finished(summary: results.RunSummary) -> None:
+    if summary.failures:
+        raise (UsageError if summary.usage_error else RunFailed)("\n".join(summary.failures))
+    if changed := summary.unfinished and summary.images["pending"]:
+        raise RunFailed(f"{changed:,} images changed while they were read. Run again.")
+    if summary.unfinished:
+        raise RunFailed(f"{summary.unfinished:,} captions are failed or pending. Run again.")
+
+
+def _path(name: str, value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
-        raise UsageError(f"{what} must be a str or a path, not {value!r}.")
-    return os.fspath(value)
+        raise UsageError(f"{name} must be a str or a path, not {value!r}.")
+    return Path(os.path.expanduser(value))
 
 
-def _plain(key: str, value: object) -> object:
-    """As TOML can hold it. The config's own checks follow."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if key == "extra_body" and isinstance(value, Mapping):
-        try:
-            return json.dumps(dict(value))  # as its flag takes it
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"extra_body must hold only JSON values: {error}.") from None
-    if value is None or (isinstance(value, int | float) and key not in ("labels", "image_root")):
-        return value
-    return _path(key, value)
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{name} must be a str, not {value!r}.")
+    return value
+
+
+def _texts(name: str, values: object) -> list[str]:
+    """A list of str. One str stands for a list of it, and None for an empty one."""
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        return [_text(f"Each of {name}", value) for value in values]
+    return [] if values is None else [_text(name, values)]
+
+
+def _integer(name: str, value: object, least: int | None = None, most: int | None = None) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise UsageError(f"{name} must be a whole number, not {value!r}.")
+    if least is not None and int(value) < least:
+        raise UsageError(f"{name} must be at least {least:,}, not {value}.")
+    if most is not None and int(value) > most:
+        raise UsageError(f"{name} must be at most {most:,}, not {value}.")
+    return int(value)
+
+
+def _rows(edits: Any) -> list[Mapping[str, object]]:
+    """From an Arrow table, or from dicts."""
+    rows = edits.to_pylist() if hasattr(edits, "to_pylist") else edits
+    listed = list(rows) if isinstance(rows, Iterable) else [rows]
+    if not all(isinstance(row, Mapping) for row in listed):
+        raise UsageError(
+            "edit takes a CSV file's path, an Arrow table or a list of dicts, such as "
+            '[{"key": "a.jpg", "caption": "A cat."}]. Of a DataFrame, pass to_dict("records").'
+        )
+    return listed

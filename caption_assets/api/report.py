@@ -1,6 +1,11 @@
-"""One page on a project's captions, whose size does not grow with the dataset."""
+"""Offline HTML pages, and the report: one page whose size does not grow with the dataset.
 
+Users' text in a page stays text.
+"""
+
+import base64
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -10,18 +15,68 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from caption_assets.api.pages import require_writable, thumbnail, write_page
+import jinja2
+
+from caption_assets import images
+from caption_assets.api.results import ReportResult
+from caption_assets.errors import UsageError, describe
 from caption_assets.sql import read_sql
 from caption_assets.steps.flags import FLAGS
+from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.schemas import RESIZED_GROUP_ROWS
 from caption_assets.store.store import Shard
+from caption_assets.system.atomic import replacing
+from caption_assets.tables.build import require_current_tables
 from caption_assets.tables.query import records
 
 Row = dict[str, Any]
 _EACH = 80  # cards of each kind
 _CARD_BYTES = 7_500_000
 _BINS, _CELLS = 30, 60
+_MARK = b'<meta name="generator" content="caption-assets">'
+_THUMBNAIL_SIDE = 320
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def _figure(value: float | None, pattern: str = ",") -> str:
+    return "\N{EN DASH}" if value is None else format(value, pattern)
+
+
+def thumbnail(jpeg: bytes) -> str:
+    picture, out = images.decode(jpeg), io.BytesIO()
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    picture.save(out, "JPEG", quality=70)
+    return f"data:image/jpeg;base64,{base64.b64encode(out.getvalue()).decode()}"
+
+
+_PAGES.filters["figure"] = _figure
+
+
+def require_writable(file: Path) -> None:
+    """Refuses a file that exists, unless it is an earlier page of ours."""
+    if file.exists():
+        if file.is_file():
+            with file.open("rb") as stream:
+                if _MARK in stream.read(1000):
+                    return
+        raise UsageError(f"{file} exists and is no page of ours. Choose another name with --out.")
+
+
+def write_page(file: Path, template: str, **values: object) -> None:
+    require_writable(file)
+    text = _PAGES.get_template(template).render(values)
+    try:
+        with replacing(file) as draft:
+            draft.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(f"Cannot write {file}: {describe(error)}. Choose another --out.") from None
 
 
 @dataclass(frozen=True)
@@ -35,8 +90,10 @@ class Histogram:
         return max(map(max, self.shares.values()))
 
 
-def write_report(workspace: Workspace, out: Path) -> None:
+def write_report(workspace: Workspace, out: Path, progress: Progress) -> ReportResult:
     require_writable(out)
+    require_current_tables(workspace, progress)
+    progress.begin("Writing the report")
 
     def rows(sql: str, **parameters: object) -> list[Row]:
         return records(workspace.project, sql, **parameters)
@@ -46,13 +103,14 @@ def write_report(workspace: Workspace, out: Path) -> None:
         return {k: list(group) for k, group in itertools.groupby(cells, lambda c: c["captioner"])}
 
     histogram = read_sql("api/histogram")
+    totals, cards = rows(read_sql("api/totals"))[0], _cards(workspace, rows)
     write_page(
         out,
         "report.html",
         title=", ".join(workspace.sources),
         # Names the drafts that a browser keeps, without giving the project's path away.
         project=hashlib.sha256(os.fsencode(workspace.project.folder)).hexdigest()[:16],
-        totals=rows(read_sql("api/totals"))[0],
+        totals=totals,
         quality=rows("from quality join captioners using (captioner) order by rank"),
         flags=FLAGS,
         threshold=workspace.config.flags.mismatch_below,
@@ -65,7 +123,10 @@ def write_report(workspace: Workspace, out: Path) -> None:
         waiting=heatmap("waiting"),
         reasons=rows(read_sql("api/reasons")),
         rejected=rows(read_sql("api/rejected")),
-        cards=_cards(workspace, rows),
+        cards=cards,
+    )
+    return ReportResult(
+        page=out, images=totals["found"], final_captions=totals["final"], cards=len(cards)
     )
 
 
@@ -94,7 +155,7 @@ def _cards(workspace: Workspace, rows: Callable[..., list[Row]]) -> list[Row]:
 
 
 def _pixels(workspace: Workspace, shard: Shard | None, image_id: str) -> bytes | None:
-    """None if they have gone since the tables were built."""
+    """An image's resized JPEG, or None if it has gone since the tables were built."""
     if shard is None:
         return None
     try:

@@ -1,10 +1,10 @@
 """Finds the images whose embeddings lie nearest to a text's."""
 
 import heapq
-from typing import Any
 
 import numpy as np
 
+from caption_assets.api.results import SearchHit
 from caption_assets.errors import UsageError
 from caption_assets.sql import read_sql
 from caption_assets.steps.workspace import Workspace
@@ -13,8 +13,8 @@ from caption_assets.system.processes import run_module
 from caption_assets.tables.query import records
 
 
-def search(workspace: Workspace, text: str, limit: int) -> list[dict[str, Any]]:
-    """The best first. Holds one shard's embeddings at a time."""
+def search(workspace: Workspace, text: str, limit: int) -> list[SearchHit]:
+    """Returns the best match first. Holds one shard's embeddings at a time."""
     if not text.strip():
         raise UsageError('Say what to look for, as in: caption-assets search "a red bus"')
     stored = [(s, own) for s in workspace.shards() if (own := workspace.scores(s)) and own.footer()]
@@ -36,11 +36,11 @@ def search(workspace: Workspace, text: str, limit: int) -> list[dict[str, Any]]:
         row["image_id"]: row
         for row in records(workspace.project, read_sql("api/found"), ids=[id for _, id in best])
     }
-    return [{"score": score, **rows[id]} for score, id in best if id in rows]
+    return [SearchHit(score=score, **rows[id]) for score, id in best if id in rows]
 
 
 def _embed(workspace: Workspace, text: str) -> np.ndarray:
-    """In a process of its own, as it needs torch."""
+    """Embeds the text in a process of its own, as that needs torch."""
     assert workspace.scorer  # there are embeddings
     folder = workspace.model(workspace.scorer).fetch(workspace.pin(workspace.scorer).version)
     try:

@@ -1,13 +1,13 @@
-"""Several prompts and models on one sample, side by side."""
+"""Compares prompts and models on one sample. Saves nothing in the project."""
 
 import statistics
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from caption_assets import prompts
 from caption_assets.api.dry_run import Sample, dry_run
-from caption_assets.api.pages import require_writable, thumbnail, write_page
+from caption_assets.api.report import require_writable, thumbnail, write_page
+from caption_assets.api.results import TrialCaption, TrialColumn, TrialResult
 from caption_assets.sources.base import printable
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.scan.sample import draw, prompt_values
@@ -16,33 +16,17 @@ from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.tables.query import records
 
 
-@dataclass
-class Column:
-    """One model with one prompt."""
-
-    captioner: str
-    prompt: str
-    rows: list[dict[str, Any]] = field(default_factory=list)  # of `captions`, by image
-
-    @property
-    def score(self) -> float | None:
-        scores = [row["score"] for row in self.rows if row["score"] is not None]
-        return statistics.fmean(scores) if scores else None
-
-    @property
-    def words(self) -> float:
-        return statistics.fmean(len((row["caption"] or "").split()) for row in self.rows)
-
-    @property
-    def flagged(self) -> float:
-        return statistics.fmean(bool(row["flags"] or row["error"]) for row in self.rows)
-
-
-def try_out(
-    workspace: Workspace, templates: list[str], count: int, seed: int, out: Path, progress: Progress
-) -> list[Column]:
-    """With no `templates`, each captioner gets its own prompt."""
-    require_writable(out)
+def trial(
+    workspace: Workspace,
+    templates: list[str],
+    count: int,
+    seed: int,
+    out: Path | None,
+    progress: Progress,
+) -> TrialResult:
+    """Runs each captioner with each prompt template, or with its own if there are none."""
+    if out:
+        require_writable(out)
     captioners = [captioner for captioner in workspace.config.captioners if not captioner.only]
     for captioner in captioners:
         workspace.pin(captioner, progress.note)  # so that a wrong name is refused at once
@@ -65,15 +49,36 @@ def try_out(
     ]
     with dry_run(workspace, takes, progress) as staged:
         results = {(r["captioner"], r["key"]): r for r in records(staged.project, "from captions")}
+    keys = [printable(member.key) for _, member, _ in sample]
     columns = [
-        Column(
+        _column(
             c.name,
             variant[c.name],
-            [results[c.name, f"{n * len(sample) + i}.jpg"] for i in range(len(sample))],
+            [(key, results[c.name, f"{n * len(keys) + i}.jpg"]) for i, key in enumerate(keys)],
         )
         for c in captioners
         for n, variant in enumerate(variants)
     ]
-    pictures = [(printable(m.key), thumbnail(row["image"]["bytes"])) for _, m, row in sample]
-    write_page(out, "trial.html", columns=columns, pictures=pictures)
-    return columns
+    if out:
+        thumbnails = (thumbnail(row["image"]["bytes"]) for _, _, row in sample)
+        pictures = list(zip(keys, thumbnails, strict=True))
+        write_page(out, "trial.html", columns=columns, pictures=pictures)
+    return TrialResult(page=out, images=len(keys), columns=columns)
+
+
+def _column(captioner: str, prompt: str, rows: list[tuple[str, dict[str, Any]]]) -> TrialColumn:
+    """`rows` has each image's key in its source, and its row of the table `captions`."""
+    shown = ("prompt", "status", "caption", "score", "error")
+    captions = [
+        TrialCaption(key=key, flags=row["flags"] or [], **{name: row[name] for name in shown})
+        for key, row in rows
+    ]
+    scores = [each.score for each in captions if each.score is not None]
+    return TrialColumn(
+        captioner=captioner,
+        prompt=prompt,
+        score=statistics.fmean(scores) if scores else None,
+        words=statistics.fmean(len((each.caption or "").split()) for each in captions),
+        flagged=statistics.fmean(bool(each.flags or each.error) for each in captions),
+        captions=captions,
+    )

@@ -1,1 +1,1 @@
-"""Argument parsing and printing."""
+"""The commands. Each parses its arguments, calls `api`, and prints the result."""

@@ -1,20 +1,32 @@
 """The `caption-assets` command. Commands import their work late, so that `--help` is instant."""
 
+import contextlib
 import copy
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
 from caption_assets import __version__
-from caption_assets.cli import bench, doctor, export, gc, plan, review, run, sql, status, ui
-from caption_assets.cli.output import err
-from caption_assets.errors import DiskFull, Unavailable, UsageError, describe, is_disk_full
+from caption_assets.cli import data, machine, review, run
+from caption_assets.cli.options import HELP_GROUPS
+from caption_assets.cli.output import Reply, Stopped, err, print_json, stdout_to_stderr
+from caption_assets.errors import (
+    DiskFull,
+    RunFailed,
+    Unavailable,
+    UsageError,
+    describe,
+    is_disk_full,
+)
 from caption_assets.system.platforms import require_unix
 
+_KEPT = "What was finished is kept; run again to go on."
+_GROUPED = ("run", "prepare", "ui")
 _EACH_SOURCE = "For several, give each its own [[sources]] block in captions.toml."
 # What someone who repeats a flag is likely to want.
 _INSTEAD = {
@@ -28,9 +40,41 @@ _INSTEAD = {
 }
 
 
-class OneValueCommand(TyperCommand):
+class Command(TyperCommand):
+    """What all commands share: `--json`, grouped help, and one value for each plain flag."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        rest = super().parse_args(ctx, list(args))
+        with _errors_as_json("--json" in args):
+            rest = super().parse_args(ctx, list(args))
+            self._refuse_repeats(ctx, args)
+        return rest
+
+    def invoke(self, ctx: Any) -> None:
+        reply: Reply
+        if ctx.params["as_json"]:
+            with _errors_as_json(True), stdout_to_stderr():
+                reply = super().invoke(ctx)
+            print_json(reply.result)
+        else:
+            reply = super().invoke(ctx)
+            reply.show()
+        raise typer.Exit(reply.code)
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        if self.name not in _GROUPED:
+            super().format_options(ctx, formatter)
+            return
+        rows = {p.name: p.get_help_record(ctx) for p in self.get_params(ctx)}
+        sections = {"Arguments": [rows.pop("sources")]}
+        for title, names in HELP_GROUPS.items():
+            sections[title] = [rows.pop(name) for name in names.split() if name in rows]
+        sections[next(iter(HELP_GROUPS))] += rows.values()
+        for title, listed in sections.items():
+            if listed:
+                with formatter.section(title):
+                    formatter.write_dl(listed)
+
+    def _refuse_repeats(self, ctx: Any, args: list[str]) -> None:
         single = [p for p in self.params if isinstance(p, TyperOption) and not p.multiple]
         # Parsed a second time as if all could be repeated, which keeps every value.
         parser = self.make_parser(ctx)
@@ -42,7 +86,40 @@ class OneValueCommand(TyperCommand):
             values = given.get(option.name or "", [])
             if len(values) > 1 and len({option.process_value(ctx, each) for each in values}) > 1:
                 raise _conflict(option, values)
-        return rest
+
+
+@contextlib.contextmanager
+def _errors_as_json(wanted: bool) -> Iterator[None]:
+    """Prints an error as a JSON object, and lets it go on to be reported on stderr as usual."""
+    try:
+        yield
+    except typer.Exit:  # after --help
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        if wanted:
+            kind, message, code = _explain(error) or (type(error).__name__, describe(error), 1)
+            print_json({"error": {"type": kind, "message": message, "exit_code": code}})
+        raise
+
+
+def _explain(error: BaseException) -> tuple[str, str, int] | None:
+    """An error's type, message and exit code. None for a bug, which gets a traceback."""
+    if isinstance(error, UsageError):
+        return "UsageError", str(error), 2
+    if isinstance(error, typer.TyperException):
+        return "UsageError", error.format_message(), error.exit_code
+    if isinstance(error, Stopped):
+        return "Stopped", f"Stopped. {_KEPT}", 1
+    if isinstance(error, KeyboardInterrupt):
+        return "Stopped", "Stopped.", 130
+    if isinstance(error, RunFailed):
+        return "RunFailed", f"{error}\n{_KEPT}", 1
+    if is_disk_full(error):  # Dagster and DuckDB have their own ways to say so
+        full = error if isinstance(error, DiskFull) else DiskFull.at("the project or its store")
+        return "DiskFull", f"{full}\n{_KEPT}", 1
+    if isinstance(error, OSError | Unavailable):
+        return "OSError" if isinstance(error, OSError) else "Unavailable", describe(error), 1
+    return None
 
 
 def _conflict(option: TyperOption, values: list[object]) -> UsageError:
@@ -65,12 +142,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    *(run.run, run.prepare, status.status, sql.sql, ui.ui, plan.try_, plan.estimate),
-    *(review.report, review.search, review.redo, review.edit, export.export),
-    *(gc.gc, bench.bench, doctor.doctor),
+    *(run.run, run.prepare, run.status, data.sql, run.ui, review.try_, review.estimate),
+    *(review.report, review.search, review.redo, review.edit, data.export),
+    *(data.gc, machine.bench, machine.doctor),
 ):
     summary = (command.__doc__ or "").partition("\n")[0]  # whole, where Typer would cut it
-    app.command(command.__name__.rstrip("_"), cls=OneValueCommand, short_help=summary)(command)
+    app.command(command.__name__.rstrip("_"), cls=Command, short_help=summary)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -95,15 +172,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         app(prog_name="caption-assets")
-    except UsageError as error:
-        err(f"Error: {error}", style="red")
-        sys.exit(2)
     except Exception as error:
-        if is_disk_full(error):  # Dagster and DuckDB have their own ways to say so
-            full = error if isinstance(error, DiskFull) else DiskFull.at("the project or its store")
-            err(f"Error: {full}\nWhat was finished is kept; run again to go on.", style="red")
-        elif isinstance(error, OSError | Unavailable):
-            err(f"Error: {describe(error)}", style="red")
-        else:
+        if (explained := _explain(error)) is None:
             raise
-        sys.exit(1)
+        kind, message, code = explained
+        if kind == "Stopped":
+            err(message)
+        else:
+            err(f"Error: {message}", style="red")
+        sys.exit(code)

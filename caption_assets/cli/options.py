@@ -1,16 +1,37 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and their groups in `--help`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+# The headings in the help of `run`, `prepare` and `ui`, each with its parameters in order. The
+# first fits on one screen, and also gets the flags that are not named here.
+HELP_GROUPS = {
+    "Common options": "models prompt max_new_tokens limit labels size endpoint score "
+    "project as_json",
+    "Reading sources": "format image_column label_column text_column image_root annotations "
+    "layout encoding subset split revision allow_removals",
+    "Choosing and resizing images": "stratify by_container sample_seed crop min_side max_aspect",
+    "Generating captions": "system_prompt first_sentence temperature top_p seed repetition_penalty",
+    "Model families": "tiling pixel_budget mode max_crops",
+    "Local models": "dtype quantize engine batch_size loader_workers decode_on_device check",
+    "Served models": "extra_body api_key_env concurrency timeout",
+    "Machines": "device workers launcher nodes shard_size",
+}
+
+
+def keywords(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments, without the two that its method of `CaptionProject` does not take."""
+    return {key: value for key, value in arguments.items() if key not in ("project", "as_json")}
+
 
 ProjectFolder = Annotated[
     Path | None,
     Option(
         "--project",
         metavar="DIR",
-        help="The project folder. Default: $CAPTION_ASSETS_PROJECT, else ./captions.",
+        help="Default: $CAPTION_ASSETS_PROJECT, else ./captions.",
     ),
 ]
 _SOURCE = (
@@ -77,9 +98,8 @@ Models = Annotated[
     Option(
         "--model",
         metavar="MODEL",
-        help="A preset (smolvlm2-256m, smolvlm2-500m, smolvlm2-2.2b, qwen2.5-vl-3b, "
-        "moondream2), Hub id or folder, or an endpoint's name for it. Repeat it for several. "
-        "Replaces the project's list.",
+        help="smolvlm2-256m, smolvlm2-500m, smolvlm2-2.2b, qwen2.5-vl-3b, moondream2, a Hub id, "
+        "folder or served name. Repeatable; replaces the project's list.",
     ),
 ]
 Prompt = Annotated[
@@ -133,7 +153,7 @@ Check = Annotated[
 ]
 Endpoint = Annotated[
     str | None,
-    Option(metavar="URL", help='An OpenAI-compatible server, ending in /v1; "" drops it.'),
+    Option(metavar="URL", help='An OpenAI-compatible URL ending in /v1; "" drops it.'),
 ]
 ExtraBody = Annotated[
     str | None, Option(metavar="JSON", help='An object to merge into each request; "" drops it.')
@@ -147,7 +167,9 @@ Workers = Annotated[
     int | None, Option(metavar="N", help="torchrun ranks; 0 is one per GPU, or one on the CPU.")
 ]
 Device = Annotated[Literal["auto", "cuda", "mps", "cpu"] | None, Option(help="Where models run.")]
-Json = Annotated[bool, Option("--json/--no-json", help="Print one JSON value.", show_default=False)]
+Json = Annotated[
+    bool, Option("--json/--no-json", help="Print the result as one JSON value.", show_default=False)
+]
 Launcher = Annotated[
     Literal["local", "slurm", "ray"] | None, Option(help="Where resizing and captioning run.")
 ]
@@ -156,5 +178,5 @@ Nodes = Annotated[
 ]
 Score = Annotated[
     bool | None,
-    Option("--score/--no-score", help="Score captions with SigLIP. Default: with local models."),
+    Option("--score/--no-score", help="Score with SigLIP. Default: with local models."),
 ]

@@ -1,43 +1,56 @@
-"""Printing. Users' text is never read as markup or as terminal control codes."""
+"""Prints a command's result, for people or as JSON. Imports rich late, to keep `--help` quick."""
 
-import functools
-import re
-from collections.abc import Iterable, Sequence
+import contextlib
+import dataclasses
+import decimal
+import io
+import json
+import math
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+    from caption_assets.api.progress import TerminalProgress
 
 
-@functools.cache
-def console(stderr: bool = False) -> "Console":
-    from rich.console import Console
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    """What a command returns: its result for `--json`, how to show it otherwise, its exit code."""
 
-    stream = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not stream.is_terminal:
-        stream.width = 100_000  # a pipe gets whole lines
-    return stream
-
-
-def plain(value: object) -> str:
-    text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    result: object
+    show: Callable[[], None] = lambda: None
+    code: int = 0
 
 
-def out(text: str = "", style: str | None = None) -> None:
-    console().print(plain(text), style=style, soft_wrap=True)
+class Stopped(Exception):
+    """Ctrl-C or SIGTERM has ended a run."""
+
+
+def progress_display() -> "TerminalProgress":
+    from caption_assets.api.progress import TerminalProgress
+
+    return TerminalProgress()
+
+
+def say(text: str = "", style: str | None = None, stderr: bool = False) -> None:
+    from caption_assets.api.progress import console, plain
+
+    console(stderr=stderr).print(plain(text), style=style, soft_wrap=True)
 
 
 def err(text: str, style: str | None = None) -> None:
-    console(stderr=True).print(plain(text), style=style, soft_wrap=True)
+    say(text, style, stderr=True)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich import box
     from rich.table import Table
     from rich.text import Text
+
+    from caption_assets.api.progress import console, plain
 
     rows = list(rows)
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -49,3 +62,46 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with console().capture() as captured:
         console().print(grid)
     print("\n".join(line.rstrip() for line in captured.get().split("\n")[:-1]))
+
+
+def print_json(result: object) -> None:
+    """Prints a result, or a temporary file that holds it as JSON already."""
+    if isinstance(result, io.TextIOWrapper):
+        with result:
+            result.seek(0)
+            shutil.copyfileobj(result, sys.stdout)
+    else:
+        print(json.dumps(json_value(result), indent=2))
+
+
+def json_value(value: object) -> object:
+    """A value in JSON's own types. JSON has no NaN, so that becomes null."""
+    match value:
+        case None | bool() | int() | str():
+            return value
+        case float() | decimal.Decimal():
+            return float(value) if math.isfinite(value) else None
+        case list() | tuple():
+            return [json_value(item) for item in value]
+        case dict():
+            return {str(key): json_value(item) for key, item in value.items()}
+        case bytes():
+            return value.hex()
+    if dataclasses.is_dataclass(value):
+        return {f.name: json_value(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    return str(value)
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps what a plug-in, a library or a child process prints out of the JSON document."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,28 +1,152 @@
-"""`report`, `search`, `edit` and `redo`."""
+"""The commands that judge and repair captions, before a run and after it."""
 
-import json
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+import caption_assets
 from caption_assets.cli import options
-from caption_assets.cli.output import err, table
-from caption_assets.cli.output import out as say
+from caption_assets.cli.output import Reply, progress_display, say, table
+from caption_assets.cli.run import exit_code, print_summary, stoppable
 
 if TYPE_CHECKING:
-    from caption_assets.steps.workspace import Workspace
+    from caption_assets.api.estimate import Estimate
+    from caption_assets.api.results import TrialResult
+
+
+def try_(
+    source: options.Source = None,
+    project: options.ProjectFolder = None,
+    models: options.Models = None,
+    prompts: Annotated[
+        list[str] | None, Option("--prompt", metavar="TEXT", help="Repeat it to compare several.")
+    ] = None,
+    images: Annotated[int, Option(metavar="N", min=1, max=1000)] = 50,
+    sample_seed: Annotated[int, Option(metavar="N", help="Draws other images.")] = 0,
+    out: Annotated[Path, Option(metavar="FILE")] = Path("try.html"),
+    labels: options.Labels = None,
+    size: options.Size = None,
+    crop: options.Crop = None,
+    system_prompt: options.SystemPrompt = None,
+    max_new_tokens: options.MaxNewTokens = None,
+    first_sentence: options.FirstSentence = None,
+    temperature: options.Temperature = None,
+    score: options.Score = None,
+    check: options.Check = None,
+    endpoint: options.Endpoint = None,
+    extra_body: options.ExtraBody = None,
+    api_key_env: options.ApiKeyEnv = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> Reply:
+    """Run several prompts and models on one sample, and write a page of them side by side."""
+    arguments = options.keywords(locals())
+    result = caption_assets.CaptionProject(project).trial(**arguments)
+    return Reply(result, lambda: _print_trial(result))
+
+
+def _print_trial(result: "TrialResult") -> None:
+    table(
+        ["captioner", "prompt", "score", "words", "flagged"],
+        (
+            [
+                c.captioner,
+                c.prompt,
+                c.score and round(c.score, 3),
+                round(c.words, 1),
+                f"{c.flagged:.0%}",
+            ]
+            for c in result.columns
+        ),
+    )
+    say(f"\nThe captions are in {result.page}")
+
+
+def estimate(
+    source: options.Source = None,
+    project: options.ProjectFolder = None,
+    models: options.Models = None,
+    price_per_hour: Annotated[
+        float | None,
+        Option(metavar="X", min=0, help="Of one GPU, or of a machine that has none."),
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Like this machine's. Default: as many as it has."),
+    ] = None,
+    images: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="To measure on. Default: 32, or 2048 for each GPU."),
+    ] = None,
+    prompt: options.Prompt = None,
+    labels: options.Labels = None,
+    size: options.Size = None,
+    crop: options.Crop = None,
+    limit: options.Limit = None,
+    system_prompt: options.SystemPrompt = None,
+    max_new_tokens: options.MaxNewTokens = None,
+    first_sentence: options.FirstSentence = None,
+    quantize: options.Quantize = None,
+    score: options.Score = None,
+    check: options.Check = None,
+    endpoint: options.Endpoint = None,
+    extra_body: options.ExtraBody = None,
+    api_key_env: options.ApiKeyEnv = None,
+    concurrency: options.Concurrency = None,
+    workers: options.Workers = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> Reply:
+    """Measure a sample on this machine, and give the hours, cost and disk of what is left."""
+    arguments = options.keywords(locals())
+    result = caption_assets.CaptionProject(project).estimate(**arguments)
+    return Reply(result, lambda: _print_estimate(result))
+
+
+def _print_estimate(found: "Estimate") -> None:
+    from rich.filesize import decimal
+
+    if not found.steps:
+        say("Nothing is left to do.")
+        return
+    table(
+        ["step", "images left", "images/s", "time, with loading"],
+        (
+            [s.name, s.images, round(s.images_per_second, 2), _time(s.seconds / 3600)]
+            for s in found.steps
+        ),
+    )
+    if found.extrapolated:
+        say("The counts are extrapolated from a few remote containers.")
+    unit = "machine" if found.measured_on == "the CPU" else "GPU"
+    units = unit if found.gpus == 1 else f"{unit}s"
+    say(f"\nFrom {found.sample:,} images on {found.measured_on}, with {found.gpus} {units}:")
+    for name, span, show in (
+        ("time", found.hours, _time),
+        ("cost", found.cost, "{:,.2f}".format),
+        ("disk", found.disk_bytes, lambda size: decimal(int(size))),
+    ):
+        if span:
+            low, likely, high = map(show, span)
+            say(f"  {name}  {likely} ({low} to {high})")
+
+
+def _time(hours: float) -> str:
+    if hours < 1 / 60:
+        return f"{hours * 3600:.0f} s"
+    return f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} min"
 
 
 def report(
     project: options.ProjectFolder = None,
     out: Annotated[Path, Option(metavar="FILE")] = Path("report.html"),
-) -> None:
+    as_json: options.Json = False,
+) -> Reply:
     """Write one offline page: charts, the worst captions, and a form for corrections."""
-    from caption_assets.api.report import write_report
-
-    write_report(_current(project), out)
-    say(f"The report is in {out}")
+    result = caption_assets.CaptionProject(project).report(out)
+    return Reply(result, lambda: say(f"The report is in {out}"))
 
 
 def search(
@@ -30,31 +154,23 @@ def search(
     project: options.ProjectFolder = None,
     limit: Annotated[int, Option(metavar="N", min=1)] = 10,
     as_json: options.Json = False,
-) -> None:
+) -> Reply:
     """Find the images that look most like a text."""
-    from caption_assets.api import search as searching
-
-    found = searching.search(_workspace(project), text, limit)
-    if as_json:
-        print(json.dumps(found, indent=2))
-    else:
-        table(
-            ["score", "key", "caption"],
-            ([round(r["score"], 3), r["key"], r["caption"]] for r in found),
-        )
+    hits = caption_assets.CaptionProject(project).search(text, limit=limit)
+    rows = ([round(hit.score, 3), hit.key, hit.caption] for hit in hits)
+    return Reply(hits, lambda: table(["score", "key", "caption"], rows))
 
 
 def edit(
     file: Annotated[Path, Argument(help="A CSV with key or image_id, and caption or exclude.")],
     project: options.ProjectFolder = None,
-) -> None:
+    as_json: options.Json = False,
+) -> Reply:
     """Import corrections and exclusions. A blank cell takes an earlier one back."""
-    from caption_assets.api.edits import import_edits
-    from caption_assets.cli.progress import TerminalProgress
-
-    with TerminalProgress() as progress:
-        counts = import_edits(_workspace(project), file, progress)
-    say(", ".join(f"{count:,} {effect}" for effect, count in counts.items()) or "It has no rows.")
+    result = caption_assets.CaptionProject(project).edit(file)
+    counts = dataclasses.asdict(result).items()
+    text = ", ".join(f"{count:,} {effect.replace('_', ' ')}" for effect, count in counts if count)
+    return Reply(result, lambda: say(text or "It has no rows."))
 
 
 def redo(
@@ -81,33 +197,17 @@ def redo(
     endpoint: options.Endpoint = None,
     extra_body: options.ExtraBody = None,
     api_key_env: options.ApiKeyEnv = None,
-) -> None:
+    as_json: options.Json = False,
+) -> Reply:
     """Add a captioner for just the images that meet a condition now, and run it alone.
 
     What no flag sets is as in the first captioner.
     """
-    given = {key: value for key, value in locals().items() if key not in ("where", "project")}
-    from caption_assets.api.redo import add_redo
-    from caption_assets.cli.run import run_project
+    settings, folder = options.keywords(locals()), caption_assets.CaptionProject(project).folder
+    with stoppable(), progress_display() as progress:
+        from caption_assets.api import run as api
 
-    before = _current(project).project
-    if (after := add_redo(before, where, given, err)) is not before:
-        run_project(
-            after, allow_removals=False, captions=True, about=after.config.captioners[-1].name
-        )
-
-
-def _workspace(folder: Path | None) -> "Workspace":
-    from caption_assets.project import Project, project_folder
-    from caption_assets.steps.workspace import Workspace
-
-    return Workspace(Project.open(project_folder(folder)))
-
-
-def _current(folder: Path | None) -> "Workspace":
-    from caption_assets.cli.progress import TerminalProgress
-    from caption_assets.tables.build import require_current_tables
-
-    with TerminalProgress() as progress:
-        require_current_tables(workspace := _workspace(folder), progress)
-    return workspace
+        result = api.redo(folder, settings.pop("where"), settings, progress)
+    if (summary := result.run) is None:
+        return Reply(result)
+    return Reply(result, lambda: print_summary(summary, folder), exit_code(summary))

@@ -1,6 +1,10 @@
-"""Applies command-line flags to `captions.toml`, keeping its comments."""
+"""Applies flags and Python keywords to `captions.toml`, keeping its comments."""
 
+import difflib
+import json
+import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from importlib import resources
@@ -9,16 +13,20 @@ from typing import Any, Self
 import tomlkit
 from tomlkit.items import AoT, Comment, Table
 
-from caption_assets.config.schema import (
-    CaptionerSettings,
-    Compute,
-    Config,
-    Resize,
-    Schedule,
-    Section,
-    Select,
-    SourceSettings,
-)
+from caption_assets.config.schema import CaptionerSettings, Config, Section, SourceSettings
+from caption_assets.errors import UsageError
+
+Values = Mapping[str, Any]
+REMOVE = object()  # as a value, it takes the key out of the file, so that its default holds
+
+_PLAIN_SECTIONS: dict[str, type[Section]] = {
+    name: type(info.default)
+    for name, info in Config.model_fields.items()
+    if isinstance(info.default, Section)
+}
+_LISTS: dict[str, type[Section]] = {"sources": SourceSettings, "captioners": CaptionerSettings}
+_SECTIONS = _PLAIN_SECTIONS | _LISTS
+PATH_KEYS = ("labels", "image_root", "annotations")  # of a source, beside its `path`
 
 # What the user asks of a model, as opposed to how one model is run. A new captioner takes these
 # from the first one, so that models are compared on the same task.
@@ -27,7 +35,6 @@ _RUNNING_KEYS = (
     *("dtype", "engine", "batch_size", "loader_workers", "decode_on_device", "check"),
     *("api_key_env", "concurrency", "timeout"),
 )
-_PLAIN_SECTIONS = ("select", "resize", "compute", "schedule", "score")
 _REMOVABLE = (  # by an empty flag
     *("labels", "subset", "split", "image_root", "annotations", "encoding", "cron"),
     *("endpoint", "system_prompt", "extra_body"),
@@ -39,45 +46,132 @@ _NOTES = {
 }
 
 
+def _keywords() -> dict[str, tuple[str, str]]:
+    """The section and key that each flag or plain keyword sets. The top level is section ""."""
+    homes = defaultdict(list)
+    for section, schema in (_SECTIONS | {"": Config}).items():
+        for key in schema.model_fields.keys() - {*_SECTIONS, "path", "only", "enabled"}:
+            homes[key].append(section)
+    unambiguous = {key: (found[0], key) for key, found in homes.items() if len(found) == 1}
+    return unambiguous | {
+        "seed": ("captioners", "seed"),
+        "batch_size": ("captioners", "batch_size"),
+        "revision": ("sources", "revision"),
+        "sample_seed": ("select", "seed"),
+        "score": ("score", "enabled"),
+    }
+
+
+KEYWORDS = _keywords()
+
+
 @dataclass(frozen=True)
 class Overrides:
-    """What a command line sets. A value of None was not given."""
+    """The changes to a configuration that one call asks for."""
 
     source: str | None = None
     models: list[str] = field(default_factory=list)
-    top: Mapping[str, Any] = field(default_factory=dict)
-    source_keys: Mapping[str, Any] = field(default_factory=dict)
-    resize: Mapping[str, Any] = field(default_factory=dict)
-    captioner: Mapping[str, Any] = field(default_factory=dict)
-    compute: Mapping[str, Any] = field(default_factory=dict)
-    select: Mapping[str, Any] = field(default_factory=dict)
     more_sources: list[str] = field(default_factory=list)
-    schedule: Mapping[str, Any] = field(default_factory=dict)
-    score: Mapping[str, Any] = field(default_factory=dict)
+    # By section. Those of "captioners" apply to each one, and those of "sources" to the sources
+    # above, or else to each one.
+    sections: Mapping[str, Values] = field(default_factory=dict)
+    # By name. None removes the entry.
+    named_sources: Mapping[str, Values | None] = field(default_factory=dict)
+    named_captioners: Mapping[str, Values | None] = field(default_factory=dict)
 
     @classmethod
-    def pick(cls, arguments: Mapping[str, Any]) -> Self:
-        """From a command's arguments, each of which is named as the key that it sets."""
-
-        def given(keys: Iterable[str]) -> dict[str, Any]:
-            return {key: arguments[key] for key in keys if key in arguments}
-
-        # --seed is the captioners' and --revision the source's, though two sections have each key.
-        select = given(Select.model_fields) | {"seed": arguments.get("sample_seed")}
+    def pick(cls, arguments: Values) -> Self:
+        """From a command's arguments. Those that name no setting are the command's own."""
         sources = arguments.get("sources") or [arguments.get("source")]
+        settings = {key: value for key, value in arguments.items() if key in KEYWORDS}
+        return cls.parse([s for s in sources if s is not None], arguments.get("models"), settings)
+
+    @classmethod
+    def parse(cls, sources: Iterable[object], models: Any, settings: Values) -> Self:
+        """From the arguments of `CaptionProject.configure`. A keyword that is None is not given."""
+        sections: dict[str, dict[str, Any]] = defaultdict(dict)
+        named: dict[str, dict[str, Values | None]] = {section: {} for section in _LISTS}
+
+        def put(section: str, key: str, value: object) -> None:
+            if sections[section].setdefault(key, value) != value:
+                raise UsageError(f"{section}.{key} is given twice, with two values. Give it once.")
+
+        for keyword, value in settings.items():
+            if keyword not in KEYWORDS and keyword not in _SECTIONS:
+                raise _unknown(keyword, ["models", *_SECTIONS, *KEYWORDS])
+            if value is None:
+                continue
+            if keyword in _LISTS:
+                for name, entry in _mapping(keyword, value, '{"name": {"key": value}}').items():
+                    named[keyword][name] = None if entry is None else section_values(keyword, entry)
+            elif keyword in _SECTIONS and (isinstance(value, Mapping) or keyword not in KEYWORDS):
+                for key, each in section_values(keyword, value).items():
+                    put(keyword, key, each)
+            else:
+                put(*KEYWORDS[keyword], _toml_value(keyword, value))
+        if models is not None and (isinstance(models, str) or not isinstance(models, Iterable)):
+            models = [models]
+        paths = [require_text("Each source", source) for source in sources]
         return cls(
-            source=sources[0],
-            more_sources=sources[1:],
-            select=select,
-            models=list(arguments.get("models") or []),
-            top=given(["shard_size"]),
-            source_keys=given(SourceSettings.model_fields),
-            resize=given(Resize.model_fields),
-            captioner=given(key for key in CaptionerSettings.model_fields if key != "revision"),
-            compute=given(Compute.model_fields),
-            score={"enabled": arguments.get("score")},
-            schedule=given(Schedule.model_fields),
+            source=paths[0] if paths else None,
+            more_sources=paths[1:],
+            models=[] if models is None else [require_text("Each model", m) for m in models],
+            sections=dict(sections),
+            named_sources=named["sources"],
+            named_captioners=named["captioners"],
         )
+
+    def section(self, name: str) -> Values:
+        return self.sections.get(name, {})
+
+
+def section_values(section: str, given: object) -> dict[str, Any]:
+    """Checks a dict of one section's keys, and makes its values fit for TOML. None is `REMOVE`."""
+    known, values = _SECTIONS[section].model_fields, {}
+    for key, value in _mapping(section, given, '{"key": value}').items():
+        if key not in known:
+            raise _unknown(key, known, f"{section}.")
+        values[key] = REMOVE if value is None else _toml_value(key, value)
+    return values
+
+
+def require_text(what: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{what} must be a str or a path, not {value!r}.")
+    return os.fspath(value)
+
+
+def _mapping(what: str, value: object, example: str) -> Values:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise UsageError(f"{what} takes a dict, such as {example}, not a {type(value).__name__}.")
+    return value
+
+
+def _unknown(key: str, known: Collection[str], prefix: str = "") -> UsageError:
+    close = difflib.get_close_matches(key, known, n=1)
+    hint = f"Did you mean {close[0]}? " if close else ""
+    listed = ", ".join(sorted(set(known)))
+    return UsageError(f"{prefix}{key} is no setting. {hint}They are {listed}.")
+
+
+def _toml_value(key: str, value: Any) -> object:
+    """The value as TOML can hold it. The schema's own checks follow."""
+    if getattr(value, "ndim", None) == 0:  # a NumPy scalar
+        value = value.item()
+    if key == "extra_body" and isinstance(value, Mapping):
+        try:
+            return json.dumps(dict(value))  # as its flag takes it, since TOML has no null
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"extra_body must hold only JSON values: {error}.") from None
+    is_text = key in (*PATH_KEYS, "path", "store", "model", "name")
+    if isinstance(value, Mapping) and not is_text:
+        inner = _mapping(key, value, '{"key": value}')
+        return {name: _toml_value(f"{key}.{name}", each) for name, each in inner.items()}
+    if isinstance(value, int | float) and not is_text:
+        return value
+    if not is_text and not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{key} must be a str, a number or a bool, not {value!r}.")
+    return require_text(key, value)
 
 
 def template() -> str:
@@ -95,26 +189,69 @@ def apply_flags(
 
     `locate` and `identify` give one spelling to equal paths and to equal models.
     """
-    _update(document, flags.top)
+    _update(document, flags.section(""))
     for section in _PLAIN_SECTIONS:
-        if any(value is not None for value in getattr(flags, section).values()):
-            _update(document.setdefault(section, tomlkit.table()), getattr(flags, section))
+        if values := flags.section(section):
+            _update(document.setdefault(section, tomlkit.table()), values)
 
-    sources = list(document.get("sources", []))
+    named = _add_and_remove(document, "sources", flags.named_sources, required="path")
+    sources, source_keys = list(document.get("sources", [])), flags.section("sources")
     if flags.source is not None:
         entries, paths = _entries(document, "sources"), [flags.source, *flags.more_sources]
-        sources = [_find_or_add_source(entries, path, flags.source_keys, locate) for path in paths]
+        sources = [_find_or_add_source(entries, path, source_keys, locate) for path in paths]
     for source in sources:
-        _update(source, flags.source_keys)
+        _update(source, source_keys)
 
     if flags.models:
-        _replace_captioners(_entries(document, "captioners"), flags.models, identify)
+        _replace_captioners(_entries(document, "captioners"), flags, identify)
+    named += _add_and_remove(document, "captioners", flags.named_captioners, required="model")
     for captioner in document.get("captioners", []):
-        values = flags.captioner
+        values = flags.section("captioners")
         if "only" in captioner:  # a redo keeps what it was made to ask
-            open_ = (*_RUNNING_KEYS, *{"endpoint"}.intersection(captioner))
-            values = {key: value for key, value in values.items() if key in open_}
+            allowed = (*_RUNNING_KEYS, *{"endpoint"}.intersection(captioner))
+            values = {key: value for key, value in values.items() if key in allowed}
         _update(captioner, values)
+
+    for entry, values in named:  # last, so that they win over what is set for all
+        _update(entry, values)
+
+
+def _add_and_remove(
+    document: tomlkit.TOMLDocument, section: str, named: Mapping[str, Values | None], required: str
+) -> list[tuple[Table, Values]]:
+    """Adds the named entries that are new, and removes those that are None.
+
+    Returns the others, each with the values that are yet to be set in it.
+    """
+    if not named:
+        return []
+    entries, noun = _entries(document, section), section.removesuffix("s")
+    names = [entry["name"] for entry in entries]
+    for name, values in named.items():
+        if name in names:
+            continue
+        if values is None or values.get(required, REMOVE) is REMOVE:
+            fix = "" if values is None else f" To add it, give its {required}."
+            raise UsageError(
+                f"There is no {noun} {name!r}. The project has {', '.join(names) or 'none'}.{fix}"
+            )
+        entries.append(_table({"name": name, required: values[required]}))
+    if all(named.get(entry["name"], {}) is None for entry in entries):
+        raise UsageError(f"A project needs a {noun}. Add another in the same call.")
+    for comment in _remove(entries, lambda entry: named.get(entry["name"], {}) is None):
+        entries[-1].add(comment)
+    return [(entry, values) for entry in entries if (values := named.get(entry["name"]))]
+
+
+def _remove(entries: AoT, unwanted: Callable[[Table], bool]) -> list[Comment]:
+    """Deletes entries, and returns their comment lines, which may be about what follows them."""
+    comments: list[Comment] = []
+    for index in reversed(range(len(entries))):
+        if unwanted(entries[index]):
+            body = entries[index].value.body
+            comments[:0] = [item for _, item in body if isinstance(item, Comment)]
+            del entries[index]
+    return comments
 
 
 def add_captioner(document: tomlkit.TOMLDocument, settings: Mapping[str, Any], note: str) -> None:
@@ -132,7 +269,7 @@ def add_captioner(document: tomlkit.TOMLDocument, settings: Mapping[str, Any], n
 
 def differences(old: Config, new: Config) -> list[str]:
     """One line for each setting that differs."""
-    lines = _changed("", old, new, skip=("sources", "captioners", *_PLAIN_SECTIONS))
+    lines = _changed("", old, new, skip=_SECTIONS)
     for section in _PLAIN_SECTIONS:
         lines += _changed(f"{section}.", getattr(old, section), getattr(new, section))
     for section, noun in (("sources", "source"), ("captioners", "captioner")):
@@ -158,10 +295,14 @@ def _changed(prefix: str, old: Section, new: Section, skip: Collection[str] = ()
 
 
 def _update(table: MutableMapping[str, Any], values: Mapping[str, Any]) -> None:
-    """Sets each given value."""
+    """Sets each value. A key that is there keeps its place and its comment."""
     for key, value in values.items():
-        if value == "" and (key in _REMOVABLE or key.endswith("_column")):
+        if value is REMOVE or (value == "" and (key in _REMOVABLE or key.endswith("_column"))):
             table.pop(key, None)
+        elif isinstance(value, Mapping):
+            if not isinstance(table.get(key), Mapping):
+                table[key] = tomlkit.inline_table()
+            _update(table[key], dict.fromkeys(table[key], REMOVE) | dict(value))
         elif value is not None and table.get(key) != value:
             table[key] = value
 
@@ -210,7 +351,9 @@ def _listed(path: str) -> set[str]:
     return {match[1] + name for name in match[2].split(",")} if match else {path}
 
 
-def _replace_captioners(entries: AoT, models: list[str], identify: Callable[[str], str]) -> None:
+def _replace_captioners(entries: AoT, flags: Overrides, identify: Callable[[str], str]) -> None:
+    """Leaves a captioner for each of the models, the redos, and those that the call names."""
+    models = flags.models
     first = entries[0].unwrap() if entries else {}
     task = {
         key: CaptionerSettings.model_fields[key].default for key in ("prompt", "max_new_tokens")
@@ -218,14 +361,20 @@ def _replace_captioners(entries: AoT, models: list[str], identify: Callable[[str
     task |= {key: first[key] for key in _TASK_KEYS if key in first}
 
     wanted = {identify(model) for model in models}
-    orphaned_comments: list[Comment] = []
-    for index in reversed(range(len(entries))):
-        if identify(entries[index]["model"]) not in wanted and "only" not in entries[index]:
-            body = entries[index].value.body
-            orphaned_comments[:0] = [item for _, item in body if isinstance(item, Comment)]
-            del entries[index]
+    orphaned_comments = _remove(
+        entries,
+        lambda entry: (
+            identify(entry["model"]) not in wanted
+            and "only" not in entry
+            and entry["name"] not in flags.named_captioners
+        ),
+    )
 
-    unmatched = [identify(entry["model"]) for entry in entries if "only" not in entry]
+    unmatched = [
+        identify(entry["model"])
+        for entry in entries
+        if "only" not in entry and flags.named_captioners.get(entry["name"], {}) is not None
+    ]
     for model in models:
         if identify(model) in unmatched:
             unmatched.remove(identify(model))

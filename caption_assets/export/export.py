@@ -17,8 +17,7 @@ from caption_assets.export.base import Options, Writer
 from caption_assets.export.card import dataset_card
 from caption_assets.export.destination import filling, require_free
 from caption_assets.export.formats import FORMATS
-from caption_assets.export.left_out import REASONS
-from caption_assets.export.samples import Choice, Counts, Sample, choose, fullest, samples
+from caption_assets.export.samples import REASONS, Choice, Counts, Sample, choose, fullest, samples
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.tables.build import require_current_tables
@@ -69,7 +68,9 @@ def export(
     options: Options,
     progress: Progress,
 ) -> tuple[Counts, list[str]]:
-    """Returns the counts, and what else the user should know."""
+    """Writes the dataset and its card. Returns the counts, and the writer's notes for the user."""
+    if format not in FORMATS:
+        raise UsageError(f"There is no format {format!r}. Choose from {', '.join(FORMATS)}.")
     out, counts = out.resolve(), Counts()
     if options.shuffle is None:
         options = dataclasses.replace(options, shuffle=FORMATS[format].streamed)

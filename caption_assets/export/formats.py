@@ -24,25 +24,25 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "parquet": Format("tables:write_parquet", needs_images=False, streamed=True),
+    "parquet": Format("writers:write_parquet", needs_images=False, streamed=True),
     "jsonl": Format(
-        "tables:write_jsonl",
+        "writers:write_jsonl",
         needs_images=False,
         config={"data_files": "captions.jsonl"},
         features={"file_name": "string", **RECORD},
     ),
     "csv": Format(
-        "tables:write_csv",
+        "writers:write_csv",
         needs_images=False,
         # Otherwise pandas reads a label such as "NA" or "None" as null.
         config={"data_files": "captions.csv", "keep_default_na": False, "na_values": [""]},
         features={"file_name": "string", **RECORD, "flags": "string"},
         untyped=True,
     ),
-    "imagefolder": Format("tables:write_imagefolder"),
-    "sidecar": Format("sidecar:write_sidecar"),
+    "imagefolder": Format("writers:write_imagefolder"),
+    "sidecar": Format("writers:write_sidecar"),
     "webdataset": Format(
-        "webdataset:write_webdataset",
+        "writers:write_webdataset",
         streamed=True,
         config={"data_files": "*.tar"},
         features={

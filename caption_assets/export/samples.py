@@ -1,4 +1,4 @@
-"""Chooses the captions to export, and streams each with its picture."""
+"""Chooses the captions to export, explains what is left out, and streams each with its picture."""
 
 import hashlib
 from collections import Counter
@@ -9,8 +9,8 @@ from typing import Any
 import duckdb
 
 from caption_assets import images
+from caption_assets.config.schema import Config
 from caption_assets.errors import UnreadableImage, UsageError
-from caption_assets.export.left_out import left_out
 from caption_assets.sources.base import Changed
 from caption_assets.sources.source import Read
 from caption_assets.sql import read_sql
@@ -23,6 +23,25 @@ from caption_assets.tables.build import set_variables
 from caption_assets.tables.query import narrowed
 
 _LONGEST_JPEG = 65_500
+# Why an image has no final caption.
+REASONS = {
+    "rejected": "rejected as unreadable or by a filter",
+    "pending": "not yet resized",
+    "excluded": "excluded by an edit",
+    "flagged": "with only flagged captions",
+    "uncaptioned": "with no caption",
+}
+# For each flag, the setting that governs it.
+_SETTINGS = {
+    "too_long": "over token_window = {token_window} under [flags]; 0 allows any length",
+    "mismatch": "scored under mismatch_below = {mismatch_below} under [flags]; -1 allows any score",
+    "duplicate": "one text on duplicate_images = {duplicate_images} or more, under [flags]; "
+    "a larger number allows it",
+    "truncated": "cut off at max_new_tokens = {max_new_tokens}; `run` with a larger "
+    "--max-new-tokens, or --first-sentence, captions again",
+    "repetition": "the model loops; for a local one, try repetition_penalty = 1.1",
+}
+_NO_SETTING = "no setting governs it; another prompt or model may avoid it"
 
 
 @dataclass(frozen=True)
@@ -37,7 +56,7 @@ class Picture:
 def pictures(
     workspace: Workspace, shard: Shard, hashes: Mapping[str, str], resized: bool
 ) -> Iterator[tuple[str, Picture]]:
-    """Those of these ids whose original still has its content hash."""
+    """Yields the pictures of the ids in `hashes`, but none whose original has changed."""
     if resized:
         with workspace.files.parquet(workspace.resized_file(shard)) as file:
             for group in range(file.groups):
@@ -65,7 +84,7 @@ def pictures(
 
 
 def _converted(data: bytes) -> Picture:
-    """At full size. Its pixels were counted when it was first read."""
+    """A picture as a JPEG of full size. `max_pixels` was checked when it was first read."""
     whole = images.resize(data, size=_LONGEST_JPEG, crop=False, quality=95, max_pixels=1 << 62)
     return Picture(whole.jpeg, "jpg")
 
@@ -131,6 +150,31 @@ def choose(
     return count("chosen")
 
 
+def left_out(
+    database: duckdb.DuckDBPyConnection, config: Config, keep_flagged: bool = False
+) -> tuple[Counter[str], list[str]]:
+    """Counts the images that the table `final` lacks, by reason, and explains their flags."""
+    database.execute(read_sql("export/left_out"))
+    counted = database.sql("select reason, count(*) from left_out group by all").fetchall()
+    reasons = Counter({REASONS[reason]: count for reason, count in counted})
+    flags = database.sql(read_sql("export/flag_counts")).fetchall()
+    if not flags:
+        return reasons, []
+    lines = ["Of those with only flagged captions (an image may count under several flags):"]
+    for flag, count, names in flags:
+        limits = sorted({each.max_new_tokens for each in config.captioners if each.name in names})
+        setting = _SETTINGS.get(flag, _NO_SETTING).format(
+            **config.flags.model_dump(), max_new_tokens=" or ".join(map(str, limits))
+        )
+        lines.append(f"  {count:,} {flag}: {setting}")
+    if not keep_flagged and any(flag != "empty" for flag, *_ in flags):
+        lines.append("To keep those captions: `export --keep-flagged`.")
+    if any("[flags]" in _SETTINGS.get(flag, "") for flag, *_ in flags):
+        lines.append("Changing [flags] in captions.toml keeps them too, and calls no model.")
+    lines.append('To caption only those images again: `redo --where "chosen_from is null"`.')
+    return reasons, lines
+
+
 def fullest(database: duckdb.DuckDBPyConnection) -> set[str]:
     """The ids of at most five chosen images, which between them show every column's type.
 
@@ -147,7 +191,7 @@ def samples(
     counts: Counts,
     progress: Progress,
 ) -> Iterator[Sample]:
-    """A shard at a time, in the order that its source reads fastest."""
+    """Yields the chosen samples, shard by shard, in the order that their source reads fastest."""
     shards = {shard.key: shard for shard in workspace.shards()}
     for (key,) in database.sql("select distinct shard from chosen order by 1").fetchall():
         table = database.sql(

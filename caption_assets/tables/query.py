@@ -11,6 +11,7 @@ import duckdb
 
 from caption_assets.errors import UsageError
 from caption_assets.project import Project
+from caption_assets.sql import hide_progress_bar
 
 THREAD_BYTES = 320_000_000  # of memory, for each of DuckDB's threads: it cannot spill their buffers
 
@@ -62,7 +63,7 @@ def connect(project: Project) -> duckdb.DuckDBPyConnection:
             f"Cannot open {project.database}: {error}\nClose any program that has it open for "
             "writing, or rebuild it with `caption-assets run`."
         ) from None
-    database.execute("set enable_progress_bar = false")  # it would print to stdout
+    hide_progress_bar(database)
     return database
 
 

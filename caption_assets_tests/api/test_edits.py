@@ -321,7 +321,7 @@ def test_search_finds_no_excluded_image(cli, edit, monkeypatch):
     monkeypatch.setattr(search, "_embed", lambda *_: np.ones(4, np.float32))
     edit("key,exclude\nx/1.jpg,true\n2.jpg,true")
     found = search.search(Workspace(Project.open(cli.project)), "a pet", 2)
-    assert {row["key"] for row in found} == {"x/0.jpg", "3.jpg"}
+    assert {hit.key for hit in found} == {"x/0.jpg", "3.jpg"}
 
 
 def test_a_redo_after_prepare_runs_no_other_model(cli, photos, control, monkeypatch):

@@ -2,11 +2,14 @@ import csv
 import io
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
+import typer
 
+from caption_assets.cli.app import app
 from caption_assets_tests.support.pictures import write_photos
 
 
@@ -19,7 +22,7 @@ def prepared(cli, tmp_path):
 @pytest.mark.parametrize(
     ("words", "unwanted"),
     [
-        (["run", "--help"], {"torch", "dagster", "pyarrow", "duckdb"}),
+        (["run", "--help"], {"torch", "dagster", "pyarrow", "duckdb", "rich"}),
         (["status"], {"torch", "dagster", "transformers"}),
     ],
 )
@@ -111,3 +114,20 @@ def test_a_terminal_gets_a_bar_with_rate_and_eta(cli, echo_flags, control):
     assert "\u2501" in screen.decode()
     assert b"images/s, ETA 0:00:0" in screen
     assert b"Next: caption-assets sql" in screen
+
+
+@pytest.mark.parametrize("name", ["run", "prepare", "ui"])
+def test_grouped_help_lists_each_flag_once(cli, name):
+    listed = re.findall(r"(?m)^  (?:-h, )?(--[\w-]+)", cli(name, "--help").out)
+    flags = [p.opts[0] for p in typer.main.get_command(app).commands[name].params]
+    assert sorted(listed) == sorted(["--help", *(flag for flag in flags if flag[0] == "-")])
+
+
+def test_the_first_screen_of_runs_help_has_the_ten_common_flags(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    screen = cli("run", "--help").out.splitlines()[:24]
+    assert max(map(len, screen)) <= 80
+    assert [line.split()[0] for line in screen if line.startswith("  --")] == [
+        *("--model", "--prompt", "--max-new-tokens", "--limit", "--labels", "--size"),
+        *("--endpoint", "--score", "--project", "--json"),
+    ]

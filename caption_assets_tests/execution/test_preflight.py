@@ -59,7 +59,7 @@ def test_gpus_that_torch_cannot_use_stop_a_new_project(cli, photos, eight_gpus):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", [None, "cpu"])
 def test_gpus_that_go_unused_do_not_choose_the_large_model(cli, photos, eight_gpus, device):
-    text = draft(cli.project, Overrides(str(photos), compute={"device": device})).text
+    text = draft(cli.project, Overrides.pick({"source": photos, "device": device})).text
     assert [each["model"] for each in tomllib.loads(text)["captioners"]] == ["smolvlm2-500m"]
 
 

@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+from caption_assets.api.progress import TerminalProgress
+from caption_assets.api.run import summarize
 from caption_assets.backends.base import Result
-from caption_assets.cli.progress import TerminalProgress
-from caption_assets.cli.summary import summarize
+from caption_assets.cli.run import exit_code, print_summary
 from caption_assets.project import Project
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.projects import scripted
@@ -47,7 +48,9 @@ def test_a_new_project_drops_no_caption_for_length(cli, photos, monkeypatch):
 
 def test_both_summaries_count_each_flag_and_name_its_setting(cli, flagged, exporting, capfd):
     exporting()
-    assert summarize(Project.open(cli.project), TerminalProgress(), captions=True) == 0
+    summary = summarize(Project.open(cli.project), TerminalProgress(), captions=True)
+    assert exit_code(summary) == 0
+    print_summary(summary, cli.project)
     for text in (exporting.ran.out, capfd.readouterr().out):
         assert "2 with only flagged captions" in text
         assert "1 excluded by an edit" in text

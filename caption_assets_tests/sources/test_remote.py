@@ -86,7 +86,7 @@ class Notes(Progress):
 
 def prepare(folder, url=None, **select):
     """As the command does it, without Dagster and the tables. Returns the keys and the notes."""
-    flags, notes = Overrides(source=url, select=select), Notes()
+    flags, notes = Overrides(source=url, sections={"select": select}), Notes()
     made = configure(folder, flags, notes.note, pin_models=False)
     [changes] = scan(Workspace(made), notes)
     workspace = Workspace(made)

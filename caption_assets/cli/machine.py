@@ -1,22 +1,20 @@
-"""`bench`."""
+"""The commands that measure and check this machine: `bench` and `doctor`."""
 
-import json
 import re
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import caption_assets
 from caption_assets.cli import options
-from caption_assets.cli.output import out, table
+from caption_assets.cli.output import Reply, progress_display, say, table
 from caption_assets.errors import UsageError
 
 if TYPE_CHECKING:
     from caption_assets.bench.race import Race
 
-_RANDOM_TOKENS = 25  # random weights never stop by themselves, and this is a typical caption
+_ON_REQUEST = {"quantize": "with --quantize int8", "images": "with --decode-on-device"}
 
 
 def bench(
@@ -64,7 +62,7 @@ def bench(
     decode_on_device: options.DecodeOnDevice = None,
     device: options.Device = None,
     as_json: options.Json = False,
-) -> None:
+) -> Reply:
     """Time the native engine against transformers, on the same images.
 
     A is what scripts usually do, B batched `generate` on the native engine's input, C the native
@@ -72,33 +70,20 @@ def bench(
     the host's drift cancels. What no flag sets comes from the project, if there is one. Nothing is
     saved.
     """
-    given = dict(locals())
-    from caption_assets.api.configure import draft, source_url
-    from caption_assets.bench.race import UNNAMED, Plan, race, write_noise
-    from caption_assets.cli.progress import TerminalProgress
-    from caption_assets.config.edit import Overrides
-    from caption_assets.config.parse import lone_captioner
-    from caption_assets.project import project_folder, read_config_text
-    from caption_assets.steps.workspace import Workspace
+    arguments = options.keywords(locals())
+    with progress_display() as progress:
+        from caption_assets.api.bench import benchmark
 
-    server = {key: given.pop(key) for key in ("endpoint", "api_key_env", "concurrency")}
-    served = lone_captioner(endpoint_model or UNNAMED, server) if endpoint else None
-    plan = Plan(images, slow_images, random_weights, served, dict(map(_parse_sweep, sweep or [])))
-    folder = project_folder(project)
-    with tempfile.TemporaryDirectory() as noise, TerminalProgress() as progress:
-        if random_weights:
-            given["max_new_tokens"] = max_new_tokens or _RANDOM_TOKENS
-            if source is None and read_config_text(folder) is None:
-                write_noise(Path(noise))
-                given["source"] = noise
-        settings = draft(folder, Overrides.pick(given)).project
-        settings = settings.only(given["source"] and source_url(given["source"], Path.cwd()))
-        races = race(Workspace(settings), plan, progress)
-    if as_json:
-        print(json.dumps([result.model_dump() for result in races], indent=2))
-    else:
-        for result in races:
-            _print(result)
+        sweeps = dict(map(_parse_sweep, sweep or []))
+        races = benchmark(
+            caption_assets.CaptionProject(project).folder, arguments, sweeps, progress
+        )
+
+    def show() -> None:
+        for race in races:
+            _print_race(race)
+
+    return Reply([race.model_dump() for race in races], show)
 
 
 def _parse_sweep(text: str) -> tuple[str, list[int]]:
@@ -113,7 +98,7 @@ def _parse_sweep(text: str) -> tuple[str, list[int]]:
     return name, [int(value) for value in values.split(",")]
 
 
-def _print(race: "Race") -> None:
+def _print_race(race: "Race") -> None:
     def row(title: str, field: str, show: Callable[[Any], str]) -> list[str]:
         values = (getattr(contender, field) for contender in race.contenders.values())
         return [title, *("" if value is None else show(value) for value in values)]
@@ -141,14 +126,14 @@ def _print(race: "Race") -> None:
         row("warm-up, s (not counted)", "warm_up_seconds", "{:.1f}".format),
     ]
     weights = " with random weights" if race.random_weights else ""
-    out(
+    say(
         f"\n{race.model}{weights} on {ours.provenance['device']} in {ours.provenance['dtype']}; "
         f"matmul rate {race.matmul_flops / 1e9:,.0f} GFLOP/s\n"
     )
     titles = [f"{letter}: {m.name}" for letter, m in race.contenders.items()]
     table(["", *titles], (cells for cells in rows if any(cells[1:])))
     if race.sweep:
-        out()
+        say()
         table(
             ["contender", "setting", "value", "images/s", "waiting for data"],
             (
@@ -162,4 +147,43 @@ def _print(race: "Race") -> None:
                 for p in race.sweep
             ),
         )
-    out("\n" + ", ".join(f"{name} = {ratio:.2f}x" for name, ratio in race.ratios.items()))
+    say("\n" + ", ".join(f"{name} = {ratio:.2f}x" for name, ratio in race.ratios.items()))
+
+
+def doctor(project: options.ProjectFolder = None, as_json: options.Json = False) -> Reply:
+    """Show the devices, the kernels that pass their checks on each, and what is missing."""
+    from caption_assets.execution.doctor import examine
+
+    with progress_display():
+        found = examine()
+    return Reply(found, lambda: _print_findings(found), 1 if found["problems"] else 0)
+
+
+def _print_findings(found: dict[str, Any]) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
+    say(f"Python {found['python']}, {versions}; {found['cores']} cores")
+    for device in found["devices"]:
+        why = "" if device["dtype"] == "bfloat16" else ", as it has no fast bfloat16"
+        say(
+            f"\n{device['device']} ({device['name']}): {device['free_bytes'] / 1e9:.1f} GB free; "
+            f"runs {device['dtype']}{why}"
+        )
+        rows = [
+            [
+                k["kernel"],
+                k["path"],
+                _ON_REQUEST.get(k["kernel"], "yes") if k["used"] else "no",
+                k["reason"],
+            ]
+            for k in device["kernels"]
+        ]
+        if device["device"].startswith("cuda"):
+            rows.append(["decode", "graphs", "if it passes", "it is checked with each model"])
+        table(["kernel", "fast path", "used", "why"], rows)
+    if [device["device"] for device in found["devices"]] == ["cpu"]:
+        say("\nNo GPU is usable, so models run on the CPU.")
+    say()
+    for name, use in found["missing"].items():
+        say(f"Missing, and optional: {name}, for {use}")
+    for problem in found["problems"]:
+        say(f"Problem: {problem.removesuffix('.')}.", style="red")
