@@ -1,9 +1,12 @@
-"""Imports a CSV of corrections and exclusions: all of it, or none."""
+"""Imports corrections and exclusions from a CSV or from Python: all of the rows, or none."""
 
 import contextlib
+import math
+import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from caption_assets.errors import UsageError
 from caption_assets.sources.rows import read_rows
@@ -15,24 +18,53 @@ from caption_assets.tables.build import build_tables, editing, require_current_t
 from caption_assets.tables.query import records
 from caption_assets.text_files import unguarded
 
+Effect = Literal["corrected", "excluded", "taken back", "unchanged"]
+Rows = list[tuple[str, dict[str, str]]]  # each with its place for errors, such as "line 3"
+
 _YES, _NO = {"true", "yes", "y", "1", "x"}, {"false", "no", "n", "0", ""}
+_COLUMNS = ("key", "image_id", "source", "content_hash", "caption", "exclude")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MOST_PROBLEMS = 10  # that one error lists
+
+
+class Image(NamedTuple):
+    image_id: str
+    content_hash: str
+    shard: str
 
 
 class Change(NamedTuple):
-    """One row. What the file has no column for is None, and stays as it was."""
+    """What one row asks for. A column that the row lacks is None, and stays as it was."""
 
     caption: str | None
     exclude: bool | None
 
 
-Changes = dict[tuple[str, str], Change]  # by image id and content hash
+def import_edits(workspace: Workspace, file: Path, progress: Progress) -> Counter[Effect]:
+    """Stores a CSV's edits and updates the tables. Returns how many rows had each effect."""
+    return _apply(workspace, _read_csv(file), str(file), progress)
 
 
-def import_edits(workspace: Workspace, file: Path, progress: Progress) -> Counter[str]:
-    """Stores the edits and builds the tables. Returns how many rows did what."""
-    rows = _read(file)
+def apply_edits(
+    workspace: Workspace, rows: Iterable[Mapping[str, object]], progress: Progress
+) -> Counter[Effect]:
+    """As `import_edits`, for rows such as `{"key": "a.jpg", "exclude": True}`.
+
+    None and NaN are blank cells, which take an earlier edit back. A missing key leaves it.
+    """
+    cells = []
+    for number, row in enumerate(rows, 1):
+        place = f"row {number}"
+        try:
+            cells.append((place, _cells(row)))
+        except ValueError as error:
+            raise _refusal("the rows", [f"{place}: {error}"]) from None
+    return _apply(workspace, cells, "the rows", progress)
+
+
+def _apply(workspace: Workspace, rows: Rows, origin: str, progress: Progress) -> Counter[Effect]:
     require_current_tables(workspace, progress)
-    changes = _changes(workspace, file, rows)
+    changes = _match_images(workspace, rows, origin)
     with editing(workspace.project, progress):
         counts = None
         while counts is None:
@@ -42,18 +74,20 @@ def import_edits(workspace: Workspace, file: Path, progress: Progress) -> Counte
     return counts
 
 
-def _changes(workspace: Workspace, file: Path, rows: list[tuple[int, dict[str, str]]]) -> Changes:
+def _match_images(workspace: Workspace, rows: Rows, origin: str) -> dict[Image, Change]:
     """Finds each row's image, and raises `UsageError` if any row is wrong."""
-    ids = [row.get("image_id", "") for _, row in rows]
-    keys = [spelling for _, row in rows for spelling in _spellings(row.get("key", ""))]
+    ids = [row["image_id"] for _, row in rows if row.get("image_id")]
+    keys = [row.get("key", "") for _, row in rows if not row.get("image_id")]
     known = defaultdict(list)
-    for image in records(workspace.project, read_sql("api/named"), ids=ids, keys=keys):
-        known["image_id", image["image_id"]].append(image)
-        known["key", image["key"]].append(image)
+    for column, names in (("image_id", ids), ("key", keys)):
+        if spellings := sorted({each for name in names for each in _spellings(name)}):
+            sql = read_sql("api/named").format(column=column)
+            for image in records(workspace.project, sql, names=spellings):
+                known[column, image[column]].append(image)
 
-    changes: Changes = {}
+    changes: dict[Image, Change] = {}
     problems = []
-    for line, row in rows:
+    for place, row in rows:
         column = "image_id" if row.get("image_id") else "key"
         name, exclude = row.get(column, ""), row.get("exclude", "").strip().lower()
         found = next(filter(None, (known[column, each] for each in _spellings(name))), [])
@@ -61,40 +95,41 @@ def _changes(workspace: Workspace, file: Path, rows: list[tuple[int, dict[str, s
         if len(found) != 1:
             why = "no ok image has it; write it as the `images` table does, folders included"
             why = "several sources have it; add a `source` column" if found else why
-            problems.append(f"line {line}: {column} {name!r}: {why}")
+            problems.append(f"{place}: {column} {name!r}: {why}")
         elif exclude not in _YES | _NO:
-            problems.append(f"line {line}: exclude is {exclude!r}; write true or false")
+            problems.append(f"{place}: exclude is {exclude!r}; write true or false")
         elif row.get("content_hash") not in (None, "", found[0]["content_hash"]):
-            problems.append(f"line {line}: {found[0]['key']} has changed since; remove this row")
+            problems.append(f"{place}: {found[0]['key']} has changed since; remove this row")
         else:
             change = Change(
                 row["caption"].strip() if "caption" in row else None,
                 exclude in _YES if "exclude" in row else None,
             )
-            if (
-                changes.setdefault((found[0]["image_id"], found[0]["content_hash"]), change)
-                != change
-            ):
-                problems.append(f"line {line}: an earlier row says otherwise of {name!r}")
+            target = Image(*(found[0][field] for field in Image._fields))
+            if changes.setdefault(target, change) != change:
+                problems.append(f"{place}: an earlier row says otherwise of {name!r}")
     if problems:
-        more = f"\n  and {len(problems) - 10:,} more" if len(problems) > 10 else ""
-        raise UsageError("\n  ".join([f"Nothing was imported. Fix {file}:", *problems[:10]]) + more)
+        raise _refusal(origin, problems)
     return changes
 
 
-def _store(workspace: Workspace, changes: Changes) -> Counter[str]:
-    """Lays the changes over the edits that are stored at this moment."""
+def _refusal(origin: str, problems: list[str]) -> UsageError:
+    lines = [f"Nothing was imported. Fix {origin}:", *problems[:_MOST_PROBLEMS]]
+    if len(problems) > _MOST_PROBLEMS:
+        lines.append(f"and {len(problems) - _MOST_PROBLEMS:,} more")
+    return UsageError("\n  ".join(lines))
+
+
+def _store(workspace: Workspace, changes: Mapping[Image, Change]) -> Counter[Effect]:
+    """Applies the changes to the edits that are stored at this moment, and saves what differs."""
     name = next_edits_file(workspace.store)  # before they are read, so that a later one is noticed
     workspace.reload_decisions()
     earlier = {(edit["image_id"], edit["content_hash"]): edit for edit in workspace.decisions.edits}
-    counts, edits = Counter[str](), []
-    for (id, content), change in changes.items():
+    counts, edits, shards = Counter[Effect](), [], {}
+    for (id, content, shard), change in changes.items():
         old = earlier.get((id, content))
-        edit = (
-            old.copy()
-            if old
-            else Edit(image_id=id, content_hash=content, caption=None, exclude=False)
-        )
+        blank = Edit(image_id=id, content_hash=content, caption=None, exclude=False)
+        edit = old.copy() if old else blank
         if change.caption is not None:
             edit["caption"] = change.caption or None
         if change.exclude is not None:
@@ -102,41 +137,72 @@ def _store(workspace: Workspace, changes: Changes) -> Counter[str]:
         counts[effect := _effect(edit, old)] += 1
         if effect != "unchanged":
             edits.append(edit)
+            shards[id] = shard
     if edits:
-        save_edits(workspace.store, name, edits)
+        save_edits(workspace.store, name, edits, shards, workspace.resize)
     return counts
 
 
-def _effect(edit: Edit, earlier: Edit | None) -> str:
+def _effect(edit: Edit, earlier: Edit | None) -> Effect:
     blank = not (edit["caption"] or edit["exclude"])
     if edit == earlier or (blank and earlier is None):
         return "unchanged"
     return "taken back" if blank else "excluded" if edit["exclude"] else "corrected"
 
 
-def _spellings(key: str) -> list[str]:
-    return [key, key.strip(), key.strip().replace("\\", "/")]
+def _spellings(name: str) -> list[str]:
+    return [name, name.strip(), name.strip().replace("\\", "/")]
 
 
-def _read(file: Path) -> list[tuple[int, dict[str, str]]]:
+def _check_columns(names: Iterable[str]) -> None:
+    """Raises `ValueError` unless the columns name an image and a change."""
+    given = dict.fromkeys(names).keys()
+    if not (given & {"key", "image_id"} and given & {"caption", "exclude"}):
+        raise ValueError(
+            f"has the columns {', '.join(given) or 'none'}. It needs `key` or `image_id`, and "
+            "`caption` or `exclude`."
+        )
+
+
+def _cells(row: object) -> dict[str, str]:
+    """A row from Python as a CSV would hold it. Raises `ValueError` if none could."""
+    if not isinstance(row, Mapping):
+        raise ValueError(
+            f"is a {type(row).__name__}; give a list of dicts, such as "
+            '[{"key": "a.jpg", "caption": "An ant."}]'
+        )
+    values = {str(name).strip().lower(): value for name, value in row.items()}
+    _check_columns(values)
+    cells = {}
+    for name in filter(values.__contains__, _COLUMNS):
+        value = values[name]
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            value = ""
+        if name == "caption" and not isinstance(value, str):
+            raise ValueError(f"caption is {value!r}; give text, or None to take an edit back")
+        if _SURROGATE.search(str(value)):
+            raise ValueError(f"{name} is not valid Unicode; remove its lone surrogates")
+        cells[name] = str(value)
+    return cells
+
+
+def _read_csv(file: Path) -> Rows:
     try:
         data = file.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}. Check its path.") from None
     table = read_rows(file.name, data, headers={"key", "image_id"})
-    names = set(table.names)
-    if not (names & {"key", "image_id"} and names & {"caption", "exclude"}):
-        raise UsageError(
-            f"{file} has the columns {', '.join(table.names) or 'none'}. It needs `key` or "
-            "`image_id`, and `caption` or `exclude`."
-        )
+    try:
+        _check_columns(table.names)
+    except ValueError as error:
+        raise UsageError(f"{file} {error}") from None
     if table.damaged:
         raise UsageError(
             "Nothing was imported. Fix {}: line {}: {}".format(file, *table.damaged[0])
         )
     return [
         (
-            line,
+            f"line {line}",
             {name: unguarded("" if value is None else str(value)) for name, value in row.items()},
         )
         for line, row in table.rows

@@ -1,8 +1,8 @@
 """Applies users' edits and redos to today's images, following pictures that were renamed.
 
-Each names an image id and a content hash. When that image is gone, the decision passes to the
-image that has arrived with the same content since. Nothing is written: all of it is worked out
-from the store, so it holds after any crash.
+A decision is an edit, or an image's place in a redo. It names an image id and a content hash. When
+that image is gone, the decision passes to the image that has arrived with the same content since.
+Nothing is written: all of it is worked out from the store, so it holds after any crash.
 """
 
 import contextlib
@@ -17,7 +17,14 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from caption_assets.store.edits import Edit, read_edit_history, read_subset, read_subset_pictures
+from caption_assets.errors import UsageError
+from caption_assets.store.edits import (
+    Edit,
+    read_edit_history,
+    read_subset,
+    read_subset_pictures,
+    subset_names,
+)
 from caption_assets.store.files import DamagedFile
 from caption_assets.store.parquet import tuples
 from caption_assets.store.store import Shard, Store, Timeline, resized_file, shard_file
@@ -29,17 +36,26 @@ class Decision(NamedTuple):
     image_id: str
     content_hash: str
     time: float  # when it was made
+    shard: str | None = None  # that held the image then, if that was recorded
+    resize: str | None = None  # the fingerprint under which the image had this content hash
+
+
+class Location(NamedTuple):
+    """The live image that a decision is about today."""
+
+    image_id: str
+    shard: str
 
 
 class Copy(NamedTuple):
-    """One image, live or retired."""
+    """One image, live or retired, that has the content of a decision's picture."""
 
     image_id: str
     shard: str
     key: str
     live: bool
-    arrived: float
-    left: float  # infinite unless a scan has retired it
+    arrived: float  # the time of the scan that added it
+    left: float  # that of the scan that retired it, or infinity
 
 
 class Subset(NamedTuple):
@@ -48,10 +64,14 @@ class Subset(NamedTuple):
     ids: frozenset[str]
     moved_to: frozenset[str]  # the shards of those that are in it by a rename
     gone: int  # pictures that are deleted or changed
+    awaited: frozenset[str]  # the content hashes of those that left and are not resized again
 
 
 class Decisions:
-    """Reads the store once. Make a new one after a scan, a resize or an edit."""
+    """Says which live images the edits and redos are about.
+
+    It reads the store once, so make a new one after a scan, a resize or an edit.
+    """
 
     def __init__(self, store: Store, resize: str, sources: Collection[str]) -> None:
         """`resize` is the fingerprint whose files give the content hashes."""
@@ -62,7 +82,7 @@ class Decisions:
 
     @property
     def edits(self) -> list[Edit]:
-        """The latest for each picture, under the id that it has today. Lapsed ones too."""
+        """The latest edit of each picture, under the id that it has today. Lapsed ones too."""
         return [edit for edit, _ in self._placed]
 
     @property
@@ -70,7 +90,22 @@ class Decisions:
         """The edits whose picture is in no source, or not resized."""
         return [edit for edit, shard in self._placed if shard is None]
 
+    @functools.cached_property
+    def awaited(self) -> frozenset[str]:
+        """The content hashes of the edited or redone pictures that have no live resized image.
+
+        A shard that is resized later and holds one may take a decision over, by a rename.
+        """
+        hashes = {
+            edit["content_hash"] for edit, shard in self._placed if not self._is_resized(shard)
+        }
+        for name in subset_names(self._store):
+            with contextlib.suppress(UsageError):  # reported where a captioner uses the subset
+                hashes |= self.subset(name).awaited
+        return frozenset(hashes)
+
     def excluded(self, shard: Shard) -> frozenset[str]:
+        """The ids of the shard's images that an edit excludes."""
         return self._excluded.get(shard.key, frozenset())
 
     @functools.cached_property
@@ -85,14 +120,13 @@ class Decisions:
     def _placed(self) -> list[tuple[Edit, str | None]]:
         """Each edit that is in force, with its image's shard."""
         history = {
-            Decision(edit["image_id"], edit["content_hash"], time): edit
-            for time, edit in read_edit_history(self._store)
+            Decision(edit["image_id"], edit["content_hash"], time, shard, resize): edit
+            for edit, time, shard, resize in read_edit_history(self._store)
         }
         found = self._follow(history)
         latest: dict[tuple[str, str], tuple[Edit, str | None]] = {}
         for decision, edit in history.items():
-            copy = found.get(decision)
-            id, shard = (copy.image_id, copy.shard) if copy else (decision.image_id, None)
+            id, shard = found.get(decision) or (decision.image_id, None)
             latest[id, decision.content_hash] = {**edit, "image_id": id}, shard
         return [
             (edit, shard) for edit, shard in latest.values() if edit["caption"] or edit["exclude"]
@@ -107,13 +141,18 @@ class Decisions:
         found = self._follow(decisions)
         named = {each.image_id for each in decisions}
         return Subset(
-            (ids - named).union(copy.image_id for copy in found.values()),
-            frozenset(copy.shard for each, copy in found.items() if copy.image_id != each.image_id),
+            (ids - named).union(now.image_id for now in found.values()),
+            frozenset(now.shard for each, now in found.items() if now.image_id != each.image_id),
             len(named - {each.image_id for each in found}),
+            frozenset(
+                each.content_hash
+                for each in decisions
+                if each not in found or not self._is_resized(found[each].shard)
+            ),
         )
 
     def _redo_decisions(self, name: str, ids: Collection[str]) -> list[Decision]:
-        """Which pictures these ids meant. If the redo has no record of that, its captions tell."""
+        """The pictures that a redo's ids meant. If it has no record of them, its captions tell."""
         if recorded := read_subset_pictures(self._store, name):
             time, contents = recorded
             return [Decision(id, contents[id], time) for id in ids]
@@ -133,6 +172,10 @@ class Decisions:
         return self._store.shards()
 
     @functools.cached_property
+    def _live_shards(self) -> dict[str, Shard]:
+        return {s.key: s for s in self._shards if s.source in self._sources and s.live}
+
+    @functools.cached_property
     def _timeline(self) -> Timeline:
         return self._store.timeline()
 
@@ -140,14 +183,33 @@ class Decisions:
     def _result_folders(self) -> list[str]:
         return [*self._store.files.names("resized"), *self._store.files.names("captions")]
 
-    def _follow(self, decisions: Collection[Decision]) -> dict[Decision, Copy]:
-        """Resized files are slow to read, so all of them are read only after a rename."""
+    def _is_resized(self, shard: str | None) -> bool:
+        return shard is not None and self._store.files.exists(resized_file(self._resize, shard))
+
+    def _recorded_shard(self, decision: Decision) -> str | None:
+        """The shard that the decision names, if its image is still live there."""
+        shard = self._live_shards.get(decision.shard or "")
+        return shard.key if shard and decision.image_id not in shard.retired else None
+
+    def _follow(self, decisions: Collection[Decision]) -> dict[Decision, Location]:
+        """Locates each decision's image. One that has stayed in its shard costs no read."""
+        unmoved = {
+            each: Location(each.image_id, shard)
+            for each in decisions
+            if (shard := self._recorded_shard(each))
+            and each.resize == self._resize
+            and self._is_resized(shard)
+        }
+        # Identical pictures are traced together, so that two decisions never land on one.
+        unsure = {each.content_hash for each in decisions if each not in unmoved}
+        return unmoved | self._search([each for each in decisions if each.content_hash in unsure])
+
+    def _search(self, decisions: Collection[Decision]) -> dict[Decision, Location]:
+        """Locates images by content. All resized files are read only after a rename."""
         if not decisions:
             return {}
-        ids = pa.array([each.image_id for each in decisions], pa.string())
-        live = [shard for shard in self._shards if shard.source in self._sources and shard.live]
-        keys = self._map(lambda s: self._select(shard_file(s.key), "key", "image_id", ids), live)
-        copies = self._copies(decisions, list(itertools.compress(live, keys)))
+        live = self._live_shards.values()
+        copies = self._copies(decisions, self._shards_with_ids(decisions))
         here = {(c.image_id, content) for content, each in copies.items() for c in each if c.live}
         if lost := [each for each in decisions if (each.image_id, each.content_hash) not in here]:
             since = min(each.time for each in lost)
@@ -155,7 +217,27 @@ class Decisions:
             arrivals = self._copies(lost, later)
             moved = [each for each in decisions if each.content_hash in arrivals]
             copies |= self._copies(moved, self._shards if moved else [])
-        return follow(decisions, copies)
+        return {
+            decision: Location(copy.image_id, copy.shard)
+            for decision, copy in follow(decisions, copies).items()
+        }
+
+    def _shards_with_ids(self, decisions: Collection[Decision]) -> list[Shard]:
+        """The live shards that hold these decisions' ids. Only those in doubt are read."""
+        known = {self._recorded_shard(each) for each in decisions}
+        lost = [each for each in decisions if self._recorded_shard(each) is None]
+        ids = pa.array([each.image_id for each in lost], pa.string())
+        # An id that leaves its shard can only come back in a later one.
+        first = min((int(each.shard or 0) for each in lost), default=math.inf)
+
+        def holds(shard: Shard) -> bool:
+            return shard.key in known or (
+                int(shard.key) >= first
+                and bool(self._select(shard_file(shard.key), "key", "image_id", ids))
+            )
+
+        live = list(self._live_shards.values())
+        return list(itertools.compress(live, self._map(holds, live)))
 
     def _copies(
         self, decisions: Collection[Decision], shards: list[Shard]
@@ -184,7 +266,10 @@ class Decisions:
     def _content_hashes(
         self, shard: Shard, decisions: Mapping[str, list[Decision]], wanted: pa.Array
     ) -> dict[str, str]:
-        """By id. Where `gc` or a new size has left no resized file, other records stand in."""
+        """The content hashes of a shard's images by id, for those that are `wanted`.
+
+        Where `gc` or a new size has left no resized file, other records stand in.
+        """
         files, contents = self._store.files, {}
         names = [resized_file(self._resize, shard.key)]
         if not files.exists(names[0]):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from caption_assets import CaptionProject
 from caption_assets.api import edits, search
+from caption_assets.errors import UsageError
 from caption_assets.project import Project
 from caption_assets.steps.decisions import renames
 from caption_assets.steps.progress import Progress
@@ -81,6 +82,34 @@ def test_edits_win_and_survive_until_the_picture_changes(
 def test_a_wrong_file_imports_nothing(cli, edit, text, cause):
     assert cause in edit(text, code=2).err
     assert not cli.stamps("edits/*")
+
+
+def test_rows_from_python_are_edits_too(cli, judged):
+    judged(ROWS)
+
+    def apply(*rows):
+        return edits.apply_edits(Workspace(Project.open(cli.project)), iter(rows), Progress())
+
+    [(bird,)] = table(cli.project, "select image_id from images where key = '2.jpg'")
+    done = apply({"key": "x/1.jpg", "caption": "'=a cat"}, {"image_id": bird, "exclude": np.True_})
+    assert done == {"corrected": 1, "excluded": 1}
+    assert cli.pairs(FINAL) == {"x/0.jpg": "a: A dog.", "x/1.jpg": "edit: '=a cat"}
+
+    for row, cause in [
+        ({"key": "none.jpg", "caption": "x"}, "key 'none.jpg': no ok image has it"),
+        ({"key": "2.jpg", "exclude": "maybe"}, "exclude is 'maybe'"),
+        ({"key": "2.jpg", "text": "x"}, "has the columns key, text"),
+        ({"key": "2.jpg", "caption": ["x"]}, "caption is .*; give text"),
+        ({"key": "2.jpg", "caption": "\ud800"}, "caption is not valid Unicode"),
+        ("key", "is a str; give a list of dicts"),
+    ]:
+        with pytest.raises(UsageError, match=f"row 2: {cause}"):
+            apply({"key": "3.jpg", "caption": "Fine."}, row)
+    assert len(cli.stamps("edits/*")) == 1
+
+    done = apply({"key": "x/1.jpg", "caption": float("nan")}, {"key": "2.jpg", "caption": None})
+    assert done == {"taken back": 1, "unchanged": 1}
+    assert cli.pairs(FINAL) == {"x/0.jpg": "a: A dog."}
 
 
 def test_redo_captions_just_the_frozen_images(cli, judged, control, tmp_path):
@@ -185,10 +214,10 @@ def test_two_edits_of_one_image_at_once_both_hold(cli, judged, tmp_path, monkeyp
 def test_an_edit_from_another_machine_meanwhile_holds_too(cli, edit, monkeypatch):
     save = edits.save_edits
 
-    def overtaken(store, name, mine):
+    def overtaken(store, name, mine, *where):
         monkeypatch.setattr(edits, "save_edits", save)
-        save(store, name, [{**mine[0], "caption": None, "exclude": True}])
-        save(store, name, mine)
+        save(store, name, [{**mine[0], "caption": None, "exclude": True}], *where)
+        save(store, name, mine, *where)
 
     monkeypatch.setattr(edits, "save_edits", overtaken)
     edit("key,caption\n2.jpg,A robin.")

@@ -1,5 +1,7 @@
 """Edits and redos stay with their pictures, whatever happens to the files."""
 
+import hashlib
+import json
 import random
 from dataclasses import dataclass
 
@@ -12,6 +14,7 @@ from caption_assets.api.status import status
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.steps.progress import Progress
+from caption_assets.steps.scan.scan import scan
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.files import Files
 from caption_assets_tests.support import fakes, inline
@@ -161,6 +164,37 @@ def test_status_reads_only_the_resized_files_that_an_edit_is_about(album, monkey
     monkeypatch.setattr(Files, "read_table", lambda *a: names.add(a[1]) or read(*a))
     assert not status(album.workspace(), scan=False).next_run
     assert {name[-14:] for name in names if name.startswith("resized")} == {"000000.parquet"}
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_an_edit_that_names_its_shard_is_placed_with_no_read(album, monkeypatch, recorded):
+    album.write({f"{n}.jpg": n for n in range(9)})
+    album.run()
+    album.edit("4.jpg", exclude=True)
+    if not recorded:
+        [file] = album.folder.glob("store/edits/*")
+        stored = json.loads(file.read_text())
+        file.write_text(json.dumps({key: stored[key] for key in ("writer", "time", "edits")}))
+    read, names = Files.read_table, set()
+    monkeypatch.setattr(Files, "read_table", lambda *a: names.add(a[1]) or read(*a))
+    workspace = album.workspace()
+    assert [len(workspace.decisions.excluded(shard)) for shard in workspace.shards()] == [0, 1, 0]
+    assert not workspace.decisions.awaited
+    assert bool(names) != recorded
+
+
+def test_renamed_pictures_are_awaited_until_they_are_resized(album):
+    album.write({f"{n}.jpg": n for n in range(4)})
+    album.run()
+    album.edit("0.jpg", exclude=True)
+    album.edit("3.jpg", "It stays.")
+    album.redo("1.jpg")
+    album.move({f"{n}.jpg": f"new/{n}.jpg" for n in range(3)})
+    scan(album.workspace(), Progress(), allow_removals=True)
+    moved = {hashlib.sha256(encode(picture(seed))).hexdigest() for seed in (0, 1)}
+    assert album.workspace().decisions.awaited == moved
+    album.run()
+    assert not album.workspace().decisions.awaited
 
 
 @dataclass

@@ -1,2 +1,3 @@
-select image_id, source, key, content_hash from images
-where status = 'ok' and (image_id in (select unnest($ids)) or key in (select unnest($keys)))
+-- The ok images whose `image_id` or `key` is one of these names.
+select image_id, source, key, content_hash, shard from images
+where status = 'ok' and {column} in (select unnest($names))
