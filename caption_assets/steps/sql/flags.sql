@@ -21,8 +21,11 @@ with texts as (
 ), counted as (
     select *,
         -- How many runs of four words have been said before. Most captions need no count.
+        -- A lambda must not name `_words`: DuckDB would copy the list for each of its elements.
         case when len(_words) >= 6 and list_unique(_words) < 0.8 * len(_words) then
-            len(_words) - 3 - list_unique([hash(_words[i:i + 3]) for i in range(1, len(_words) - 2)])
+            len(_words) - 3 - list_unique(list_transform(
+                list_zip(_words, _words[2:], _words[3:], _words[4:], true), lambda run: hash(run)
+            ))
         else 0 end as _again
     from split
 )
