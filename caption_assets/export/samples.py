@@ -19,8 +19,8 @@ from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import Shard, shard_file
 from caption_assets.system.prefetch import prefetch
 from caption_assets.system.processes import usable_cores
-from caption_assets.tables.build import set_variables
 from caption_assets.tables.query import narrowed
+from caption_assets.tables.write import set_variables
 
 _LONGEST_JPEG = 65_500
 # Why an image has no final caption.

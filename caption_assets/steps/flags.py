@@ -17,7 +17,7 @@ _JUDGED = 200  # rows of each chunk
 
 
 def with_flags(rows: pa.Table, settings: Flags) -> pa.Table:
-    """`rows` are captions. What they lack of a merged row counts as null."""
+    """Adds the column `flags` to rows of captions. A merged row's other columns count as null."""
     for field in map(schemas.MERGED.field, ("score", "label", "source_text", "reply")):
         if field.name not in rows.column_names:
             rows = rows.append_column(field, pa.nulls(len(rows), field.type))
@@ -26,6 +26,8 @@ def with_flags(rows: pa.Table, settings: Flags) -> pa.Table:
 
 
 class GarbageWatch:
+    """Flags a sample of a captioner's output while it runs."""
+
     def __init__(self, settings: Flags) -> None:
         self._settings = settings
         self._breaker = Breaker(
@@ -34,7 +36,7 @@ class GarbageWatch:
         )
 
     def judge(self, chunk: pa.Table) -> None:
-        """Raises `Unavailable` once most of the latest captions are."""
+        """Raises `Unavailable` once most of the latest captions are garbage."""
         rows = cleaned(chunk[:_JUDGED], one_sentence=False)
         for row in (
             with_flags(rows, self._settings).select(["status", "caption", "flags"]).to_pylist()

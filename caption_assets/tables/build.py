@@ -1,54 +1,96 @@
-"""Builds the DuckDB tables from the store."""
+"""Keeps the DuckDB tables in step with the store, by a full build or by updating what changed.
+
+Even a reader blocks a DuckDB writer, so both write another file, which then takes the old name.
+"""
 
 import contextlib
+import json
 import os
 import shutil
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import duckdb
-import numpy as np
-import pyarrow as pa
 
-from caption_assets.config.schema import Config
+from caption_assets import __version__
 from caption_assets.errors import DiskFull, UsageError, describe, is_disk_full
-from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.sql import read_sql
 from caption_assets.steps.flags import FLAGS
+from caption_assets.steps.inventory import shard_state, shard_states
+from caption_assets.steps.merge import image_rows, merged_rows, refresh
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
-from caption_assets.store.files import DamagedFile
+from caption_assets.store.files import RESULTS, DamagedFile
 from caption_assets.store.fingerprints import fingerprint
-from caption_assets.store.store import Shard, merged_file
+from caption_assets.store.store import Shard, merged_file, shard_of
 from caption_assets.system.atomic import replacing
 from caption_assets.system.locks import Lock, hold
-from caption_assets.tables.alike import group_alike
+from caption_assets.system.urls import as_os_errors, open_url
 from caption_assets.tables.query import (
     THREAD_BYTES,
+    connect,
     edit_marker,
     fit_threads,
     left_unbuilt,
     records,
 )
+from caption_assets.tables.write import (
+    SQL_FILES,
+    NeedsFullBuild,
+    ShardRows,
+    TableWriter,
+    vocabulary_sample,
+)
 
 _SETTINGS = {"storage_compatibility_version": "v1.0.0"}  # clients from 1.1 on can open it
 _MOST_THREADS = 8  # reading the shards takes one, and is most of a build
 _CAPTION_BYTES = 160  # of memory; beyond its limit, DuckDB spills beside the file
-_BATCH_ROWS = 122_880  # DuckDB writes a row group of this size straight to the file
 _LEAST_REST = 10  # times as long as a refresh took, before the next
+_BUILT_FROM = "select comment from duckdb_tables() where table_name = 'quality'"
+_MOST_CHANGED = 1 / 3  # of the images; beyond that, a full build is as quick as an update
+_SPARE_BYTES = 16 << 20  # by which updates may grow the file, beyond twice a full build's size
+# The keys under which fsspec's file systems give a file's size and its time or version.
+_FILE_STAMPS = ("size", "mtime", "LastModified", "last_modified", "updated", "ETag")
+
+
+@dataclass(frozen=True)
+class ShardRecord:
+    """What a shard's rows were made from: a row of `bookkeeping.shards`."""
+
+    shard: str
+    size: int  # live images
+    inputs: str  # a hash of its members and results, and of the settings that they depend on
+    files: str  # a hash of its files' names, sizes and times
+    exclusions: str  # a hash of its excluded ids
+    merged: bool  # whether its merged file was current
+
+
+@dataclass(frozen=True)
+class LastBuild:
+    """What the present file says of itself."""
+
+    inputs: str  # as `_inputs` gave them
+    project: str  # as `_project_inputs` gave them
+    shards: dict[str, ShardRecord]
+    captioners: list[dict[str, Any]]
+    edits: list[dict[str, Any]]
+    quality: list[dict[str, Any]]
+    full_bytes: int  # the file's size after its last full build
 
 
 def build_tables(
     workspace: Workspace, progress: Progress, stop: threading.Event | None = None
 ) -> list[dict[str, Any]]:
-    """Returns the rows of `quality`. Unless a run is at work, it brings `merged` up to date too.
+    """Brings the tables up to date, and returns the rows of `quality`.
 
-    Even a reader blocks a DuckDB writer, so a new file is built and then takes the old one's name.
+    Unless a run is at work, it brings the store's merged files up to date too.
     """
     project, files = workspace.project, workspace.files
     with contextlib.ExitStack() as stack:
@@ -58,16 +100,17 @@ def build_tables(
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         files.forget()
         workspace.reload_decisions()
-        inputs = _inputs(workspace)  # first, so that what changes from here on makes them stale
-        shards = workspace.shards()
-        if alone := stack.enter_context(Lock(project.run_lock)).take():
+        alone = stack.enter_context(Lock(project.run_lock)).take()
+        build = _Build(workspace, progress, alone, stop or threading.Event())
+        shards = build.shards
+        if alone:
             stack.enter_context(files.repairing(progress.note))
             for name in set(files.names("merged")) - {merged_file(s.key) for s in shards}:
                 files.remove(name)
             with contextlib.suppress(PermissionError):  # the stages report that
                 workspace.restore_specs()
         try:
-            quality = _write(workspace, shards, inputs, alone, stop or threading.Event())
+            quality = build.run()
         except (OSError, duckdb.Error) as error:
             if is_disk_full(error):
                 raise DiskFull.at(project.folder) from None
@@ -86,7 +129,7 @@ def _building(project: Project, progress: Progress) -> contextlib.AbstractContex
 
 @contextlib.contextmanager
 def editing(project: Project, progress: Progress) -> Iterator[None]:
-    """For storing edits. If the process dies before it builds the tables, the next reader does."""
+    """Guards the storing of edits. If the process then dies, the next reader builds the tables."""
     with _building(project, progress):
         edit_marker(project).touch()
         yield
@@ -109,7 +152,7 @@ def _lapses(workspace: Workspace, shards: list[Shard]) -> Iterator[str]:
 
 
 def catch_up(project: Project, progress: Progress) -> None:
-    """Builds them if a run or an edit was stopped before it could, and we may write."""
+    """Builds the tables if a run or an edit was stopped before it could, and we may write."""
     if left_unbuilt(project) and os.access(project.folder, os.W_OK):
         with Lock(project.run_lock) as lock:
             idle = lock.take()
@@ -118,44 +161,48 @@ def catch_up(project: Project, progress: Progress) -> None:
 
 
 def require_current_tables(workspace: Workspace, progress: Progress) -> None:
-    """Builds them if the settings, the edits or the sources' scans have changed since."""
+    """Builds the tables if the settings, the edits or the sources' scans have changed since."""
     catch_up(workspace.project, progress)
     if _built_from(workspace.project) != _inputs(workspace):
         build_tables(workspace, progress)
 
 
 def tables_are_current(workspace: Workspace) -> bool:
-    """Whether they have all that is in the store, under today's settings."""
+    """Whether the tables have all that is in the store, under today's settings."""
     try:
-        return not left_unbuilt(workspace.project) and _built_from(workspace.project) == _inputs(
-            workspace
-        )
+        project = workspace.project
+        return not left_unbuilt(project) and _built_from(project) == _inputs(workspace)
     except UsageError:  # there are none, or they cannot be opened
         return False
 
 
 def _built_from(project: Project) -> str | None:
-    rows = records(project, "select comment from duckdb_tables() where table_name = 'quality'")
+    rows = records(project, _BUILT_FROM)
     return rows[0]["comment"] if rows else None
 
 
 def _inputs(workspace: Workspace) -> str:
     """A hash of all that the tables are made from, but for a run's results."""
-    config, files = workspace.config, workspace.files
+    return fingerprint([_project_inputs(workspace), workspace.files.names("edits")])
+
+
+def _project_inputs(workspace: Workspace) -> str:
+    """A hash of the settings, labels, SQL and scans."""
+    config, scans = workspace.config, workspace.files.names("scans")
     settings = config.model_dump(exclude={"compute", "schedule", "checks", "shard_size"})
-    queries = [
-        workspace.merge_version,
-        *map(read_sql, ("tables/tables", "tables/quality", "tables/final")),
-    ]
-    stored = [files.names("scans"), files.names("edits")]
+    queries = [workspace.merge_version, _sql_version()]
     return fingerprint(
-        [settings, config.compute.price_per_hour, workspace.label_digests, queries, stored]
+        [settings, config.compute.price_per_hour, workspace.label_digests, queries, scans]
     )
+
+
+def _sql_version() -> str:
+    return fingerprint([FLAGS, *(read_sql(f"tables/{name}") for name in SQL_FILES)])
 
 
 @contextlib.contextmanager
 def refreshing_tables(project: Project, progress: Progress) -> Iterator[None]:
-    """Builds them now and then while the block runs, so that people can query a long run."""
+    """Builds the tables now and then while the block runs, so that a long run can be queried."""
     stop = threading.Event()
 
     def keep_building() -> None:
@@ -177,42 +224,248 @@ def refreshing_tables(project: Project, progress: Progress) -> Iterator[None]:
         thread.join()
 
 
-def _write(
-    workspace: Workspace, shards: list[Shard], inputs: str, alone: bool, stop: threading.Event
-) -> list[dict[str, Any]]:
-    project = workspace.project
-    if not workspace.files.local:
-        Graph(workspace).survey(shards)  # fetches an object store's footers side by side
-    with _replacing_database(project.database) as draft:
-        with duckdb.connect(str(draft), config=dict(_SETTINGS)) as database:
-            _limit_memory(database, sum(s.live for s in shards) * len(workspace.config.captioners))
-            database.execute(read_sql("tables/tables"))
-            for rank, captioner in enumerate(workspace.config.captioners):
-                row = [captioner.name, rank, captioner.model, workspace.version(captioner)]
-                database.execute(
-                    "insert into captioners values (?, ?, ?, ?, ?)", [*row, captioner.only]
+class _Build:
+    """One build of the tables. `alone` says that no run is at work, so it may write the store."""
+
+    def __init__(
+        self, workspace: Workspace, progress: Progress, alone: bool, stop: threading.Event
+    ) -> None:
+        self._workspace, self._project, config = workspace, workspace.project, workspace.config
+        self._progress, self._alone, self._stop = progress, alone, stop
+        self._inputs = _inputs(workspace)  # first, so that what changes from here on is stale
+        self._project_inputs = _project_inputs(workspace)
+        self.shards = workspace.shards()
+        self._images = sum(shard.live for shard in self.shards)
+        self._captioners = [
+            {
+                "captioner": captioner.name,
+                "rank": rank,
+                "model": captioner.model,
+                "version": workspace.version(captioner),
+                "subset": captioner.only,
+            }
+            for rank, captioner in enumerate(config.captioners)
+        ]
+        # All rows depend on these. DuckDB's version is among them, as its `hash` may change.
+        self._settings = fingerprint(
+            [
+                [__version__, duckdb.__version__, _sql_version()],
+                config.model_dump(include={"flags", "final"}),
+                [config.compute.price_per_hour, vocabulary_sample(self._images)],
+            ]
+        )
+
+    def run(self) -> list[dict[str, Any]]:
+        """Updates the tables if it can, else builds them whole. Returns the rows of `quality`."""
+        try:
+            return self._update(self._read_last_build())
+        except NeedsFullBuild:
+            pass
+        except duckdb.Error as error:
+            if is_disk_full(error):
+                raise
+            self._progress.note(
+                f"The tables are built whole, as an update failed: {describe(error)}"
+            )
+        return self._write(self.shards, None)
+
+    def _read_last_build(self) -> LastBuild:
+        """Raises `NeedsFullBuild` unless the file is as a build left it, under these settings."""
+        full_bytes = _check_seal(self._project)
+        if self._project.database.stat().st_size > 2 * full_bytes + _SPARE_BYTES:
+            raise NeedsFullBuild
+        try:
+            with connect(self._project) as database:
+
+                def rows(sql: str) -> list[dict[str, Any]]:
+                    return database.sql(sql).to_arrow_table().to_pylist()
+
+                [build] = rows("from bookkeeping.build")
+                if build["settings"] != self._settings:
+                    raise NeedsFullBuild
+                return LastBuild(
+                    rows(_BUILT_FROM)[0]["comment"],
+                    build["project"],
+                    {row["shard"]: ShardRecord(**row) for row in rows("from bookkeeping.shards")},
+                    rows("from captioners"),
+                    rows("from edits"),
+                    rows("from quality"),
+                    full_bytes,
                 )
-            held: dict[str, list[pa.Table]] = {"images": [], "captions": []}
-            for shard in shards:
-                if stop.is_set():
-                    raise InterruptedError
-                for (name, tables), rows in zip(
-                    held.items(), _rows(workspace, shard, alone), strict=True
-                ):
-                    tables.append(rows)
-                    if sum(map(len, tables)) >= _BATCH_ROWS or shard is shards[-1]:
-                        _insert(database, name, tables)
-            _summarize(database, workspace)
-            database.execute(f"comment on table quality is '{inputs}'")
-            quality = database.table("quality").to_arrow_table().to_pylist()
-        # A log left by someone who wrote to the old file would be replayed onto the new one.
-        Path(f"{project.database}.wal").unlink(missing_ok=True)
-    return quality
+        except UsageError:  # it cannot be opened
+            raise NeedsFullBuild from None
+
+    def _update(self, last: LastBuild) -> list[dict[str, Any]]:
+        # The captioners' order breaks ties among final captions. A redo only adds one at the end.
+        for old, new in zip(last.captioners, self._captioners, strict=False):
+            if (old["captioner"], old["subset"]) != (new["captioner"], new["subset"]):
+                raise NeedsFullBuild
+        changed = self._changed_shards(last)
+        gone = last.shards.keys() - {shard.key for shard in self.shards}
+        images = sum(shard.live for shard in changed) + sum(last.shards[key].size for key in gone)
+        if images > _MOST_CHANGED * self._images:
+            raise NeedsFullBuild
+        today = (self._inputs, self._captioners, self._workspace.decisions.edits)
+        if not changed and not gone and today == (last.inputs, last.captioners, last.edits):
+            return last.quality
+        return self._write(changed, last)
+
+    def _changed_shards(self, last: LastBuild) -> list[Shard]:
+        """The shards whose rows may differ from those in the file."""
+        stamps = _file_stamps(self._workspace)
+        changed = {
+            shard.key
+            for shard in self.shards
+            if (record := last.shards.get(shard.key)) is None
+            or record.files != stamps[shard.key]
+            or (self._alone and not record.merged)
+        }
+        only_edited = (
+            not changed
+            and not self._project.unbuilt.exists()
+            and (last.project, last.captioners) == (self._project_inputs, self._captioners)
+        )
+        suspects = [
+            shard
+            for shard in self.shards
+            if shard.key not in changed
+            and not (only_edited and last.shards[shard.key].exclusions == self._exclusions(shard))
+        ]
+        self._progress.detail(f"checking {len(suspects):,} shards")
+        for state in shard_states(self._workspace, suspects):
+            if (
+                _shard_inputs(state.shard, state.merge_inputs)
+                != last.shards[state.shard.key].inputs
+            ):
+                changed.add(state.shard.key)
+        return [shard for shard in self.shards if shard.key in changed]
+
+    def _exclusions(self, shard: Shard) -> str:
+        return fingerprint(sorted(self._workspace.decisions.excluded(shard)))
+
+    def _write(self, shards: list[Shard], last: LastBuild | None) -> list[dict[str, Any]]:
+        """Writes these shards into a copy of the last build's file, or else into a new one."""
+        workspace, project = self._workspace, self._project
+        old, live = last.shards if last else {}, {shard.key for shard in self.shards}
+        keys = [*(shard.key for shard in shards), *(old.keys() - live)]
+        read: list[ShardRecord] = []
+        with _replacing_database(project.database) as draft:
+            if last:
+                shutil.copyfile(project.database, draft)
+                _check_seal(project)  # again, as someone may have written to it meanwhile
+            with duckdb.connect(str(draft), config=dict(_SETTINGS)) as database:
+                database.execute("set enable_progress_bar = false")  # it would print to stdout
+                _limit_memory(database, self._images * len(self._captioners))
+                writer = TableWriter(database, workspace.config, self._images, self._progress)
+                write = writer.update if last else writer.build
+                write(keys, self._rows(shards, read), self._captioners, workspace.decisions.edits)
+
+                stamps = _file_stamps(workspace) if read else {}  # reading wrote merged files
+                new = {each.shard: replace(each, files=stamps[each.shard]) for each in read}
+                database.execute("delete from bookkeeping.shards; delete from bookkeeping.build")
+                writer.insert(
+                    "bookkeeping.shards",
+                    [asdict(new.get(s.key) or old[s.key]) for s in self.shards],
+                )
+                build = {"settings": self._settings, "project": self._project_inputs}
+                writer.insert("bookkeeping.build", [build])
+                database.execute(f"comment on table quality is '{self._inputs}'")
+                quality = database.table("quality").to_arrow_table().to_pylist()
+                database.execute("checkpoint")  # `close` would not report a full disk
+            # A log left by someone who wrote to the old file would be replayed onto the new one.
+            _log_file(project).unlink(missing_ok=True)
+        _write_seal(project, last.full_bytes if last else project.database.stat().st_size)
+        return quality
+
+    def _rows(self, shards: list[Shard], read: list[ShardRecord]) -> Iterator[ShardRows]:
+        """Yields each shard's rows, and adds to `read` what they were made from."""
+        if not self._workspace.files.local:
+            shard_states(self._workspace, shards)  # fetches an object store's footers side by side
+        for number, shard in enumerate(shards, 1):
+            if self._stop.is_set():
+                raise InterruptedError
+            self._progress.detail(f"shard {number:,} of {len(shards):,}")
+            rows, inputs, merged = _read_shard(self._workspace, shard, self._alone)
+            read.append(
+                ShardRecord(shard.key, shard.live, inputs, "", self._exclusions(shard), merged)
+            )
+            yield rows
+
+
+def _read_shard(workspace: Workspace, shard: Shard, alone: bool) -> tuple[ShardRows, str, bool]:
+    """A shard's rows, the hash of their inputs, and whether its merged file is current."""
+
+    def read() -> tuple[ShardRows, str, bool]:
+        state = shard_state(workspace, shard)
+        merged = state.merged
+        if alone and not merged:
+            with contextlib.suppress(PermissionError):  # the merge stage reports that
+                refresh(workspace, state)
+                merged = True
+        images = image_rows(workspace, state)
+        if merged:
+            captions = workspace.files.read_table(merged_file(shard.key))
+        else:
+            captions = merged_rows(workspace, state)
+        return (images, captions), _shard_inputs(shard, state.merge_inputs), merged
+
+    for _ in range(3 + len(workspace.config.captioners)):  # as many files as it can find damaged
+        with contextlib.suppress(DamagedFile):  # that one now counts as absent
+            return read()
+    return read()
+
+
+def _shard_inputs(shard: Shard, merge_inputs: str) -> str:
+    """A shard that is not resized has rows of `images` too, so its members count."""
+    return fingerprint([merge_inputs, shard.source, sorted(shard.retired)])
+
+
+def _file_stamps(workspace: Workspace) -> dict[str, str]:
+    """By shard, a hash that differs when one of its files is added, removed or written to."""
+    fs, root = open_url(workspace.files.url)
+    found = defaultdict(list)
+    for folder in ("shards/", *RESULTS):
+        with contextlib.suppress(FileNotFoundError), as_os_errors(fs):
+            for path, info in fs.find(f"{root}/{folder}", detail=True).items():
+                stamp = [str(info[key]) for key in _FILE_STAMPS if key in info]
+                found[shard_of(path)].append([path.removeprefix(root), *stamp])
+    return defaultdict(str, {key: fingerprint(sorted(files)) for key, files in found.items()})
+
+
+def _seal_file(project: Project) -> Path:
+    """Holds the size and time with which the last build left the database."""
+    return project.scratch / "tables.json"
+
+
+def _log_file(project: Project) -> Path:
+    return Path(f"{project.database}.wal")
+
+
+def _database_stamp(project: Project) -> list[int]:
+    status = project.database.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _write_seal(project: Project, full_bytes: int) -> None:
+    with replacing(_seal_file(project)) as draft:
+        draft.write_text(json.dumps({"stamp": _database_stamp(project), "full_bytes": full_bytes}))
+
+
+def _check_seal(project: Project) -> int:
+    """Raises `NeedsFullBuild` if anyone else has written to the database.
+
+    Returns its size after the last full build.
+    """
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        seal = json.loads(_seal_file(project).read_text())
+        if seal["stamp"] == _database_stamp(project) and not _log_file(project).exists():
+            return seal["full_bytes"]
+    raise NeedsFullBuild
 
 
 @contextlib.contextmanager
 def _replacing_database(path: Path) -> Iterator[Path]:
-    """DuckDB takes a `?` in the path for a URL's query, and then cannot write its log."""
+    """As `replacing`, but DuckDB takes a `?` in a path for a URL's query, and cannot log there."""
     with replacing(path) as draft:
         if "?" not in str(draft):
             yield draft
@@ -223,66 +476,7 @@ def _replacing_database(path: Path) -> Iterator[Path]:
 
 
 def _limit_memory(database: duckdb.DuckDBPyConnection, captions: int) -> None:
-    """To what its threads and the project's size need, as it shares the machine with a run."""
+    """Gives DuckDB only what its threads and the project's size need, as a run may be at work."""
     threads, available = fit_threads(database, _MOST_THREADS)
     needed = max(max(2, threads) * THREAD_BYTES, captions * _CAPTION_BYTES)
     database.execute(f"set memory_limit = '{min(needed, available)}B'")
-
-
-def set_variables(database: duckdb.DuckDBPyConnection, config: Config, **more: object) -> None:
-    """What quality.sql and final.sql read."""
-    values = {
-        **config.flags.model_dump(),
-        **config.final.model_dump(),
-        "price_per_hour": config.compute.price_per_hour,
-        "captioner": None,
-        "keep_flagged": False,
-        **more,
-    }
-    for name, value in values.items():
-        database.execute(f"set variable {name} = ?", [value])
-
-
-def _summarize(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:
-    edits = pa.Table.from_pylist(
-        workspace.decisions.edits, database.table("edits").to_arrow_table().schema
-    )
-    _insert(database, "edits", [edits])
-    hashes = database.sql("select distinct phash from images where phash is not null").fetchnumpy()
-    roots = group_alike(np.asarray(hashes["phash"], np.int64))
-    columns = [pa.array(each, pa.int64()) for each in (list(roots), list(roots.values()))]
-    database.register("alike", pa.table(columns, ["phash", "root"]))
-    set_variables(database, workspace.config)
-    rates = ", ".join(f"flag_rate(flags, '{flag}') as {flag}_rate" for flag in FLAGS)
-    database.execute(read_sql("tables/quality").replace("{flag_rates}", rates))
-    database.execute(f"create table final_captions as {read_sql('tables/final')}")
-
-
-def _insert(database: duckdb.DuckDBPyConnection, name: str, tables: list[pa.Table]) -> None:
-    target = database.table(name)
-    database.from_arrow(pa.concat_tables(t.select(target.columns) for t in tables)).insert_into(
-        name
-    )
-    tables.clear()
-
-
-def _rows(workspace: Workspace, shard: Shard, alone: bool) -> tuple[pa.Table, pa.Table]:
-    """Its rows of `images` and `captions`."""
-    for _ in range(3 + len(workspace.config.captioners)):  # as many files as it can find damaged
-        with contextlib.suppress(DamagedFile):  # that one now counts as absent
-            return _read_rows(workspace, shard, alone)
-    return _read_rows(workspace, shard, alone)
-
-
-def _read_rows(workspace: Workspace, shard: Shard, alone: bool) -> tuple[pa.Table, pa.Table]:
-    merge = Graph(workspace).merge
-    states = merge.states(shard)
-    merged = states[merge.name].current
-    if alone and not merged:
-        with contextlib.suppress(PermissionError):  # the merge stage reports that
-            merge.update(shard)
-            merged = True
-    images = merge.image_rows(shard, states)
-    if merged:
-        return images, workspace.files.read_table(merged_file(shard.key))
-    return images, merge.merged_rows(shard, states)

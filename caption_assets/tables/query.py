@@ -18,6 +18,8 @@ THREAD_BYTES = 320_000_000  # of memory, for each of DuckDB's threads: it cannot
 
 @dataclass(frozen=True)
 class Answer:
+    """The result of a user's query. Its rows are fetched as they are read."""
+
     columns: list[str]
     types: list[str]
     rows: Iterator[tuple[Any, ...]]
@@ -47,7 +49,7 @@ def fit_threads(database: duckdb.DuckDBPyConnection, most: int | None = None) ->
 
 
 def connect(project: Project) -> duckdb.DuckDBPyConnection:
-    """To the tables as they are now, for as long as it is open."""
+    """Opens the tables read-only. The connection goes on showing them as they are now."""
     if not project.database.exists():
         raise UsageError(
             f"There are no tables at {project.database}. Build them with `caption-assets run`, "
@@ -68,7 +70,7 @@ def connect(project: Project) -> duckdb.DuckDBPyConnection:
 
 
 def records(project: Project, sql: str, **parameters: object) -> list[dict[str, Any]]:
-    """For our own queries."""
+    """Runs one of the package's own queries, and returns its rows as dicts."""
     with connect(project) as database:
         try:
             return database.sql(sql, params=parameters).to_arrow_table().to_pylist()
@@ -77,7 +79,7 @@ def records(project: Project, sql: str, **parameters: object) -> list[dict[str, 
 
 
 def narrowed(rows: duckdb.DuckDBPyRelation, where: str) -> duckdb.DuckDBPyRelation:
-    """By a user's condition, which is tried on all rows here so that its errors are theirs."""
+    """Filters rows by a user's condition. It is tried on all here, so its errors name --where."""
     try:
         (chosen := rows.filter(where)).count("*").fetchall()
     except duckdb.Error as error:
@@ -90,6 +92,7 @@ def narrowed(rows: duckdb.DuckDBPyRelation, where: str) -> duckdb.DuckDBPyRelati
 
 @contextlib.contextmanager
 def query(project: Project, sql: str) -> Iterator[Answer]:
+    """Runs a user's SQL, and turns DuckDB's errors into `UsageError`."""
     with connect(project) as database:
         try:
             if not database.extract_statements(sql):

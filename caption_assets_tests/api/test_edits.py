@@ -177,7 +177,7 @@ def test_the_next_command_sees_an_edit_that_was_stopped(cli, edit, tmp_path, rea
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "_write", stop)
+        patch.setattr(build._Build, "_write", stop)
         edit("key,caption,exclude\nx/1.jpg,A cat.,\n2.jpg,,true\n", code=130)
     cli("status", code=1)
     with hold(Project.open(cli.project).run_lock if running else tmp_path / "other", "", print):

@@ -17,7 +17,7 @@ from caption_assets.backends.scorer import SiglipScorer
 from caption_assets.config.schema import CaptionerSettings, Config, Score
 from caption_assets.project import Project
 from caption_assets.steps.workspace import Workspace
-from caption_assets.tables.alike import MOST_BITS, group_alike
+from caption_assets.tables.write import MOST_BITS, group_similar
 from caption_assets_tests.support import fakes
 from caption_assets_tests.support.data import real_model
 from caption_assets_tests.support.pictures import encode
@@ -131,7 +131,7 @@ def test_a_near_hash_is_found_among_thousands(seed, flipped):
     hashes = np.random.default_rng(seed).integers(0, 2**64, 3000, dtype=np.uint64)
     hashes[1] = hashes[0] ^ np.uint64(sum(1 << bit for bit in flipped))
     pair = hashes.view(np.int64)[:2].tolist()
-    assert group_alike(hashes.view(np.int64)) == dict.fromkeys(pair, min(pair))
+    assert group_similar(hashes.view(np.int64)) == dict.fromkeys(pair, min(pair))
 
 
 def test_scoring_is_on_for_local_models_only(tmp_path):

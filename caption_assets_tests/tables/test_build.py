@@ -7,6 +7,7 @@ from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.tables import build
 from caption_assets.tables.query import connect
+from caption_assets.tables.write import TableWriter
 from caption_assets_tests.support.machines import duckdb_sees
 
 LIMITS = "select current_setting('threads'), parse_formatted_bytes(current_setting('memory_limit'))"
@@ -20,13 +21,14 @@ def test_threads_and_memory_fit_each_other_and_the_machine(
 ):
     judged({"a.jpg": ("An ant.", "A bee.")})
     duckdb_sees(monkeypatch, cores, memory)
-    seen, summarize = [], build._summarize
+    (cli.project / "captions.duckdb").unlink()
+    seen = []
 
-    def spy(database, workspace):
+    def spy(database, *arguments):
         seen.append(database.sql(LIMITS).fetchall()[0])
-        summarize(database, workspace)
+        return TableWriter(database, *arguments)
 
-    monkeypatch.setattr(build, "_summarize", spy)
+    monkeypatch.setattr(build, "TableWriter", spy)
     build.build_tables(Workspace(project := Project.open(cli.project)), Progress())
     with connect(project) as reader:
         seen.append(reader.sql(LIMITS).fetchall()[0])

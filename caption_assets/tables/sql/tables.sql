@@ -16,3 +16,16 @@ create table captioners (
 );
 
 create table edits (image_id varchar, content_hash varchar, caption varchar, exclude boolean);
+
+create table duplicates (image_id varchar, key varchar, duplicate_of varchar, kind varchar);
+
+-- What lets the next build update a copy of this file. parts.sql adds a table for each part.
+create schema bookkeeping;
+create table bookkeeping.build (settings varchar, project varchar);
+create table bookkeeping.shards (
+    shard varchar, size integer, inputs varchar, files varchar, exclusions varchar, merged boolean
+);
+create table bookkeeping.similar_hashes (phash bigint, root bigint);
+create table bookkeeping.repeated_texts (text ubigint);
+create table bookkeeping.shard_vocabularies (captioner varchar, shard varchar, vocabulary bigint);
+create table bookkeeping.label_vocabularies (captioner varchar, label varchar, vocabulary bigint);

@@ -1,0 +1,225 @@
+"""Writes shards' rows into an open database, and derives the other tables from them.
+
+A full build and an update share the SQL. It works on the rows of `changed_shards`, which in a full
+build are all of them, and keeps each shard's part of the summaries in the schema `bookkeeping`.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from caption_assets.config.schema import Config
+from caption_assets.sql import read_sql
+from caption_assets.steps.flags import FLAGS
+from caption_assets.steps.progress import Progress
+from caption_assets.store.edits import Edit
+
+ShardRows = tuple[pa.Table, pa.Table]  # of `images` and of `captions`
+
+MOST_BITS = 4  # that differ between the 64-bit hashes of near duplicates
+_ROTATION_BITS = 4
+_NEIGHBOURS = 12
+_BATCH_ROWS = 122_880  # DuckDB writes a row group of this size straight to the file
+_VOCABULARY_IMAGES = 100_000
+_PARTS = ("sums", "texts", "words", "openings", "wins")  # of parts.sql
+# What identifies a row. DuckDB cannot update a list in place, so other flags make another row.
+_KEYS = {
+    "images": ["image_id", "shard"],
+    "captions": ["image_id", "captioner", "flags"],
+    "final_captions": ["image_id", "flags"],
+}
+# The files whose text decides what the tables hold.
+SQL_FILES = (
+    *("tables", "setup", "stage_all", "stage_shards", "replace_rows", "replace_edits"),
+    *("duplicates", "parts", "duplicate_flag", "quality", "stage_final", "final"),
+)
+
+
+class NeedsFullBuild(Exception):
+    """An update would not give what a full build does."""
+
+
+class TableWriter:
+    """Makes one full build, or one update, of the database that it is given."""
+
+    def __init__(
+        self, database: duckdb.DuckDBPyConnection, config: Config, images: int, progress: Progress
+    ) -> None:
+        """`images` counts those of the whole project."""
+        self._database = database
+        self._progress = progress
+        set_variables(database, config, sample_below=vocabulary_sample(images))
+        self._run("setup")
+
+    def build(
+        self,
+        shards: Sequence[str],
+        rows: Iterable[ShardRows],
+        captioners: list[dict[str, Any]],
+        edits: list[Edit],
+    ) -> None:
+        """Fills an empty database."""
+        self._run("tables")
+        self._load(shards, rows, "images", "captions")
+        self.insert("captioners", captioners)
+        self.insert("edits", edits)
+        self._run("stage_all")
+        self._summarize()
+        self._progress.detail("choosing final captions")
+        self._database.execute(f"create table final_captions as {read_sql('tables/final')}")
+
+    def update(
+        self,
+        shards: Sequence[str],
+        rows: Iterable[ShardRows],
+        captioners: list[dict[str, Any]],
+        edits: list[Edit],
+    ) -> None:
+        """Replaces the rows of these shards. A shard that is gone has none among `rows`."""
+        database = self._database
+        for table in ("images", "captions", "edits"):
+            database.execute(f"create temp table new_{table} as from {table} limit 0")
+        self._load(shards, rows, "new_images", "new_captions")
+        self.insert("new_edits", edits)
+
+        database.begin()  # until it ends, no checkpoint can renumber the rows
+        self._run("stage_shards")
+        if shards:
+            if self._ask(read_sql("tables/ambiguous_ids")):
+                raise NeedsFullBuild
+            self._replace_rows("images")
+            self._replace_rows("captions")
+        self._run("replace_edits")
+        if (
+            other_captioners := database.table("captioners").to_arrow_table().to_pylist()
+            != captioners
+        ):
+            database.execute("delete from captioners")
+            self.insert("captioners", captioners)
+        if other_captioners or self._ask(read_sql("tables/summaries_differ")):
+            self._summarize()
+        self._progress.detail("choosing final captions")
+        self._run("stage_final", final=read_sql("tables/final"))
+        self._replace_rows("final_captions")
+        database.commit()
+
+    def insert(self, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        schema = self._database.sql(f"from {table} limit 0").to_arrow_table().schema
+        self._append(table, [pa.Table.from_pylist(rows, schema)])
+
+    def _load(self, shards: Sequence[str], rows: Iterable[ShardRows], *tables: str) -> None:
+        self._database.execute("create temp table changed_shards (shard varchar)")
+        self.insert("changed_shards", [{"shard": key} for key in shards])
+        batches: dict[str, list[pa.Table]] = {table: [] for table in tables}
+        for shard_rows in rows:
+            for (table, batch), part in zip(batches.items(), shard_rows, strict=True):
+                batch.append(part)
+                if sum(map(len, batch)) >= _BATCH_ROWS:
+                    self._append(table, batch)
+                    batch.clear()
+        for table, batch in batches.items():
+            if batch:
+                self._append(table, batch)
+
+    def _append(self, table: str, parts: list[pa.Table]) -> None:
+        columns = self._database.table(table).columns
+        rows = pa.concat_tables(part.select(columns) for part in parts)
+        self._database.from_arrow(rows).insert_into(table)
+
+    def _replace_rows(self, table: str) -> None:
+        values = [name for name in self._database.table(table).columns if name not in _KEYS[table]]
+        self._run(
+            "replace_rows",
+            table=table,
+            keys=", ".join(_KEYS[table]),
+            values=", ".join(values),
+            old_values=", ".join(f"old.{name}" for name in values),
+            new_values=", ".join(f"new.{name}" for name in values),
+        )
+
+    def _summarize(self) -> None:
+        """Updates `duplicates`, the flag `duplicate`, and the tables of quality."""
+        if self._ask("select exists (from changed_pictures)"):
+            self._progress.detail("finding duplicates")
+            self._group_pictures()
+        counts = (f"count(*) filter (list_contains(flags, '{name}')) as {name}" for name in FLAGS)
+        self._run("parts", flag_counts=", ".join(counts))
+        for part in _PARTS:
+            self._progress.detail(f"counting {part}")
+            self._run("replace_part", part=part)
+        self._progress.detail("summing up")
+        self._run("duplicate_flag")
+        rates = (f"sum({name}) / nullif(sum(ok), 0) as {name}_rate" for name in ("flagged", *FLAGS))
+        self._run("quality", flag_rates=", ".join(rates))
+
+    def _group_pictures(self) -> None:
+        found = self._database.sql("select distinct phash from images where phash is not null")
+        roots = group_similar(np.asarray(found.fetchnumpy()["phash"], np.int64))
+        columns = [pa.array(each, pa.int64()) for each in (list(roots), list(roots.values()))]
+        self._database.register("new_similar_hashes", pa.table(columns, ["phash", "root"]))
+        self._run("duplicates")
+
+    def _run(self, file: str, **fragments: str) -> None:
+        """`fragments` are our own SQL, and never a user's text."""
+        self._database.execute(read_sql(f"tables/{file}").format(**fragments))
+
+    def _ask(self, sql: str) -> bool:
+        [(answer,)] = self._database.execute(sql).fetchall()
+        return answer
+
+
+def set_variables(database: duckdb.DuckDBPyConnection, config: Config, **more: object) -> None:
+    """Sets the variables that the tables' SQL reads."""
+    values = {
+        **config.flags.model_dump(),
+        **config.final.model_dump(),
+        "price_per_hour": config.compute.price_per_hour,
+        "captioner": None,
+        "keep_flagged": False,
+        **more,
+    }
+    for name, value in values.items():
+        database.execute(f"set variable {name} = ?", [value])
+
+
+def vocabulary_sample(images: int) -> str:
+    """The bound below which an image id counts towards `vocabulary`.
+
+    A new bound takes a full build, so it moves in steps: four for each doubling of the project.
+    """
+    steps = math.floor(4 * math.log2(max(1, images / _VOCABULARY_IMAGES)))
+    return f"{int(0xFFFFFF * 2 ** (-steps / 4)):06x}g"
+
+
+def group_similar(hashes: NDArray[np.int64]) -> dict[int, int]:
+    """Maps each of these distinct perceptual hashes that has a near one to the least of its group.
+
+    Two near hashes share a run of at least 12 bits. Sorted under each rotation, they lie side by
+    side once a long run leads, so each is compared with its next few only.
+    """
+    parents: dict[int, int] = {}
+
+    def root(value: int) -> int:
+        while (parent := parents.setdefault(value, value)) != value:
+            parents[value] = parents[parent]
+            value = parent
+        return value
+
+    for turn in range(0, 64, _ROTATION_BITS):
+        ordered = np.sort(_rotated(hashes.view(np.uint64), turn))
+        for gap in range(1, min(_NEIGHBOURS + 1, len(ordered))):
+            near = np.flatnonzero(np.bitwise_count(ordered[:-gap] ^ ordered[gap:]) <= MOST_BITS)
+            pairs = _rotated(ordered[np.stack([near, near + gap], 1)], -turn)
+            for pair in pairs.view(np.int64).tolist():
+                low, high = sorted(map(root, pair))
+                parents[high] = low
+    return {value: root(value) for value in list(parents)}
+
+
+def _rotated(bits: NDArray[np.uint64], left: int) -> NDArray[np.uint64]:
+    return (bits << np.uint64(left % 64)) | (bits >> np.uint64(-left % 64))
