@@ -103,6 +103,8 @@ class TableWriter:
             self.insert("captioners", captioners)
         if other_captioners or self._ask(read_sql("tables/summaries_differ")):
             self._summarize()
+        else:  # an edit leaves the merging of row groups, which takes seconds, to the next run
+            database.execute("set max_vacuum_tasks = 0")
         self._progress.detail("choosing final captions")
         self._run("stage_final", final=read_sql("tables/final"))
         self._replace_rows("final_captions")

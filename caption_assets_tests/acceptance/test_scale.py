@@ -28,6 +28,7 @@ class Cost:
     memory: float  # GB, of all processes together
     tables: dict[int, float]  # by the cores that DuckDB sees
     status: float
+    edit: float  # the slower of a correction and an exclusion
 
 
 def write_source(folder, count):
@@ -67,6 +68,7 @@ def measure(cli, folder, count, monkeypatch):
 
     tables = {}
     for cores in (2, 64, 192):
+        (cli.project / "captions.duckdb").unlink()  # so that they are built whole
         with monkeypatch.context() as patch:
             duckdb_sees(patch, cores, gigabytes=16)
             started = time.monotonic()
@@ -76,7 +78,15 @@ def measure(cli, folder, count, monkeypatch):
         assert table(cli.project, "select count(*) from final_captions") == [(count,)]
     started = time.monotonic()
     assert "Nothing is left" in cli.start("status").communicate()[0]
-    return Cost(whole, resizing[1] - resizing[0], memory / 1e9, tables, time.monotonic() - started)
+    status, edits = time.monotonic() - started, []
+    for row in ("n00000001/n00000001_1.JPEG,A bird.,", "n00000009/n00000009_1.JPEG,,true"):
+        (folder / "fix.csv").write_text(f"key,caption,exclude\n{row}")
+        started = time.monotonic()
+        assert cli.start("edit", folder / "fix.csv").wait() == 0
+        edits.append(time.monotonic() - started)
+    final = "select count(*), count(*) filter (chosen_from = 'edit') from final_captions"
+    assert table(cli.project, final) == [(count - 1, 1)]
+    return Cost(whole, resizing[1] - resizing[0], memory / 1e9, tables, status, max(edits))
 
 
 @pytest.mark.usefixtures("two_cores")
@@ -98,3 +108,6 @@ def test_imagenets_size_costs_little_and_grows_linearly(cli, tmp_path, figures, 
         shutil.rmtree(tmp_path / str(count))
     growth = f"{cost.whole / costs[0].whole:.1f} times"
     figures.at_most("The whole run, against the smaller one", growth, column)
+    figures.show("An `edit` at 1.3 million images", f"{cost.edit:.1f} s")
+    figures.at_most("That, as a share of a full build", f"{cost.edit / cost.tables[2]:.1%}")
+    assert cost.edit < cost.tables[2] / 10

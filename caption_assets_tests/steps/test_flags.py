@@ -2,6 +2,8 @@ import json
 
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from caption_assets.config.schema import Flags
 from caption_assets.steps.flags import with_flags
@@ -71,6 +73,14 @@ def test_a_good_caption_has_no_flag(caption):
 )
 def test_a_bad_caption_has_its_flag_alone(caption, flag):
     assert flags_of(caption) == [flag]
+
+
+@given(st.lists(st.sampled_from(["a", "dog", "runs"]), max_size=40))
+def test_repetition_counts_the_runs_of_four_words_that_came_before(words):
+    runs = [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
+    again = len(runs) - len(set(runs))
+    expected = again >= 16 or again >= max(2, 35 * len(runs) / 100)
+    assert ("repetition" in flags_of(" ".join(words))) == expected
 
 
 def test_the_flags_that_figures_decide():

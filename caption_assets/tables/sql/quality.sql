@@ -60,10 +60,13 @@ create or replace table quality_by_shard as
 select * exclude (level, label) from summaries where level = 2 order by captioner, shard;
 
 create or replace table openers as
-with commonest as (
+with counted as (
     select captioner, opener, sum(captions)::bigint as captions from bookkeeping.openings
     group by captioner, opener
-    qualify row_number() over (partition by captioner order by sum(captions) desc, opener) <= 20
+), commonest as (
+    select captioner,
+        unnest(min_by(struct_pack(opener, captions), (-captions, opener), 20), recursive := true)
+    from counted group by captioner
 )
 select captioner, opener, captions, captions / ok as share
 from commonest join quality using (captioner)
