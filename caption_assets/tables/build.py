@@ -20,11 +20,10 @@ import duckdb
 
 from caption_assets import __version__
 from caption_assets.errors import DiskFull, UsageError, describe, is_disk_full
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.sql import read_sql
 from caption_assets.steps.flags import FLAGS
-from caption_assets.steps.inventory import shard_state, shard_states
-from caption_assets.steps.merge import image_rows, merged_rows, refresh
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.files import RESULTS, DamagedFile
@@ -234,6 +233,7 @@ class _Build:
         self._progress, self._alone, self._stop = progress, alone, stop
         self._inputs = _inputs(workspace)  # first, so that what changes from here on is stale
         self._project_inputs = _project_inputs(workspace)
+        self._graph = Graph(workspace)
         self.shards = workspace.shards()
         self._images = sum(shard.live for shard in self.shards)
         self._captioners = [
@@ -332,12 +332,9 @@ class _Build:
             and not (only_edited and last.shards[shard.key].exclusions == self._exclusions(shard))
         ]
         self._progress.detail(f"checking {len(suspects):,} shards")
-        for state in shard_states(self._workspace, suspects):
-            if (
-                _shard_inputs(state.shard, state.merge_inputs)
-                != last.shards[state.shard.key].inputs
-            ):
-                changed.add(state.shard.key)
+        for shard, states in self._graph.survey(suspects).items():
+            if states[self._graph.merge.name].version != last.shards[shard.key].inputs:
+                changed.add(shard.key)
         return [shard for shard in self.shards if shard.key in changed]
 
     def _exclusions(self, shard: Shard) -> str:
@@ -380,44 +377,40 @@ class _Build:
     def _rows(self, shards: list[Shard], read: list[ShardRecord]) -> Iterator[ShardRows]:
         """Yields each shard's rows, and adds to `read` what they were made from."""
         if not self._workspace.files.local:
-            shard_states(self._workspace, shards)  # fetches an object store's footers side by side
+            self._graph.survey(shards)  # fetches an object store's footers side by side
         for number, shard in enumerate(shards, 1):
             if self._stop.is_set():
                 raise InterruptedError
             self._progress.detail(f"shard {number:,} of {len(shards):,}")
-            rows, inputs, merged = _read_shard(self._workspace, shard, self._alone)
+            rows, inputs, merged = _read_shard(self._graph, shard, self._alone)
             read.append(
                 ShardRecord(shard.key, shard.live, inputs, "", self._exclusions(shard), merged)
             )
             yield rows
 
 
-def _read_shard(workspace: Workspace, shard: Shard, alone: bool) -> tuple[ShardRows, str, bool]:
+def _read_shard(graph: Graph, shard: Shard, alone: bool) -> tuple[ShardRows, str, bool]:
     """A shard's rows, the hash of their inputs, and whether its merged file is current."""
+    workspace, merge = graph.workspace, graph.merge
 
     def read() -> tuple[ShardRows, str, bool]:
-        state = shard_state(workspace, shard)
-        merged = state.merged
+        states = merge.states(shard)
+        merged = states[merge.name].current
         if alone and not merged:
             with contextlib.suppress(PermissionError):  # the merge stage reports that
-                refresh(workspace, state)
+                merge.update(shard)
                 merged = True
-        images = image_rows(workspace, state)
+        images = merge.image_rows(shard, states)
         if merged:
             captions = workspace.files.read_table(merged_file(shard.key))
         else:
-            captions = merged_rows(workspace, state)
-        return (images, captions), _shard_inputs(shard, state.merge_inputs), merged
+            captions = merge.merged_rows(shard, states)
+        return (images, captions), states[merge.name].version, merged
 
     for _ in range(3 + len(workspace.config.captioners)):  # as many files as it can find damaged
         with contextlib.suppress(DamagedFile):  # that one now counts as absent
             return read()
     return read()
-
-
-def _shard_inputs(shard: Shard, merge_inputs: str) -> str:
-    """A shard that is not resized has rows of `images` too, so its members count."""
-    return fingerprint([merge_inputs, shard.source, sorted(shard.retired)])
 
 
 def _file_stamps(workspace: Workspace) -> dict[str, str]:

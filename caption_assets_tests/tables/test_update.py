@@ -199,6 +199,15 @@ def test_an_edit_reads_only_its_shard_and_keeps_the_rows_in_order(cli, judged, m
     assert writes == ["build", "update", "update"]
 
 
+def test_a_redo_reads_only_its_shard(cli, judged, monkeypatch, writes):
+    judged(ROWS)
+    read, shards = build._read_shard, set()
+    monkeypatch.setattr(build, "_read_shard", lambda *a: shards.add(a[1].key) or read(*a))
+    cli("redo", "--where", "key = '0/0.jpg'", "--model", fakes.MODEL, "--prompt", "again")
+    assert (shards, set(writes[1:])) == ({"000000"}, {"update"})
+    assert table(cli.project, "select ok from quality") == [(12,), (12,), (1,)]
+
+
 def test_a_file_that_others_have_changed_is_built_whole(cli, judged, writes):
     judged(ROWS)
     expected, file = contents(cli.project), cli.project / "captions.duckdb"
