@@ -37,10 +37,9 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def raise_if_interrupted(error: BaseException | None) -> None:
-    """DuckDB turns Ctrl-C or a cancelled run into an error of the query. This turns it back."""
-    if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
-        raise (error.__cause__ or KeyboardInterrupt) from None
+def is_interrupted_query(error: BaseException | None) -> bool:
+    """DuckDB turns Ctrl-C, or a cancelled run, into an error of the query that is running."""
+    return isinstance(error, RuntimeError) and str(error) == "Query interrupted"
 
 
 def is_disk_full(error: BaseException | None) -> bool:

@@ -14,7 +14,6 @@ from caption_assets.errors import Unavailable, UsageError
 from caption_assets.pipeline.graph import Graph
 from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
-from caption_assets.steps.base import Run
 from caption_assets.steps.progress import Failures, Progress
 from caption_assets.steps.scan.scan import scan
 from caption_assets.steps.workspace import Workspace
@@ -102,9 +101,8 @@ def dry_run(
             if pin := workspace.pinned(real):
                 staged.store.pin(workspace.model(real).pin_key(), pin)
         scan(staged, Progress())
-        run, failures = Run(staged.config.compute, progress), Failures()
-        build = functools.partial(build_tables, staged, progress)
-        for outcome in run_steps(Graph(staged), staged.shards(), run, afterwards=build):
+        failures, build = Failures(), functools.partial(build_tables, staged, progress)
+        for outcome in run_steps(Graph(staged), staged.shards(), progress, build):
             failures.outcome(outcome)
         if stop := next((each for each in failures.failures if each.usage_error), None):
             raise UsageError(f"{stop.label}: {stop.error}")

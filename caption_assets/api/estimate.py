@@ -6,6 +6,7 @@ from typing import Any
 
 from caption_assets import prompts
 from caption_assets.api.dry_run import Sample, Stopwatch, dry_run
+from caption_assets.api.results import Readable
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.execution.devices import lay_out
 from caption_assets.pipeline.graph import Graph, of_step
@@ -42,7 +43,7 @@ class StepEstimate:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Readable):
     """Each range is the low end, the likeliest value and the high end."""
 
     steps: list[StepEstimate]

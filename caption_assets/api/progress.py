@@ -177,7 +177,7 @@ class TerminalProgress(Failures):
         return self._display.worked
 
     def lane(self) -> Self:
-        lane = copy.copy(self)  # shares the display and the list of failures
+        lane = copy.copy(self)  # shares the display and the failures
         lane._task = None
         return lane
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from caption_assets.api.results import Readable
 from caption_assets.errors import UsageError
 from caption_assets.pipeline.graph import Graph, is_done, of_step
 from caption_assets.steps.base import StepState
@@ -14,7 +15,7 @@ from caption_assets.tables.build import tables_are_current
 
 
 @dataclass
-class Status:
+class Status(Readable):
     images: dict[str, int]
     shards: int
     captioners: dict[str, dict[str, int | str | None]]

@@ -22,6 +22,7 @@ from caption_assets.errors import (
     UsageError,
     describe,
     is_disk_full,
+    is_interrupted_query,
 )
 from caption_assets.system.platforms import require_unix
 
@@ -110,7 +111,7 @@ def _explain(error: BaseException) -> tuple[str, str, int] | None:
         return "UsageError", error.format_message(), error.exit_code
     if isinstance(error, Stopped):
         return "Stopped", f"Stopped. {_KEPT}", 1
-    if isinstance(error, KeyboardInterrupt):
+    if isinstance(error, KeyboardInterrupt) or is_interrupted_query(error):
         return "Stopped", "Stopped.", 130
     if isinstance(error, RunFailed):
         return "RunFailed", f"{error}\n{_KEPT}", 1

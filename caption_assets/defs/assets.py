@@ -31,11 +31,11 @@ from caption_assets.defs.specs import (
     quality_spec,
 )
 from caption_assets.defs.sync import not_in_store, sync, tables_version
-from caption_assets.errors import UsageError, describe, raise_if_interrupted
+from caption_assets.errors import UsageError, describe, is_interrupted_query
 from caption_assets.pipeline.graph import Graph
 from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
-from caption_assets.steps.base import Run, Step
+from caption_assets.steps.base import Step
 from caption_assets.steps.progress import Failures, Outcome, Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import Shard
@@ -70,7 +70,8 @@ class LoggedProgress(Progress):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        raise_if_interrupted(error)
+        if is_interrupted_query(error):
+            raise KeyboardInterrupt from None
         if isinstance(error, Exception):
             self._listener.stopped_by(error)
 
@@ -248,9 +249,17 @@ class _ShardsOp:
                 build_tables(workspace, progress)
 
             refreshing.enter_context(refreshing_tables(self._project, progress))
-            run = Run(compute, progress, automatic)
+            outcomes = run_steps(
+                self._graph,
+                shards,
+                progress,
+                build,
+                selected=selected,
+                compute=compute,
+                automatic=automatic,
+            )
             try:
-                with closing(run_steps(self._graph, shards, run, selected, build)) as outcomes:
+                with closing(outcomes):
                     for outcome in outcomes:
                         progress.outcome(outcome)
                         failures.outcome(outcome)

@@ -1,6 +1,7 @@
 """Runs a step's tasks side by side, one on each node, and carries their work and events."""
 
 import contextlib
+import functools
 import os
 import pkgutil
 import time
@@ -98,13 +99,38 @@ LAUNCHERS = {
 T = TypeVar("T")
 
 
-class Fleet(Generic[T]):
-    """Each launch has a `T` of the caller's. Leaving the block stops all that still run."""
+class Launchers:
+    """Those of one run. Its steps share them, as a process can join a cluster only once."""
 
-    def __init__(self, compute: Compute, scratch: Path) -> None:
-        self._compute = compute
+    def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._launcher: Launcher | None = None  # a cluster is not reached until it is needed
+        self._connected: dict[str, Launcher] = {}
+
+    def get(self, compute: Compute) -> Launcher:
+        if (name := compute.launcher) not in self._connected:
+            # Read when Ray is imported. Under `uv run`, it would upload the current folder.
+            os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+            try:
+                factory = pkgutil.resolve_name(LAUNCHERS[name])
+            except ImportError as error:
+                package = {"slurm": "submitit", "ray": "ray"}[name]
+                raise UsageError(
+                    f"The {name} launcher is not installed ({describe(error)}). "
+                    f"Install it with: {install_command(package)}"
+                ) from None
+            self._connected[name] = factory(compute, self._scratch)
+        return self._connected[name]
+
+    def close(self) -> None:
+        while self._connected:
+            self._connected.popitem()[1].close()
+
+
+class Fleet(Generic[T]):
+    """One step's launches, each with a `T` of the step's. Leaving the block stops them all."""
+
+    def __init__(self, launchers: Launchers, compute: Compute) -> None:
+        self._connect = functools.partial(launchers.get, compute)  # not until it is needed
         self._running: dict[Launch, T] = {}
         self._rested = 0.0
 
@@ -113,8 +139,6 @@ class Fleet(Generic[T]):
 
     def __exit__(self, *_: object) -> None:
         with contextlib.ExitStack() as stack:  # in reverse, and each whatever the others raise
-            if self._launcher:
-                stack.callback(self._launcher.close)
             for launch in self._running:
                 stack.callback(launch.close)
             for launch in self._running:
@@ -127,7 +151,7 @@ class Fleet(Generic[T]):
     @property
     def ready(self) -> bool:
         """Whether another launch may start now."""
-        room = self._launcher is None or len(self._running) < self._launcher.nodes
+        room = not self._running or len(self._running) < self.nodes
         return room and time.monotonic() >= self._rested
 
     def rest(self, seconds: float) -> None:
@@ -157,19 +181,3 @@ class Fleet(Generic[T]):
                     launch.close()
                     del self._running[launch]
                 yield mine, event
-
-    def _connect(self) -> Launcher:
-        if self._launcher is None:
-            name = self._compute.launcher
-            # Read when Ray is imported. Under `uv run`, it would upload the current folder.
-            os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-            try:
-                factory = pkgutil.resolve_name(LAUNCHERS[name])
-            except ImportError as error:
-                package = {"slurm": "submitit", "ray": "ray"}[name]
-                raise UsageError(
-                    f"The {name} launcher is not installed ({describe(error)}). "
-                    f"Install it with: {install_command(package)}"
-                ) from None
-            self._launcher = factory(self._compute, self._scratch)
-        return self._launcher

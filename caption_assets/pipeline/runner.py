@@ -5,9 +5,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator
 
+from caption_assets.config.schema import Compute
+from caption_assets.execution.launcher import Launchers
 from caption_assets.pipeline.graph import CLEARED, Graph
 from caption_assets.steps.base import Outcomes, Run, ShardQueue, Step
-from caption_assets.steps.progress import Outcome
+from caption_assets.steps.progress import Outcome, Progress
 from caption_assets.store.store import Shard, shard_of
 from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.system.locks import hold
@@ -17,9 +19,12 @@ from caption_assets.system.prefetch import pauses
 def run_steps(
     graph: Graph,
     shards: list[Shard],
-    run: Run,
+    progress: Progress,
+    afterwards: Callable[[], object],
+    *,
     selected: Collection[str] | None = None,
-    afterwards: Callable[[], object] = lambda: None,
+    compute: Compute | None = None,
+    automatic: bool = False,
 ) -> Generator[Outcome, None, None]:
     """An outcome for each selected step and shard, whether it was done earlier or not.
 
@@ -27,7 +32,8 @@ def run_steps(
     tables. A shard in which a step or that call finds a damaged file goes round again, so it may
     have several outcomes for one step, of which the last holds.
     """
-    workspace, progress = graph.workspace, run.progress
+    workspace, launchers = graph.workspace, Launchers(graph.workspace.project.scratch)
+    run = Run(compute or workspace.config.compute, progress, launchers, automatic)
     names = {step.name for step in graph} if selected is None else set(selected)
     repaired: set[str] = set()  # each file only once, so that the rounds end
 
@@ -40,6 +46,7 @@ def run_steps(
             hold(workspace.project.run_lock, "another run of this project", progress.note),
             workspace.files.repairing(progress.note),
             announcing_waits(progress.note),
+            contextlib.closing(launchers),
         ):
             workspace.project.unbuilt.touch()
             workspace.files.damaged.clear()

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from caption_assets.config.schema import Compute
-from caption_assets.errors import DiskFull, UsageError, describe, raise_if_interrupted
+from caption_assets.errors import DiskFull, UsageError, describe, is_interrupted_query
+from caption_assets.execution.launcher import Launchers
 from caption_assets.steps.faults import retried
 from caption_assets.steps.progress import Outcome, Progress
 from caption_assets.steps.workspace import Workspace
@@ -71,6 +72,7 @@ class Run:
 
     compute: Compute
     progress: Progress
+    launchers: Launchers
     automatic: bool = False  # a schedule's, which skips the images that have used up their attempts
     reserved_cores: int = 0  # that a model's workers need just now
 
@@ -236,7 +238,8 @@ class Step:
             except DiskFull:
                 raise
             except Exception as error:  # `make` is someone else's code
-                raise_if_interrupted(error)
+                if is_interrupted_query(error):
+                    raise KeyboardInterrupt from None
                 progress.output(traceback.format_exc())
                 outcome = self.failure(shard, error)
             yield outcome

@@ -119,7 +119,7 @@ class Dispatcher(abc.ABC):
     def run(self) -> Outcomes:
         """One outcome for each shard, as it lands."""
         try:
-            with Fleet[_Launch](self._compute, self._workspace.project.scratch) as fleet:
+            with Fleet[_Launch](self._run.launchers, self._compute) as fleet:
                 while self._queue.coming or self._unreported or fleet.busy:
                     for outcome in self._advance(fleet):
                         self._unreported.remove(outcome.shard)

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -87,15 +87,19 @@ class Resize(Step):
         return [f"resize {pending:,} images"] if pending else []
 
     def run(self, queue: ShardQueue, run: Run) -> Outcomes:
-        """A shard that may hold a renamed picture of an edit or a redo is reported last.
+        """A shard that holds a renamed picture of an edit or a redo is reported last.
 
         Which image such a decision has passed to is known only when all are resized. Until then
         no later step may start on the shard, or it could caption an image that is excluded.
         """
-        held = []
+        shards, awaited, held = dict(queue.coming), self.workspace.decisions.awaited, []
         with closing(_Resizing(self, queue, run, self.label).run()) as outcomes:
             for outcome in outcomes:
-                if outcome and not outcome.error and self._has_awaited_picture(outcome.shard):
+                if (
+                    outcome
+                    and not outcome.error
+                    and self._holds_any(shards[outcome.shard], awaited)
+                ):
                     held.append(outcome)
                 else:
                     yield outcome
@@ -103,11 +107,11 @@ class Resize(Step):
             self.workspace.reload_decisions()
         yield from held
 
-    def _has_awaited_picture(self, key: str) -> bool:
-        decisions = self.workspace.decisions
-        return bool(decisions.lapsed) or any(
-            c.only and decisions.subset(c.only).gone for c in self.workspace.config.captioners
-        )
+    def _holds_any(self, shard: Shard, contents: frozenset[str]) -> bool:
+        with suppress(OSError):  # the later steps report it
+            images = usable_rows(self.workspace, shard).values() if contents else ()
+            return any(content in contents for _, content in images)
+        return False
 
     def describe(self, shard: Shard) -> Outcome:
         name = self.file(shard)

@@ -22,7 +22,7 @@ from caption_assets import __version__
 from caption_assets.errors import DiskFull, UsageError, describe, is_disk_full
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
-from caption_assets.sql import read_sql
+from caption_assets.sql import hide_progress_bar, read_sql
 from caption_assets.steps.flags import FLAGS
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
@@ -106,7 +106,7 @@ def build_tables(
             stack.enter_context(files.repairing(progress.note))
             for name in set(files.names("merged")) - {merged_file(s.key) for s in shards}:
                 files.remove(name)
-            with contextlib.suppress(PermissionError):  # the stages report that
+            with contextlib.suppress(PermissionError):  # the steps report that
                 workspace.restore_specs()
         try:
             quality = build.run()
@@ -351,7 +351,7 @@ class _Build:
                 shutil.copyfile(project.database, draft)
                 _check_seal(project)  # again, as someone may have written to it meanwhile
             with duckdb.connect(str(draft), config=dict(_SETTINGS)) as database:
-                database.execute("set enable_progress_bar = false")  # it would print to stdout
+                hide_progress_bar(database)
                 _limit_memory(database, self._images * len(self._captioners))
                 writer = TableWriter(database, workspace.config, self._images, self._progress)
                 write = writer.update if last else writer.build
@@ -397,7 +397,7 @@ def _read_shard(graph: Graph, shard: Shard, alone: bool) -> tuple[ShardRows, str
         states = merge.states(shard)
         merged = states[merge.name].current
         if alone and not merged:
-            with contextlib.suppress(PermissionError):  # the merge stage reports that
+            with contextlib.suppress(PermissionError):  # the merge step reports that
                 merge.update(shard)
                 merged = True
         images = merge.image_rows(shard, states)

@@ -21,7 +21,6 @@ CELLS = [
 
 @pytest.mark.slow
 def test_a_notebook_gets_plain_progress_readable_results_and_no_warning(photos, control, tmp_path):
-    pytest.importorskip("ipykernel")
     from jupyter_client.manager import start_new_kernel
 
     messages = []

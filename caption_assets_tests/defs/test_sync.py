@@ -100,7 +100,7 @@ def test_a_finished_project_is_green_and_a_second_look_writes_nothing(catalog, m
     before = catalog.events()
     seen = syncing.sync_if_changed(catalog.folder, catalog.instance, OWN, None)
     assert catalog.events() == before
-    monkeypatch.delattr(syncing, "shard_states")  # no footer is read
+    monkeypatch.delattr(syncing, "Graph")  # no footer is read
     assert syncing.sync_if_changed(catalog.folder, catalog.instance, OWN, seen) == seen
 
 

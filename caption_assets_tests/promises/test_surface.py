@@ -58,6 +58,8 @@ def python():
         for member, value in vars(public).items():
             if member == "__init__" and name in ("Captioner", "ImageSource"):
                 continue  # a protocol's is Python's own
+            if name == "Step" and member not in ("__init__", "make", "read"):
+                continue  # the rest is for the built-in steps, as docs/python.md says
             if inspect.isfunction(value) and re.fullmatch("__init__|[a-z].*", member):
                 parameters = list(inspect.signature(value).parameters.values())[1:]
                 yield f"python {name}.{member}"

@@ -1,6 +1,7 @@
 """Runs the real worker on a thread of this process, for tests that need many runs."""
 
 import contextlib
+import functools
 import random
 import tempfile
 import threading
@@ -14,7 +15,6 @@ from caption_assets.execution.worker.job import WorkQueue
 from caption_assets.pipeline.graph import Graph
 from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
-from caption_assets.steps.base import Run
 from caption_assets.steps.progress import Failures, Progress
 from caption_assets.steps.scan.scan import scan
 from caption_assets.steps.workspace import Workspace
@@ -89,13 +89,9 @@ def run(folder, patch, interrupt: random.Random | None = None, progress=None, au
         with contextlib.suppress(Interrupted):
             workspace, progress = Workspace(Project.open(folder)), progress or Progress()
             scan(workspace, progress, allow_removals=True)
-            settings, failures = Run(workspace.config.compute, progress, automatic), Failures()
-            for outcome in run_steps(
-                Graph(workspace),
-                workspace.shards(),
-                settings,
-                afterwards=lambda: build_tables(workspace, progress),
-            ):
+            graph, shards, failures = Graph(workspace), workspace.shards(), Failures()
+            build = functools.partial(build_tables, workspace, progress)
+            for outcome in run_steps(graph, shards, progress, build, automatic=automatic):
                 failures.outcome(outcome)
             if not (interrupt and stopped):
                 in_order = sorted(failures.failures, key=lambda each: (each.knock_on, each.shard))

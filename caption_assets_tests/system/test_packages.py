@@ -7,7 +7,7 @@ import pytest
 from caption_assets.config.schema import Compute
 from caption_assets.errors import UsageError
 from caption_assets.execution import doctor
-from caption_assets.execution.launcher import LAUNCHERS, Fleet
+from caption_assets.execution.launcher import LAUNCHERS, Launchers
 from caption_assets_tests.support.data import ROOT
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -26,5 +26,5 @@ def test_a_missing_launcher_names_what_its_extra_holds(tmp_path, monkeypatch, la
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, LAUNCHERS[launcher].partition(":")[0], raising=False)
     with pytest.raises(UsageError) as refusal:
-        Fleet(Compute(launcher=launcher), tmp_path).free()
+        Launchers(tmp_path).get(Compute(launcher=launcher))
     assert shlex.split(str(refusal.value).partition("pip install")[2]) == EXTRAS[launcher]
