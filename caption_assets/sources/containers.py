@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from caption_assets.sources.archive import list_tar, list_zip, read_zip
 from caption_assets.sources.base import Changed, Context, Member, advice, printable
 from caption_assets.sources.streams import DAMAGE, Guarded, Payload, Stream, read_spans
 from caption_assets.sources.tables import list_table, read_table
-from caption_assets.sources.tar import list_tar
 from caption_assets.sources.tfrecord import checksum, list_tfrecord
 from caption_assets.sources.tree import Entry, Tree
-from caption_assets.sources.zip import list_zip, read_zip
 
 
 @dataclass(frozen=True)

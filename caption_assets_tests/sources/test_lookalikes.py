@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from caption_assets.sources import matching
+from caption_assets.sources import annotations
 from caption_assets_tests.sources.test_layouts import scan
 from caption_assets_tests.support.pictures import encode
 from caption_assets_tests.support.sources import JPEGS, load, tar_bytes, write_files
@@ -156,9 +156,9 @@ def test_a_row_is_not_compared_with_every_frame_of_its_name(tmp_path, monkeypatc
     lists = {f"v{n}/annotations/captions.csv": f"{head}0.jpg,{keys[n]} !" for n in range(40)}
     if one_list:
         lists = {"captions.csv": head + "".join(f"/old/{key},{key} !\n" for key in keys)}
-    count = matching.posixpath.commonprefix
+    count = annotations.posixpath.commonprefix
     monkeypatch.setattr(
-        matching.posixpath, "commonprefix", lambda p: compared.append(p) or count(p)
+        annotations.posixpath, "commonprefix", lambda p: compared.append(p) or count(p)
     )
     assert scan(tmp_path, keys, lists).column("source_text") == {key: f"{key} !" for key in keys}
     assert len(compared) < 3 * len(keys)

@@ -18,7 +18,7 @@ from caption_assets.api.status import status
 from caption_assets.config.edit import Overrides
 from caption_assets.config.schema import Config, Select, SourceSettings
 from caption_assets.project import Project
-from caption_assets.sources.ranges import RangeFile
+from caption_assets.sources.streams import RangeFile
 from caption_assets.sources.tree import Tree
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.resize import resize_shard
