@@ -218,7 +218,7 @@ def save(
     added = [s for s in project.config.sources if before is None or s not in before.config.sources]
     with announcing_waits(note):
         for source in added:
-            preview(workspace, source)
+            preview(workspace, source, note)
     captioners = [c for c in project.config.captioners if pin_models and only in (None, c.name)]
     used = [*captioners, workspace.scorer] if pin_models and not only else captioners
     for captioner in captioners:

@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 from caption_assets.errors import UsageError
 from caption_assets.models.locate import FOLDER_VERSION_PREFIX
 from caption_assets.pipeline.graph import Graph
+from caption_assets.steps.scan.index import listings_in_use
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
-from caption_assets.store.store import Shard, listing_file, shard_file, shard_of
+from caption_assets.store.store import Shard, shard_of
 from caption_assets.system.locks import hold
 
 Kind = Literal["resized", "leftovers", "captions", "steps", "removed"]
@@ -48,11 +49,7 @@ def find_garbage(workspace: Workspace) -> list[Garbage]:
     in_use = {folder for step in Graph(workspace) for folder in step.folders(configured)}
     # A model without a pin may be a folder that is gone from a path that we do not know.
     unpinned = not all(map(workspace.pinned, workspace.config.captioners))
-    listings = {
-        listing_file(shard.source, footer["container"])
-        for shard in workspace.shards()
-        if (footer := workspace.files.footer(shard_file(shard.key)))
-    }
+    listings = listings_in_use(workspace)
     found: dict[tuple[Kind, str], Garbage] = {}
 
     def add(kind: Kind, name: str, describe: Callable[[], str], file: str, size: int) -> None:

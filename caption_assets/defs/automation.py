@@ -156,4 +156,4 @@ def _worth_a_scan(project: Project, instance: dg.DagsterInstance, names: Names) 
     for changes in found:
         check(workspace, changes, allow_removals=False)
     hold_back(workspace, found, time.time())
-    return any(changes.matter for changes in found)
+    return any(changes.has_changes for changes in found)

@@ -32,7 +32,6 @@ from caption_assets.sources.conventions import (
     words,
 )
 from caption_assets.sources.lists import (
-    SAMPLE_ROWS,
     clean_path,
     is_absolute,
     list_columns,
@@ -338,6 +337,11 @@ def _is_text(name: str) -> bool:
     return extension(name) in TEXT_EXTENSIONS
 
 
+def needs_all_images(lists: Iterable[str], context: Context) -> bool:
+    """Whether `attach` may give values to any image, and so must match against all at once."""
+    return bool(context.settings.annotations) or any(map(is_usual_list, lists))
+
+
 def attach(
     members: Iterable[Member],
     tree: Tree,
@@ -355,8 +359,8 @@ def attach(
         yield from rest
         return
     # To mention a file, the first images are enough, and the other containers can wait.
-    whole = url or any(map(is_usual_list, lists))
-    found = list(itertools.islice(rest, None if whole else SAMPLE_ROWS))
+    whole = needs_all_images(lists, context)
+    found = list(itertools.islice(rest, None if whole else rows.SAMPLE_ROWS))
     for member in found:
         member.label_from = member.text_from = ""
     readable = [member for member in found if member.key and not member.error]

@@ -44,7 +44,7 @@ class Member:
     source_text: str | None = None
     metadata: str = "{}"
     error: str | None = None  # why it is rejected without being read
-    container: str = ""  # a shard stays within one
+    container: str = ""  # the name of the tar, zip or table that holds it, if any
     block: int | None = None  # neighbours with the same one can only be read together
     label_from: str = field(default="", compare=False)  # for the scan to say; never stored
     text_from: str = field(default="", compare=False)
@@ -66,6 +66,9 @@ class Findings:
     declined: list[str] = field(default_factory=list)  # what the `auto` layout would have done
     # Of a folder source, those that depend on other folders. The next scan starts with them.
     folder_labels: dict[str, str | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.skipped = Counter(self.skipped)  # JSON gives it back as a dict
 
     def add(self, other: "Findings") -> None:
         self.kinds += [kind for kind in other.kinds if kind not in self.kinds]
@@ -145,13 +148,17 @@ class Changed(Exception):
 
 
 def read_text(name: str, data: bytes, encoding: str | None, findings: Findings) -> str:
-    """Notes a file that is not UTF-8, with the piece of it that would show a wrong guess."""
     text, taken = decode(data, encoding)
-    if taken not in findings.encodings and (taken != "utf-8" or (encoding and "\ufffd" in text)):
+    note_encoding(name, text, taken, encoding, findings)
+    return text
+
+
+def note_encoding(name: str, text: str, taken: str, given: str | None, findings: Findings) -> None:
+    """Notes a file that is not UTF-8, with the piece of it that would show a wrong guess."""
+    if taken not in findings.encodings and (taken != "utf-8" or (given and "\ufffd" in text)):
         unusual = re.search("\ufffd", text) or re.search(r"[^\0-\x7f]", text)
         start = max(0, unusual.start() - EXAMPLE_CHARS // 4) if unusual else 0
         findings.encodings[taken] = [name, text[start : start + EXAMPLE_CHARS // 2]]
-    return text
 
 
 def extension(name: str) -> str:

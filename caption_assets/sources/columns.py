@@ -26,6 +26,8 @@ USUAL = {
 }
 PATH_NAMES = {"file name", "filename", "file", "path", "file path", "filepath", "image", "img"}
 PATH_NAMES |= {"image path", "img path", "image file", "images", "url", "image url"}
+_URL = re.compile(r"\s*https?://", re.I)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 class NoImages(UsageError):
@@ -38,7 +40,7 @@ def plain_name(name: str) -> str:
 
 
 def is_url(value: object) -> bool:
-    return isinstance(value, str) and bool(re.match(r"\s*https?://", value, re.I))
+    return isinstance(value, str) and bool(_URL.match(value))
 
 
 def is_path(value: object) -> bool:
@@ -162,8 +164,8 @@ def assign(member: Member, row: Row, columns: Columns, context: Context) -> None
     if columns.text:
         member.source_text = as_text(as_list(row.get(columns.text))[:1])
         member.text_from = columns.origin(columns.text)
-    values = json.loads(member.metadata) | _jsonable(row)
-    member.metadata = json.dumps(values, ensure_ascii=False)
+    earlier = {} if member.metadata == "{}" else json.loads(member.metadata)
+    member.metadata = _ENCODER.encode(earlier | _jsonable(row))
     if len(member.metadata) > context.settings.max_record_bytes:
         oversized(member, context)
 
@@ -180,22 +182,25 @@ def as_list(value: Any) -> list[Any]:
 
 def as_text(value: Any, separator: str = "") -> str | None:
     """None for what is blank, and for what is neither text nor a number."""
-    parts = [v for v in as_list(value) if isinstance(v, str | int | float) and v == v]
-    text = separator.join(map(str, parts)).replace("\r\n", "\n").replace("\0", "").strip()
+    parts = [str(v) for v in as_list(value) if isinstance(v, (str, int, float)) and v == v]
+    text = separator.join(parts).replace("\r\n", "\n").replace("\0", "").strip()
     return printable(text) or None
 
 
 def _jsonable(value: Any, depth: int = 0) -> Any:
     match value:
-        case None | bool() | int():
-            return value
         case str():
             return printable(value)
+        case None | bool() | int():
+            return value
         case float():
             return value if math.isfinite(value) else None
         case Mapping() if depth < 50:
-            kept = ((k, v) for k, v in value.items() if not isinstance(v, bytes))
-            return {printable(str(key)): _jsonable(item, depth + 1) for key, item in kept}
+            return {
+                printable(str(key)): _jsonable(item, depth + 1)
+                for key, item in value.items()
+                if not isinstance(item, bytes)
+            }
         case list() | tuple() if depth < 50:
             return [_jsonable(item, depth + 1) for item in value]
         case bytes() | Mapping() | list() | tuple():

@@ -3,13 +3,22 @@
 import functools
 import posixpath
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 from caption_assets import images
 from caption_assets.sources import rows
 from caption_assets.sources.annotations import is_list, is_metadata, is_usual_list, read_lists
-from caption_assets.sources.base import Context, Findings, Member, extension, printable, skip_reason
+from caption_assets.sources.base import (
+    Context,
+    Findings,
+    Member,
+    extension,
+    is_image,
+    printable,
+    skip_reason,
+)
 from caption_assets.sources.conventions import (
+    TEXT_WORDS,
     address,
     depends_on_siblings,
     folder_labels,
@@ -146,15 +155,28 @@ def byte_limit(name: str, context: Context) -> int:
     return rows.MAX_BYTES if is_usual_list(name) else context.settings.max_record_bytes
 
 
-def annotate(members: list[Member], others: Collection[str], load: Load, context: Context) -> None:
+def annotate(
+    members: list[Member],
+    others: Collection[str],
+    load: Load,
+    context: Context,
+    labels: dict[str, str | None] | None = None,
+) -> None:
     """Fills the members, whose keys are their paths, and takes the masks out of the list.
 
     `others` are the files that are no images. A sidecar overrides a list, and a list the folder.
+    If the members are only a part of a tree, `labels` are `label_folders` of all of it.
     """
     findings = context.findings
     _skip_masks(members, load, context)
     if context.settings.label_column != "none":
-        _label_by_folder(members, context)
+        if labels is None:
+            labels = label_folders((member.key for member in members), context)
+        for member in members:
+            if label := labels[member.key.rpartition("/")[0]]:
+                member.label, member.label_from = printable(label), "folder names"
+            elif member.label:
+                member.label_from = "the archives' names"
 
     sidecars = find_sidecars(members, [name for name in others if not is_metadata(name)], context)
     read = {name for found in sidecars for name in found.values()}
@@ -184,18 +206,22 @@ def _skip_masks(members: list[Member], load: Load, context: Context) -> None:
         context.findings.note("To caption the masks too, give --layout plain.")
 
 
-def _label_by_folder(members: list[Member], context: Context) -> None:
-    labels = folder_labels([member.key for member in members])
+def label_folders(keys: Iterable[str], context: Context) -> dict[str, str | None]:
+    """The label of each folder that holds one of these images, under the source's layout."""
+    labels = folder_labels(keys)
     names = {folder: posixpath.basename(folder) or None for folder in labels}
     if labels != names and not context.may("take no split, count or `images` as a label"):
-        labels = names
-    elif not context.plain:
+        return names
+    if not context.plain:
         _keep_earlier_labels(labels, context.findings)
-    for member in members:
-        if label := labels[member.key.rpartition("/")[0]]:
-            member.label, member.label_from = printable(label), "folder names"
-        elif member.label:
-            member.label_from = "the archives' names"
+    return labels
+
+
+def spans_folders(name: str) -> bool:
+    """Whether a file may describe, or be the mask of, an image in another folder."""
+    if is_image(name):
+        return may_be_mask(name)
+    return is_usual_list(name) or (extension(name) in KINDS and address(name, TEXT_WORDS)[1])
 
 
 def _keep_earlier_labels(labels: dict[str, str | None], findings: Findings) -> None:

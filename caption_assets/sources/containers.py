@@ -1,5 +1,6 @@
 """Files that hold many images. A new format is a reader and a line in `FORMATS`."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -88,7 +89,11 @@ def container_of(locator: bytes) -> bytes:
 
 def container_name(locator: bytes) -> str:
     """Empty for a file of its own."""
-    prefix = container_of(locator)
+    return _name_in(container_of(locator))
+
+
+@functools.lru_cache(16)
+def _name_in(prefix: bytes) -> str:
     return json.loads(prefix[1:])[1] if prefix.startswith(b'\0["') else ""
 
 

@@ -6,7 +6,7 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Set
+from collections.abc import Collection, Iterable, Set
 
 # Each word for a split, with its usual spelling.
 _SPLITS = {word: word for word in ("train", "val", "test", "trainval", "unlabeled")} | {
@@ -86,7 +86,7 @@ def clash(ours: Set[str], theirs: Set[str]) -> bool:
     return bool(ours and theirs and ours.isdisjoint(theirs))
 
 
-def folder_labels(keys: Collection[str]) -> dict[str, str | None]:
+def folder_labels(keys: Iterable[str]) -> dict[str, str | None]:
     """The label of each folder that holds images: its name, if that names a class."""
     numbered: dict[str, bool] = {}
     for key in keys:

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -27,9 +27,8 @@ from caption_assets.sources.columns import (
     plain_name,
 )
 from caption_assets.sources.conventions import TEXT_WORDS, is_boxes, words
-from caption_assets.sources.rows import Rows
+from caption_assets.sources.rows import SAMPLE_ROWS, NumberedRow, Rows, Text
 
-SAMPLE_ROWS = 200
 _IMAGE_ID = re.compile(r"(image|img|photo|picture) ?(id|name)")
 _ROW_IDS = {"id", "name", "key"}  # beside an image_id, these number the rows
 _MORE_TEXT = ("comment", "sentence", "sentences", "caption str", "prompt", "tags")  # in this order
@@ -54,14 +53,17 @@ def read_list(name: str, data: bytes, context: Context) -> Rows:
     if extension(name) == ".parquet":
         return _parquet(name, data)
     rows.refuse_workbook(name, data)
-    text = context.text(name, data)
+    return parse_list(name, Text.of(context.text(name, data)), context)
+
+
+def parse_list(name: str, text: Text, context: Context) -> Rows:
     image_column = context.settings.image_column
     if context.plain:
         return rows.parse_rows(name, text, image_column)
     if extension(name) in rows.JSON_EXTENSIONS:
         return _reshape(name, rows.parse_rows(name, text, image_column), context)
-    if _NUMBERED.search(text, 0, 10_000) and not _named_lines(text[:10_000]):
-        text = _NUMBERED.sub(r"\1", text)
+    if _NUMBERED.search(text.head, 0, 10_000) and not _named_lines(Text.of(text.head[:10_000])):
+        text = text.replace(_NUMBERED, r"\1")
     table = _named_lines(text) or rows.parse_rows(name, text, image_column)
     return _parse_list_cells(_name_values(name, _join_values(text, table), context))
 
@@ -70,7 +72,7 @@ def list_columns(
     name: str, table: Rows, context: Context, exists: Callable[[list[str]], bool]
 ) -> Columns:
     """`exists` says whether any of some ids, which have no extension, is an image's name."""
-    sample, ids = [row for _, row in table.rows[:SAMPLE_ROWS]], []
+    sample, ids = table.sample(), []
     values = (v for row in sample for value in row.values() for v in as_list(value))
     if not (context.plain or context.settings.image_column or any(map(is_path, values))):
         named = [n for n in table.names if _IMAGE_ID.fullmatch(plain_name(n))]
@@ -101,66 +103,78 @@ def _parquet(name: str, data: bytes) -> Rows:
         raise UsageError(f"{name} is damaged ({describe(error)}).") from None
 
 
-def _named_lines(text: str) -> Rows | None:
+def _named_lines(text: Text) -> Rows | None:
     """None unless most lines are an image's name, a space and a value."""
 
     def is_named(line: str) -> bool:
         match = _LINE.fullmatch(line.strip())
         return bool(match and not re.search(r'[,;|"]', match[1] or match[3]))
 
-    head = [line for line in text[:100_000].split("\n")[:SAMPLE_ROWS] if line.strip()]
+    head = [line for line in text.head[:100_000].split("\n")[:SAMPLE_ROWS] if line.strip()]
     if 2 * sum(map(is_named, head)) <= len(head):
         return None
     table = Rows("text", ["path", "text"], [], headed=False)
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if match := _LINE.fullmatch(line):
-            value = match[4] or match[2]
-            if '""' in value and re.fullmatch(r'"([^"]|"")*"', value):  # as a spreadsheet saves it
-                value = value[1:-1].replace('""', '"')
-            table.rows.append((number, {"path": match[1] or match[3], "text": value}))
-        elif is_path(path := re.sub(r"#\d+$", "", line)):
-            table.rows.append((number, {"path": path, "text": None}))
-        elif table.rows and line and not line.startswith("#"):  # titles stand above the rows
-            table.damaged.append((number, "not an image's name, a space and its label or text"))
+
+    def parse() -> Iterator[NumberedRow]:
+        started = False  # titles stand above the rows
+        for number, line in enumerate(map(str.strip, text.lines()), 1):
+            if match := _LINE.fullmatch(line):
+                path, value = match[1] or match[3], match[4] or match[2]
+                if '""' in value and re.fullmatch(r'"([^"]|"")*"', value):  # from a spreadsheet
+                    value = value[1:-1].replace('""', '"')
+            elif is_path(path := re.sub(r"#\d+$", "", line)):
+                value = None
+            else:
+                if started and line and not line.startswith("#"):
+                    table.note_damage(number, "not an image's name, a space and its label or text")
+                continue
+            started = True
+            yield number, {"path": path, "text": value}
+
+    table.rows = rows.collect(parse, text.large)
     return table
 
 
-def _join_values(text: str, table: Rows) -> Rows:
+def _join_values(text: Text, table: Rows) -> Rows:
     """Reads `1.jpg, A dog, running`, with no header or quotes, as a path and one value."""
-    if table.headed or len(table.names) < 3 or not table.rows or re.search(r', *"', text):
+    if table.headed or len(table.names) < 3 or not table.rows or text.contains(r', *"'):
         return table
-    lines = [(n, line.split(",")) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if len({len(cells) for _, cells in lines}) == 1 or not all(is_path(c[0]) for _, c in lines):
+
+    def lines() -> Iterator[tuple[int, list[str]]]:
+        return ((n, line.split(",")) for n, line in enumerate(text.lines(), 1) if line.strip())
+
+    def parse() -> Iterator[NumberedRow]:
+        for number, (path, *rest) in lines():
+            yield number, {"path": path.strip(), "text": ",".join(rest).strip() or None}
+
+    if len({len(cells) for _, cells in lines()}) == 1 or not all(is_path(c[0]) for _, c in lines()):
         return table
-    joined: list[tuple[int, Row]] = [
-        (number, {"path": path.strip(), "text": ",".join(rest).strip() or None})
-        for number, (path, *rest) in lines
-    ]
-    return Rows("text", ["path", "text"], joined, headed=False)
+    return Rows("text", ["path", "text"], rows.collect(parse, text.large), headed=False)
 
 
 def _parse_list_cells(table: Rows) -> Rows:
     """Reads the cells in which pandas has written a list of captions, as `['A dog.', 'A pup.']`."""
     names = [n for n in table.names if plain_name(n) in {*USUAL["text"][0], "sentences", "raw"}]
-    for name, (_, row) in itertools.product(names, table.rows):
-        if isinstance(row, dict) and (row[name] or "").startswith(("['", '["')):
-            with contextlib.suppress(
-                ValueError, TypeError, SyntaxError, RecursionError, MemoryError
-            ):
-                row[name] = list(ast.literal_eval(row[name]))
-    return table
+
+    def parse_cells(row: Row) -> Row:
+        for name in names:
+            if (row[name] or "").startswith(("['", '["')):
+                with contextlib.suppress(
+                    ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+                ):
+                    row = {**row, name: list(ast.literal_eval(row[name]))}
+        return row
+
+    return table.map(parse_cells, table.names) if names else table
 
 
 def _name_values(name: str, table: Rows, context: Context) -> Rows:
     """Says what the values are, in a list of names and values that has no header."""
     if table.headed or table.names != ["path", "text"]:
         return table
-    values = [row["text"] for _, row in table.rows[:SAMPLE_ROWS] if row["text"]]
+    values = [row["text"] for row in table.sample() if row["text"]]
     column = _value_column(name, values, context)
-    renamed: list[tuple[int, Row]] = [
-        (number, {"path": row["path"], column: row["text"]}) for number, row in table.rows
-    ]
-    return dataclasses.replace(table, names=["path", column], rows=renamed)
+    return table.map(lambda row: {"path": row["path"], column: row["text"]}, ["path", column])
 
 
 def _value_column(name: str, values: Sequence[Any], context: Context) -> str:
@@ -184,12 +198,13 @@ def _value_column(name: str, values: Sequence[Any], context: Context) -> str:
 
 def _reshape(name: str, table: Rows, context: Context) -> Rows:
     """For JSON whose rows lie within one object, or whose captions lie deep in each row."""
-    if table.kind == "JSON" and len(table.rows) == 1:
-        table = _unpack(name, table.rows[0][1], context) or table
+    if table.kind == "JSON" and len(sample := table.sample()) == 1:
+        table = _unpack(name, sample[0], context) or table
     if {"sentences", "conversations", "messages", "filepath"}.isdisjoint(table.names):
         return table
-    flat = rows.from_objects(table.kind, ((number, _flatten(row)) for number, row in table.rows))
-    return dataclasses.replace(flat, damaged=table.damaged)
+    flat = table.map(_flatten, [])
+    flat.names, _ = rows.names_and_count(flat.rows)
+    return flat
 
 
 def _unpack(name: str, whole: Row, context: Context) -> Rows | None:

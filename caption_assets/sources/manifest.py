@@ -5,10 +5,10 @@ import itertools
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from caption_assets.errors import UsageError
-from caption_assets.sources import rows
+from caption_assets.sources import rows, spill
 from caption_assets.sources.base import (
     EXAMPLE_CHARS,
     MISSING,
@@ -31,15 +31,16 @@ from caption_assets.sources.conventions import (
 )
 from caption_assets.sources.folder import file_member
 from caption_assets.sources.lists import (
-    SAMPLE_ROWS,
     clean_path,
     is_absolute,
     list_columns,
+    parse_list,
     paths_of,
     read_list,
 )
 from caption_assets.sources.tree import Entry, Tree
 
+_DRIVE = re.compile(r"[A-Za-z]:/")
 _MOST_FOLDERS = 50  # that are searched for a manifest's images, at each level
 
 
@@ -79,12 +80,24 @@ class Locator:
         self._moved = False
         return None
 
+    def find(self, root: str, path: str) -> Entry:
+        """The file that a path means. Its signature is `MISSING` if there is none."""
+        place = self.literal(root, path)
+        signature = self.signature(place)
+        if (
+            signature in (MISSING, SPECIAL)
+            and (other := self.guess(root, path))
+            and self._context.may("find files whose paths are spelt another way")
+        ):
+            return Entry(other, self.signature(other))
+        return Entry(place, signature)
+
     def literal(self, root: str, path: str) -> str:
         """The first spelling under which the file exists."""
         cleaned = clean_path(path)
         spellings = [cleaned] if path == cleaned else [cleaned, path]
         # From another machine, its last parts may be here. A root that the user gave is absolute.
-        if re.match(r"[A-Za-z]:/", cleaned) or (cleaned.startswith("/") and root.startswith("/")):
+        if _DRIVE.match(cleaned) or (cleaned.startswith("/") and root.startswith("/")):
             spellings += _tails(cleaned)
         places = [p if "://" in p else _join(root, p) for p in spellings]
         if len(places) == 1:
@@ -208,16 +221,30 @@ def _join(root: str, path: str) -> str:
     return joined if "://" in joined else posixpath.normpath(joined)
 
 
-def list_text_manifest(tree: Tree, name: str, context: Context) -> Iterator[Member]:
-    if (data := tree.read(name, rows.MAX_BYTES)) is None:
-        raise UsageError(f"{name} is over {rows.MAX_BYTES >> 30} GiB. Split it, and give a glob.")
+# Takes a member, whose key it may change, and says whether it is no repeat of an earlier one.
+Admit = Callable[[Member], bool]
+
+
+def list_text_manifest(
+    tree: Tree, entry: Entry, context: Context, admit: Admit
+) -> Iterator[Member]:
+    name = entry.name
     try:
-        yield from list_manifest(tree, name, read_list(name, data, context), context)
+        if (data := tree.read(name, spill.MEMORY_BYTES)) is not None:
+            yield from list_manifest(tree, name, read_list(name, data, context), context, admit)
+            return
+        with tree.rereading(entry) as reopen:
+            with reopen() as file:
+                rows.refuse_workbook(name, file.read(4))
+            table = parse_list(name, rows.Text.stream(name, reopen, context), context)
+            yield from list_manifest(tree, name, table, context, admit)
     except UsageError as error:  # a wrong encoding may be its cause
         raise type(error)(" ".join([str(error), *context.findings.encoding_notes()])) from None
 
 
-def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> Iterator[Member]:
+def list_manifest(
+    tree: Tree, name: str, table: rows.Rows, context: Context, admit: Admit
+) -> Iterator[Member]:
     """An image that several rows name is one member, with the first row's values."""
     if not table.rows:
         raise NoImages(f"{name} has no rows. Give a file with one for each image.")
@@ -225,19 +252,26 @@ def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> 
     columns = list_columns(name, table, context, lambda ids: locator.find_root(ids) is not None)
     if (kind := f"{table.kind} manifest") not in context.findings.kinds:
         context.findings.kinds.append(kind)
-    paths = paths_of((row for _, row in table.rows), columns.image)
-    root = locator.find_root(paths[:SAMPLE_ROWS]) or context.settings.image_root or folder
+
+    def paths() -> Iterator[str]:
+        return (path for _, row in table.rows for path in paths_of([row], columns.image))
+
+    first_paths = list(itertools.islice(paths(), rows.SAMPLE_ROWS))
+    root = locator.find_root(first_paths) or context.settings.image_root or folder
     if not context.settings.image_root and (shown := posixpath.normpath(root)) != (folder or "."):
         context.findings.columns["folder"] = shown
-    files, disputed = _find_files(locator, root, paths, context)
+    find = functools.lru_cache(64)(functools.partial(locator.find, root))  # repeats are adjacent
     if not (columns.text or context.settings.text_column or context.settings.annotations):
-        _mention_sidecar(locator, files.values(), context)
+        first_files = (find(path) for path in dict.fromkeys(first_paths) if not is_url(path))
+        _mention_sidecar(locator, first_files, context)
         _mention_columns(name, table, columns, context)
+    # This takes a pass of its own, which only a manifest with inexact paths needs.
+    shared_files = functools.cache(lambda: _shared_files(paths(), find))
+    plain = context.plain
 
-    seen = set()
     for number, row in table.rows:
         for path in as_list(row.get(columns.image)) or [None]:
-            path = str(path) if type(path) is int and not context.plain else path
+            path = str(path) if type(path) is int and not plain else path
             if is_url(path):
                 member = Member(
                     f"{name}/{number}", error="it has a URL; download it with img2dataset"
@@ -245,24 +279,23 @@ def list_manifest(tree: Tree, name: str, table: rows.Rows, context: Context) -> 
             elif not isinstance(path, str) or not path.strip():
                 member = Member(f"{name}/{number}", error="it names no file")
             else:
-                key = clean_path(posixpath.join(folder, clean_path(path)))
-                member = file_member(key, *files[path])
-                if path in disputed:
-                    member.error = (
-                        f"{files[path].name} may be another row's file; correct the paths"
-                    )
-            if member.key in seen:
-                context.findings.skipped["rows that repeat an image"] += 1
-            else:
-                seen.add(member.key)
+                file, cleaned = find(path), clean_path(path)
+                key = clean_path(posixpath.join(folder, cleaned))
+                member = file_member(key, *file)
+                exact = plain or f"/{file.name}".endswith(f"/{cleaned.lstrip('./')}")
+                if not exact and file.signature != MISSING and file.name in shared_files():
+                    member.error = f"{file.name} may be another row's file; correct the paths"
+            if admit(member):
                 yield fill(member, row, columns, context)
     for number, reason in table.damaged:
-        yield Member(f"{name}/{number}", error=f"line {number} is {reason}")
+        if admit(member := Member(f"{name}/{number}", error=f"line {number} is {reason}")):
+            yield member
 
 
 def _mention_columns(name: str, table: rows.Rows, columns: Columns, context: Context) -> None:
     """Tells of the first other column that holds a sentence, else of those with no header."""
-    for column, cell in table.rows[0][1].items():
+    first = table.sample()[0]
+    for column, cell in first.items():
         value = as_text(as_list(cell)[:1]) or ""
         is_sentence = len(value.split()) > 2 and not is_boxes(value)
         if is_sentence and column not in (columns.image, columns.label):
@@ -274,7 +307,7 @@ def _mention_columns(name: str, table: rows.Rows, columns: Columns, context: Con
     others = [n for n in table.names if n.startswith("column ") and n != columns.image]
     if others and not (table.headed or columns.label):
         context.findings.note(
-            f"{name} has no header. If its {others[0]} ({table.rows[0][1][others[0]]!r:.40}) "
+            f"{name} has no header. If its {others[0]} ({first[others[0]]!r:.40}) "
             f"holds labels, give --label-column '{others[0]}'."
         )
 
@@ -290,23 +323,12 @@ def _mention_sidecar(locator: Locator, files: Iterable[Entry], context: Context)
             return
 
 
-def _find_files(
-    locator: Locator, root: str, paths: list[str], context: Context
-) -> tuple[dict[str, Entry], set[str]]:
-    """The file of each path, and the paths that were taken to mean another path's file."""
-    files, claims, inexact = {}, defaultdict(set), []
-    for path in dict.fromkeys(path for path in paths if not is_url(path)):
-        place = locator.literal(root, path)
-        signature = locator.signature(place)
-        if (
-            signature in (MISSING, SPECIAL)
-            and (other := locator.guess(root, path))
-            and context.may("find files whose paths are spelt another way")
-        ):
-            place, signature = other, locator.signature(other)
-        files[path], cleaned = Entry(place, signature), clean_path(path)
-        if signature != MISSING and not context.plain:
-            claims[place].add(same(cleaned))
-            if not f"/{place}".endswith(f"/{cleaned.lstrip('./')}"):
-                inexact.append(path)
-    return files, {path for path in inexact if len(claims[files[path].name]) > 1}
+def _shared_files(paths: Iterable[str], find: Callable[[str], Entry]) -> set[str]:
+    """The files that two different paths were taken to mean."""
+    first_paths, shared = spill.FirstValues(), set()
+    for path in paths:
+        if not is_url(path) and (file := find(path)).signature != MISSING:
+            spelling = ascii(same(clean_path(path)))
+            if first_paths.add(file.name, spelling) not in (None, spelling):
+                shared.add(file.name)
+    return shared

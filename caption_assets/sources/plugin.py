@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from caption_assets import plugins
 from caption_assets.config import schema
-from caption_assets.errors import UnreadableImage, UsageError, describe
+from caption_assets.errors import DiskFull, UnreadableImage, UsageError, describe
 from caption_assets.sources.base import Changed, Context, Findings, Member, too_large
 from caption_assets.sources.columns import Columns, as_text, fill, oversized
+from caption_assets.sources.spill import FirstValues
 from caption_assets.store.fingerprints import fingerprint
 
 
@@ -51,17 +52,16 @@ class PluginSource:
 
     def scan(self, findings: Findings) -> Iterator[Member]:
         findings.kinds = [self._name]
-        context, keys = Context(self._settings, self._max_bytes, findings), set()
+        context, keys = Context(self._settings, self._max_bytes, findings), FirstValues()
         try:
             for image in self._plugin.list():
-                if not isinstance(image.key, str) or not image.key or image.key in keys:
+                if not isinstance(image.key, str) or not image.key or keys.add(image.key, "listed"):
                     raise UsageError(
                         f"{self._settings.path} lists the key {image.key!r}. The plug-in "
                         f"{self._name} must give each image a text of its own as its key."
                     )
-                keys.add(image.key)
                 yield _member(image, context)
-        except UsageError:
+        except (UsageError, DiskFull):
             raise
         except Exception as error:
             raise UsageError(

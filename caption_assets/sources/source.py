@@ -13,7 +13,6 @@ from caption_assets.config import schema
 from caption_assets.errors import Unavailable, UnreadableImage, UsageError, describe
 from caption_assets.project import Project
 from caption_assets.sources import containers, hub, rows
-from caption_assets.sources.annotations import attach
 from caption_assets.sources.base import (
     LOCKED,
     MISSING,
@@ -139,12 +138,15 @@ class Source:
             if findings.format == "folder":
                 if not context.plain and noted.get("path") == settings.path:
                     findings.folder_labels = noted.get("folder_labels", {})
-                members = list(attach(list_folder(tree, entries, context), tree, [], context))
-                tree.save_copies()
-                return members
+                return self._scan_folder(entries, context)
             files = list(entries) if self._dataset else saved_files(tree, list(entries), context)
             listings = Listings(self._listing_files, context)
             return PackedFiles(tree, files, listings, context, self._explaining)
+
+    def _scan_folder(self, entries: Iterable[Entry], context: Context) -> Iterator[Member]:
+        with self._explaining():
+            yield from list_folder(self._tree, entries, context)
+            self._tree.save_copies()
 
     def remember(self) -> None:
         """Stores what a scan without `remember` has fetched, so that the next one need not."""

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,10 +12,11 @@ import pyarrow.parquet as pq
 
 from caption_assets.errors import UnreadableImage, describe
 from caption_assets.images import looks_like_image
+from caption_assets.sources import spill
 from caption_assets.sources.archive import rest
 from caption_assets.sources.base import Context, Member, too_large
 from caption_assets.sources.columns import Row, as_list, choose_columns, fill
-from caption_assets.sources.rows import Rows
+from caption_assets.sources.rows import SAMPLE_ROWS, Rows, collect
 from caption_assets.sources.streams import DAMAGE, Guarded, Payload
 
 _DAMAGE = (pa.ArrowException, *DAMAGE)
@@ -153,31 +154,31 @@ def _list(table: _Parquet | _Arrow, name: str, context: Context) -> Iterator[Mem
     classes = {column: names for column in light if (names := _class_names(features.get(column)))}
     pictures = [column for column in heavy if _holds_pictures(table, first, column, features)]
 
-    def rows_of(group: int, count: int) -> list[Row]:
-        batches = table.batches(group, light) if light else ()
-        rows = [row for batch in batches for row in batch.to_pylist()] or [{}] * count
-        return [row | {key: _named(row[key], classes[key]) for key in classes} for row in rows]
+    def rows_of(group: int, count: int) -> Iterator[Row]:
+        if not light:
+            yield from [{}] * count
+        for batch in table.batches(group, light) if light else ():
+            for row in batch.to_pylist():
+                yield row | {key: _named(row[key], classes[key]) for key in classes}
 
-    sample = rows_of(first, 0)[:200]
+    def rows_with_paths(group: int, count: int) -> Iterator[Row]:
+        values = _values(table, group, columns.image)
+        for row, value in zip(rows_of(group, count), values, strict=True):
+            yield {**row, columns.image: [item and item["path"] for item in as_list(value.as_py())]}
+
+    sample = list(itertools.islice(rows_of(first, 0), SAMPLE_ROWS))
     columns = choose_columns(context, name, schema.names, sample, pictures, classes)
     if isinstance(table, _Parquet):
         table.prefetch(without=heavy)
     if columns.image in light:
-        rows = [row for n, (_, count) in enumerate(table.groups()) for row in rows_of(n, count)]
-        raise NamesFiles(Rows("Parquet", light, list(enumerate(rows))))
-
+        raise NamesFiles(_manifest_rows(table, light, rows_of))
     if _names_files(table, first, columns.image):
-        rows = []
-        for n, (_, count) in enumerate(table.groups()):
-            for row, value in zip(rows_of(n, count), _values(table, n, columns.image), strict=True):
-                paths = [item and item["path"] for item in as_list(value.as_py())]
-                rows.append({**row, columns.image: paths})
-        raise NamesFiles(Rows("Parquet", [*light, columns.image], list(enumerate(rows))))
+        raise NamesFiles(_manifest_rows(table, [*light, columns.image], rows_with_paths))
 
     listed, start = _is_list(schema.field(columns.image).type), 0
     for group, (block, count) in enumerate(table.groups()):
         try:
-            rows = rows_of(group, count)
+            rows = list(rows_of(group, count))
             lengths = table.lengths(group, columns.image) if listed else [1] * count
             found = list(enumerate(zip(rows, lengths, strict=True)))
         except _DAMAGE as error:
@@ -189,6 +190,22 @@ def _list(table: _Parquet | _Arrow, name: str, context: Context) -> Iterator[Mem
                 key = f"{start + index}/{item}" if listed else str(start + index)
                 yield fill(Member(key, place, block=block), row, columns, context)
         start += count
+
+
+def _manifest_rows(
+    table: _Parquet | _Arrow, names: list[str], rows_of: Callable[[int, int], Iterator[Row]]
+) -> Rows:
+    """All rows, numbered from 0. A large table is read as they are used, so keep its file open."""
+    counts = [count for _, count in table.groups()]
+    large = sum(counts) > spill.MEMORY_ROWS
+    for group in range(len(counts)) if large else ():  # damage must show before any row is used
+        for batch in table.batches(group, names):
+            batch.validate(full=True)
+
+    def parse() -> Iterator[tuple[int, Row]]:
+        return enumerate(row for n, count in enumerate(counts) for row in rows_of(n, count))
+
+    return Rows("Parquet", names, collect(parse, large))
 
 
 def _names_files(table: _Parquet | _Arrow, group: int, column: str) -> bool:

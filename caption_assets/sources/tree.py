@@ -7,8 +7,9 @@ import itertools
 import os
 import posixpath
 import re
+import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -78,7 +79,9 @@ class Tree:
 
     def path(self, name: str) -> str:
         """An absolute name or a URL stays as it is."""
-        return name if re.match(r"\w+://", name) else posixpath.join(self.root, name)
+        return (
+            name if "://" in name and re.match(r"\w+://", name) else posixpath.join(self.root, name)
+        )
 
     def open(self, name: str) -> BinaryIO:
         if self.local:
@@ -138,6 +141,19 @@ class Tree:
             return self._stream(name, limit)
         entry = self._copies.entry(name) or Entry(name, self.signature(name))
         return self._copies.read(entry, limit)
+
+    @contextmanager
+    def rereading(self, entry: Entry) -> Iterator[Callable[[], BinaryIO]]:
+        """Yields a function that opens a large file anew. A remote one is fetched only once."""
+        if self.local:
+            yield lambda: self.open(entry.name)
+        elif (data := self.read(entry.name, _MOST_BYTES)) is not None:
+            yield lambda: io.BytesIO(data)
+        else:
+            with tempfile.NamedTemporaryFile() as copy:
+                with as_os_errors(self.fs):
+                    self.fs.get_file(self.path(entry.name), copy.name)
+                yield lambda: open(copy.name, "rb")  # noqa: SIM115
 
     def _download(self, entry: Entry, limit: int) -> bytes | None:
         """As `read`, of a remote file, in one request."""
@@ -208,14 +224,18 @@ class Tree:
         """Of one folder, sorted. A folder's signature is `SPECIAL`."""
         folder = self.path(prefix).rstrip("/") or "/"
         if self.local:
-            names = sorted(os.listdir(folder))
-            return [Entry(prefix + name, local_signature(f"{folder}/{name}")) for name in names]
+            return list(self._local_children(prefix))
         # An object store may list a marker for the folder itself.
         infos = {info["name"].rstrip("/"): info for info in self.fs.ls(folder, detail=True)}
         return [
             self._noted(Entry(prefix + posixpath.basename(path), _remote_signature(infos[path])))
             for path in sorted(infos.keys() - {folder})
         ]
+
+    def _local_children(self, prefix: str) -> Iterator[Entry]:
+        folder = self.path(prefix).rstrip("/") or "/"
+        for name in sorted(os.listdir(folder)):
+            yield Entry(prefix + name, local_signature(f"{folder}/{name}"))
 
     @staticmethod
     def missing(path: str) -> UsageError:
@@ -248,10 +268,10 @@ class Tree:
                 elif not inside:
                     yield path[start:].rstrip("/")
 
-    def _lister(self) -> Callable[[str], list[Entry]]:
+    def _lister(self) -> Callable[[str], Iterable[Entry]]:
         """An object store lists all its folders in one pass, a thousand objects to a call."""
         if _OBJECT_STORES.isdisjoint(self._protocols):
-            return self.children
+            return self._local_children if self.local else self.children
         folders: dict[str, dict[str, str]] = defaultdict(dict)
         found = self.fs.find(self.root, detail=True)
         while found:  # frees each as it goes
@@ -269,7 +289,7 @@ class Tree:
         prefix: str,
         above: set[str],
         skipped: Counter[str],
-        children: Callable[[str], list[Entry]],
+        children: Callable[[str], Iterable[Entry]],
     ) -> Iterator[Entry]:
         for entry in children(prefix):
             if is_clutter(entry.name.rpartition("/")[2]):
@@ -298,7 +318,7 @@ def _remote_signature(info: Mapping[str, Any]) -> str:
 _SCHEMA = pa.schema({"name": pa.binary(), "signature": pa.string(), "data": pa.large_binary()})
 _BATCH = 512  # files that are fetched together
 _SIDECAR_BYTES = 1 << 20  # a larger file is fetched only when it is asked for
-_MOST_BYTES = 256 << 20  # a larger file is not copied
+_MOST_BYTES = 256 << 20  # of all copies larger than that, together
 
 
 class Copies:
@@ -335,7 +355,7 @@ class Copies:
         """None if it has more than `limit` bytes. One .txt brings the next ones with it."""
         self._listed[entry.name] = entry
         if entry not in self._copies:
-            if entry.size > min(limit, _MOST_BYTES):
+            if entry.size > limit or not self._has_room(entry):
                 return self._download(entry, limit)
             batch = [entry, *self._take_next(entry)]
             with ThreadPoolExecutor(THREADS) as pool:
@@ -345,7 +365,7 @@ class Copies:
         return None if data is None or len(data) > limit else data
 
     def keep(self, entry: Entry) -> None:
-        if entry.size <= _MOST_BYTES and entry.is_versioned:
+        if entry.is_versioned and self._has_room(entry):
             self.read(entry, _MOST_BYTES)
 
     def save(self) -> None:
@@ -362,6 +382,13 @@ class Copies:
             columns = [names, [entry.signature for entry in kept], list(kept.values())]
             self._files.put(self._name, pa.table(columns, schema=_SCHEMA), {})
             self._saved = set(kept)
+
+    def _has_room(self, entry: Entry) -> bool:
+        """A large file's outdated copy does not count, as `save` drops it."""
+        if entry.size <= _SIDECAR_BYTES:
+            return True
+        held = [e.size for e in self._copies if self._listed.get(e.name) == e and e != entry]
+        return entry.size + sum(size for size in held if size > _SIDECAR_BYTES) <= _MOST_BYTES
 
     def _take_next(self, entry: Entry) -> Iterator[Entry]:
         waiting = self._unfetched[extension(entry.name)]

@@ -10,8 +10,10 @@ from typing import Any
 from caption_assets.errors import UsageError, describe
 from caption_assets.store.files import DamagedFile, Files, stamp, time_of
 from caption_assets.store.fingerprints import Spec, fingerprint
+from caption_assets.system.urls import as_os_errors
 
 FORMAT = 1
+_INDEX_PREFIX = "listings/index-"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ def listing_file(source: str, container: str) -> str:
     return f"listings/{fingerprint([source, container])}.parquet"
 
 
+def index_file(source: str) -> str:
+    return f"{_INDEX_PREFIX}{fingerprint(source)}.parquet"
+
+
 def chunk_folder(area: str, its_fingerprint: str) -> str:
     return f"chunks/{area}/{its_fingerprint}"
 
@@ -71,9 +77,30 @@ def shard_of(name: str) -> str:
     return re.split(r"[-.]", name.rpartition("/")[2])[0]
 
 
+class StoreFiles(Files):
+    """Adds what lets a scan trust shard files without reading them."""
+
+    def shard_versions(self) -> dict[str, str]:
+        """For each shard's file, a text that changes when it is written to. Takes one listing."""
+        found = []
+        with contextlib.suppress(FileNotFoundError), as_os_errors(self._fs):
+            found = self._fs.ls(self._path("shards"), detail=True)
+        fields = ("size", "mtime", "ETag", "etag")
+        return {shard_of(f["name"]): " ".join(str(f.get(k, "")) for k in fields) for f in found}
+
+    def found_damaged(self, name: str, why: str) -> DamagedFile:
+        """A damaged shard voids the scans' indexes, so that the next scan reads and replaces it."""
+        if name.startswith("shards/"):
+            with contextlib.suppress(OSError):
+                for file in self.names("listings"):
+                    if file.startswith(_INDEX_PREFIX):
+                        self.remove(file)
+        return super().found_damaged(name, why)
+
+
 class Store:
     def __init__(self, url: str) -> None:
-        self.files = Files(url)
+        self.files = StoreFiles(url)
         self._saved: set[str] = set()
         self._read_scans: dict[str, dict[str, Any]] = {}  # they never change
         try:

@@ -67,18 +67,20 @@ def test_the_pixels_of_removed_images_are_purged_and_no_others(cli, history):
 
 
 def test_a_container_has_one_listing_which_goes_with_it(cli, tmp_path, control, monkeypatch):
+    monkeypatch.setattr("caption_assets.sources.packed._SMALL_IMAGES", 0)  # or these have none
+
     def pack(name, seed):
         write_files(tmp_path / "tars", {name: tar_bytes({"1.jpg": encode(picture(seed))})})
         inline.run(project(cli.project, tmp_path / "tars"), monkeypatch)
 
     for seed, name in enumerate(["a.tar", "a.tar", "b.tar"]):
         pack(name, seed)
-    assert len(cli.stamps("listings/*")) == 2
+    assert len(cli.stamps("listings/[!i]*")) == 2
     (tmp_path / "tars/a.tar").unlink()
     inline.run(cli.project, monkeypatch)
     project(cli.project, tmp_path / "tars", more="[select]\nlimit = 1")
     assert "leftovers" not in listed(cli)
     project(cli.project, tmp_path / "tars")
     cli("gc", "--delete")
-    [kept] = cli.stamps("listings/*")
+    [kept] = cli.stamps("listings/[!i]*")
     assert pq.read_table(kept)["key"].to_pylist() == [b"b.tar/1.jpg"]

@@ -1,10 +1,13 @@
-"""Whatever the bytes, a reader gives rows or a clear error."""
+"""Good input gives its own rows. Whatever the bytes, a reader gives rows or a clear error."""
 
 import contextlib
+import csv
+import io
 import json
 import random
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -149,3 +152,66 @@ def test_any_list_beside_images_or_as_a_source(folder, parts):
     root = write_files(folder / "lists", files | {"captions.json": json.dumps({text: parts})})
     for name in ("", "captions.txt", "captions.json"):
         survives(root / name)
+
+
+# Words around what a format must quote. Text is stripped when it is read, so none ends in a space.
+WORDS = st.lists(st.sampled_from([*',;|"\t\n\\é猫#', " ", "dog", "1"]), max_size=5)
+TEXTS = WORDS.map(lambda parts: f"A {''.join(parts)} b")
+ROWS = st.lists(st.tuples(TEXTS, st.sampled_from(["ant", "007", "é"])), min_size=1, max_size=6)
+
+
+def csv_bytes(rows, encoding, **dialect):
+    writer = csv.DictWriter(out := io.StringIO(), rows[0], **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue().encode(encoding)
+
+
+def parquet_bytes(rows):
+    pq.write_table(pa.Table.from_pylist(rows), out := io.BytesIO(), row_group_size=2)
+    return out.getvalue()
+
+
+def with_sidecars(rows):
+    kinds = {"jpg": "image", "txt": "text", "cls": "label"}
+    return {f"{n}.{k}": row[column] for n, row in enumerate(rows) for k, column in kinds.items()}
+
+
+MANIFESTS = {
+    "good.csv": lambda rows: csv_bytes(rows, "utf-8"),
+    "excel.csv": lambda rows: csv_bytes(rows, "utf-8-sig", delimiter=";"),
+    "good.tsv": lambda rows: csv_bytes(rows, "utf-16", delimiter="\t"),
+    "good.jsonl": lambda rows: "\n".join(map(json.dumps, rows)),
+    "good.json": json.dumps,
+    "paths.parquet": parquet_bytes,
+}
+CONTAINERS = {
+    "good.tar": lambda rows: tar_bytes(with_sidecars(rows)),
+    "good.tgz": lambda rows: tar_bytes(with_sidecars(rows), "gz"),
+    "good.zip": lambda rows: zip_bytes(with_sidecars(rows)),
+    "good-piped.zip": lambda rows: zip_bytes(with_sidecars(rows), piped=True),
+    "good.tfrecord": lambda rows: tfrecord_bytes(map(example, rows)),
+    "good.parquet": parquet_bytes,
+}
+
+
+@pytest.mark.parametrize("name", MANIFESTS | CONTAINERS)
+@settings(max_examples=25)
+@given(values=ROWS)
+def test_good_input_is_accepted_with_its_own_images_texts_and_labels(folder, name, values):
+    images = {f"good/{n}.jpg": JPEGS[n] for n in range(len(values))}
+    cells = images if name in MANIFESTS else images.values()
+    rows = [
+        {"image": cell, "text": text, "label": label}
+        for cell, (text, label) in zip(cells, values, strict=True)
+    ]
+    found = load(write_files(folder, images | {name: (MANIFESTS | CONTAINERS)[name](rows)}) / name)
+    assert (list(found.data.values()), found.errors) == (list(images.values()), {})
+    assert [(member.source_text, member.label) for member in found.members.values()] == values
+
+
+@pytest.mark.parametrize("name", [name for name in SEEDS if name != "a.tar"])  # which is cut
+def test_the_files_that_are_mutated_are_good(folder, name):
+    found = load(write_files(folder, {name: SEEDS[name], "img/b c.jpg": JPEGS[1]}) / name)
+    assert found.data
+    assert not found.errors

@@ -12,7 +12,7 @@ import pytest
 from caption_assets.errors import UsageError
 from caption_assets.sources.base import Findings
 from caption_assets.sources.tree import Tree
-from caption_assets.steps.scan.scan import cut
+from caption_assets.steps.scan.scan import shard_sizes
 from caption_assets_tests.support.sources import JPEGS, dataset, load, open_source
 
 LABELS = [0, 1, 2, -1] * 3
@@ -87,12 +87,11 @@ def test_a_scan_reads_no_pixels_and_a_shard_only_its_row_groups(tmp_path, monkey
     monkeypatch.setattr(Tree, "open", lambda *_: Counting(file))
     members = list((source := open_source(file)).scan(Findings()))
     assert sum(counted) < 150_000
-    shards = list(cut([("", member) for member in members], 3))
-    assert [len(shard) for shard in shards] == [4, 4, 4]
+    assert list(shard_sizes(((m.container, m.block) for m in members), 3)) == [4, 4, 4]
     counted.clear()
-    assert [
-        read() for read in source.read((m.locator, m.signature) for _, m in shards[2])
-    ] == large[8:]
+    assert [read() for read in source.read((m.locator, m.signature) for m in members[8:])] == large[
+        8:
+    ]
     assert sum(counted) < 5 * 300_000
 
 

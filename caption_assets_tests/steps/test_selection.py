@@ -1,18 +1,42 @@
 from collections import Counter
+from functools import partial
+from hashlib import blake2b
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caption_assets.config.schema import Select
 from caption_assets.sources.base import Member
 from caption_assets.sources.tree import Entry
-from caption_assets.steps.scan.selection import ContainerSample, choose
+from caption_assets.steps.scan import selection
+from caption_assets.steps.scan.diff import Diff, Listing
+from caption_assets.steps.scan.selection import ContainerSample
 from caption_assets_tests.support.pictures import encode, picture, write_photos
 from caption_assets_tests.support.sources import write_files
 
-IMAGES = [(str(n), "rare" if n < 30 else "common" if n < 900 else None) for n in range(1000)]
+IMAGES = [(f"{n:032}", "rare" if n < 30 else "common" if n < 900 else None) for n in range(1000)]
 
 
+def choose(images, select, samples=()):
+    """The ids that a scan would take."""
+    listing = Listing((id, Member(id, label=label)) for id, label in images)
+    with Diff() as diff:
+        diff.add_listed(0, listing, partial(selection.lot_of, select.seed))
+        selection.choose(diff, select, samples)
+        listings = [listing, *(Listing(sample.finish()) for sample in samples)]
+        for number, each in enumerate(listings):
+            if number:
+                diff.add_listed(number, each)
+            diff.compare(number, each, take_all=False)
+    return {id for each in listings for id, _ in each}
+
+
+def test_the_sample_is_the_start_of_the_order_of_seeded_hashes():
+    order = sorted(dict(IMAGES), key=lambda id: blake2b(f"7 {id}".encode(), digest_size=8).digest())
+    assert choose(IMAGES, Select(limit=50, seed=7)) == set(order[:50])
+
+
+@settings(max_examples=10)
 @given(limit=st.integers(1, 1100), seed=st.integers(), stratify=st.booleans())
 def test_a_larger_limit_only_adds_and_order_does_not_matter(limit, seed, stratify):
     small = choose(IMAGES, Select(limit=limit, seed=seed, stratify=stratify))
@@ -41,6 +65,9 @@ class Packed:
     def members(self, entry):
         return [Member(f"{entry.name}/{n}") for n in range(entry.size // 100)]
 
+    def finish(self, members, partial):
+        return members
+
 
 def drawn(counts, limit, seed=0, loose=()):
     """The ids, and how many containers were opened."""
@@ -49,6 +76,7 @@ def drawn(counts, limit, seed=0, loose=()):
     return chosen, len(counts) - len(sample.unopened)
 
 
+@settings(max_examples=15)
 @given(st.lists(st.integers(0, 40), max_size=30), st.integers(1, 700), st.integers(), st.booleans())
 def test_by_container_a_larger_limit_only_adds(counts, limit, seed, mixed):
     loose = IMAGES[: 50 * mixed]

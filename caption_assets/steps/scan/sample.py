@@ -17,7 +17,7 @@ from caption_assets.steps.workspace import Workspace
 Drawn = tuple[str, Member, Row]  # its source, and its resized row
 
 
-class _Lot(NamedTuple):
+class _Candidate(NamedTuple):
     rank: float  # the lowest is drawn first
     place: tuple[int, int]  # in its source
     source: str
@@ -42,26 +42,28 @@ def draw(
             else:
                 yield from ((name, member) for member in scan)
 
-    def lots_of(name: str) -> Iterator[_Lot]:
+    def candidates_of(name: str) -> Iterator[_Candidate]:
         picks = (pick for pick in samples[name].draw() if not pick.member.error)
-        return (_Lot(pick.rank, pick.place, name, pick.member) for pick in picks)
+        return (_Candidate(pick.rank, pick.place, name, pick.member) for pick in picks)
 
     rng, sources = random.Random(seed), list(workspace.sources)
-    lots = (
-        _Lot(rng.random(), (0, index), name, member)
+    candidates = (
+        _Candidate(rng.random(), (0, index), name, member)
         for index, (name, member) in enumerate(listed())
         if not member.error
     )
-    best = heapq.nsmallest(most, lots)
-    order = itertools.islice(heapq.merge(best, *map(lots_of, samples), key=lambda x: x.rank), most)
+    best = heapq.nsmallest(most, candidates)
+    order = itertools.islice(
+        heapq.merge(best, *map(candidates_of, samples), key=lambda x: x.rank), most
+    )
     wanted = count
     while chosen := list(itertools.islice(order, wanted)):
         for sample in samples.values():
             sample.finish()
         # In the source's own order, which is the only fast one for a container.
-        chosen.sort(key=lambda lot: (sources.index(lot.source), lot.place))
-        for name, group in itertools.groupby(chosen, lambda lot: lot.source):
-            members, names = [lot.member for lot in group], workspace.labels[name]
+        chosen.sort(key=lambda each: (sources.index(each.source), each.place))
+        for name, group in itertools.groupby(chosen, lambda each: each.source):
+            members, names = [each.member for each in group], workspace.labels[name]
             reads = workspace.open(name).read((m.locator, m.signature) for m in members)
             rows = resize_all(reads, len(members), workspace.config.resize)
             for member, row in zip(members, rows, strict=True):

@@ -2,19 +2,23 @@
 
 import contextlib
 import hashlib
+import itertools
+import operator
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from caption_assets.errors import UsageError
-from caption_assets.sources.base import Member, printable
+from caption_assets.sources.base import Member
 from caption_assets.steps.progress import Progress
-from caption_assets.steps.scan.changes import COMPARED, Changes, check, compare
+from caption_assets.steps.scan.changes import Changes, check, compare, heartbeat
+from caption_assets.steps.scan.diff import COMPARED, Listing
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
+from caption_assets.store.parquet import tuples
 from caption_assets.store.store import Shard, shard_file, shard_key
 from caption_assets.system.atomic import replacing
 from caption_assets.system.hub_retries import announcing_waits
@@ -22,33 +26,38 @@ from caption_assets.system.locks import hold
 
 
 def hold_back(workspace: Workspace, found: list[Changes], now: float) -> None:
-    """Takes what must wait out of the changes, and remembers when it was first seen."""
+    """Postpones incoming images that are too fresh, or too few for a shard.
+
+    It remembers when each was first seen as it is now, by a digest of its row.
+    """
     settings, file = workspace.config.schedule, workspace.project.scratch / "arrivals.npz"
-    earlier: dict[int, float] = {}
+    no_digests, no_times = np.empty(0, np.uint64), np.empty(0, float)
+    old_digests, old_times = no_digests, no_times
     with (
         contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
         np.load(file) as saved,
     ):
-        earlier = dict(zip(saved["digests"].tolist(), saved["times"].tolist(), strict=True))
-    seen: dict[int, float] = {}
+        order = saved["digests"].argsort()
+        old_digests, old_times = saved["digests"][order], saved["times"][order]
+    all_digests, all_times = [no_digests], [no_times]
     for changes in found:
-        ages = {}
-        for id, member in changes.incoming:
-            digest = _digest(id, member)
-            seen[digest] = earlier.get(digest, now)
-            ages[id] = now - seen[digest]
-        settled = [(id, m) for id, m in changes.incoming if ages[id] >= settings.settle_seconds]
-        # A container is a whole of its own. Loose files gather, to fill a shard.
-        loose = [id for id, member in settled if not member.container]
+        kinds = np.dtype([("digest", np.uint64), ("loose", bool)])
+        rows = np.fromiter(((_digest(id, m), not m.container) for id, m in changes.incoming), kinds)
+        first_seen = np.full(len(rows), float(now))
+        if len(old_digests):
+            at = old_digests.searchsorted(rows["digest"]).clip(max=len(old_digests) - 1)
+            first_seen = np.where(old_digests[at] == rows["digest"], old_times[at], first_seen)
+        waits = now - first_seen < settings.settle_seconds
+        # A container is taken as soon as it has settled. Loose files gather, to fill a shard.
+        loose = np.flatnonzero(rows["loose"] & ~waits)
         rest = loose[len(loose) - len(loose) % workspace.config.shard_size :]
-        waiting = ages.keys() - {id for id, _ in settled}
-        if rest and max(ages[id] for id in rest) < settings.gather_seconds:
-            waiting.update(rest)
-        changes.postpone(waiting)
+        if len(rest) and now - first_seen[rest].min() < settings.gather_seconds:
+            waits[rest] = True
+        changes.postpone(waits)
+        all_digests.append(rows["digest"])
+        all_times.append(first_seen)
     with replacing(file) as draft, draft.open("wb") as stream:
-        np.savez(
-            stream, digests=np.fromiter(seen, np.uint64), times=np.fromiter(seen.values(), float)
-        )
+        np.savez(stream, digests=np.concatenate(all_digests), times=np.concatenate(all_times))
 
 
 def _digest(id: str, member: Member) -> int:
@@ -56,13 +65,10 @@ def _digest(id: str, member: Member) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-Incoming = list[tuple[str, Member]]
-
-
 def scan(
     workspace: Workspace, progress: Progress, allow_removals: bool = False, *, patient: bool = False
 ) -> list[Changes]:
-    """All sources or none: the scan's record is written last.
+    """Scans all sources. It commits all or nothing, as the scan's record follows its shards.
 
     A `patient` scan leaves fresh files, and those too few for a shard, to a later one.
     """
@@ -85,8 +91,6 @@ def scan(
                     f"  {len(unnamed):,} labels, such as {min(unnamed)!r}, are not in "
                     f"{workspace.sources[changes.source].labels}, and stay as they are."
                 )
-        if patient:
-            hold_back(workspace, found, time.time())
         damaged = {
             name: why
             for name, why in workspace.files.damaged.items()
@@ -94,45 +98,71 @@ def scan(
         }
         for why in damaged.values():
             progress.note(f"{why}. Its images are scanned again, and keep their captions.")
-        if any(changes.matter for changes in found):
-            _commit(workspace, found)
+        with heartbeat(progress.detail, lambda: "writing shards"):
+            if patient:
+                hold_back(workspace, found, time.time())
+            if any(changes.has_changes for changes in found):
+                _commit(workspace, found)
+            for changes in found:
+                if changes.index:
+                    changes.index.save(changes.postponed)
         for name in damaged:
             if name.startswith("scans/"):
                 workspace.files.remove(name)
     return found
 
 
-def cut(incoming: Incoming, size: int) -> Iterator[Incoming]:
-    """Into shards of `size`, ending early with a container and late rather than within a block."""
-    shard: Incoming = []
-    for item in incoming:
-        if shard:
-            last, member = shard[-1][1], item[1]
-            together = member.block is not None and member.block == last.block
-            if member.container != last.container or (len(shard) >= size and not together):
-                yield shard
-                shard = []
-        shard.append(item)
-    if shard:
-        yield shard
+def shard_sizes(places: Iterable[tuple[str | bytes, int | None]], size: int) -> Iterator[int]:
+    """Cuts images, given in order as (container, block), into shards. Yields each one's size.
+
+    A container joins the shard before it if it fits there whole. A shard grows past `size` rather
+    than end within a block. Loose files, whose container is empty, share none with containers.
+    """
+    held, last_container = 0, None
+    for container, group in itertools.groupby(places, operator.itemgetter(0)):
+        blocks = map(operator.itemgetter(1), group)
+        first = list(itertools.islice(blocks, size))
+        if held and not (container and last_container and held + len(first) <= size):
+            yield held
+            held = 0
+        last_container, last_block = container, None
+        for block in itertools.chain(first, blocks):
+            if held >= size and (block is None or block != last_block):
+                yield held
+                held = 0
+            held, last_block = held + 1, block
+    if held:
+        yield held
+
+
+def _cut(incoming: Listing, size: int) -> Iterator[pa.Table]:
+    """The incoming images, as one table for each new shard."""
+    places = (row for t in incoming.tables() for row in tuples(t.select(["container", "block"])))
+    tables = incoming.tables()
+    parts: list[pa.Table] = []
+    for count in shard_sizes(places, size):
+        while sum(map(len, parts)) < count:
+            parts.append(next(tables))
+        table = pa.concat_tables(parts)
+        yield table.slice(0, count)
+        parts = [table.slice(count)]
 
 
 def _commit(workspace: Workspace, found: list[Changes]) -> None:
+    """Writes the new shards, and then the record that makes them exist."""
     first = workspace.store.next_index(
         "shards", max((int(s.key) + 1 for s in workspace.store.shards()), default=0)
     )
     added: list[Shard] = []
     for changes in found:
-        for members in cut(changes.incoming, workspace.config.shard_size):
-            shard = Shard(shard_key(first + len(added)), changes.source, len(members))
-            columns = {
-                "image_id": [id for id, _ in members],
-                **{n: [getattr(m, n) for _, m in members] for n in schemas.SHARD.names[1:]},
-            }
-            columns["key"] = [printable(key) for key in columns["key"]]
-            table = pa.table(columns, schemas.SHARD)
-            footer = {"source": shard.source, "container": members[0][1].container}
-            workspace.files.write_table(shard_file(shard.key), table, footer)
+        for table in _cut(changes.incoming, workspace.config.shard_size):
+            shard = Shard(shard_key(first + len(added)), changes.source, len(table))
+            names = [n.as_py().decode(errors="surrogatepass") for n in table["container"].unique()]
+            footer: dict[str, object] = {"source": shard.source, "container": names[0]}
+            if len(names) > 1:
+                footer["containers"] = names
+            members = table.select(schemas.SHARD.names)
+            workspace.files.write_table(shard_file(shard.key), members, footer)
             added.append(shard)
     workspace.store.commit_scan(
         added,

@@ -5,7 +5,6 @@ import heapq
 import itertools
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -13,36 +12,33 @@ from caption_assets.config.schema import Select
 from caption_assets.sources.base import Member
 from caption_assets.sources.packed import PackedFiles
 from caption_assets.sources.tree import Entry
+from caption_assets.steps.scan.diff import Diff
 from caption_assets.store.fingerprints import image_id
 
 _SPREAD = 4  # a sample spans one more container each time that it grows so many times
 
 
-def choose(
-    labels: Iterable[tuple[str, str | None]],
-    settings: Select,
-    samples: Iterable["ContainerSample"] = (),
-) -> set[str]:
-    """The ids to keep, of (image_id, label) pairs and of the `samples`.
+def choose(diff: Diff, settings: Select, samples: Iterable["ContainerSample"] = ()) -> None:
+    """Draws the sample from the images that `diff` has, and from the `samples`' containers.
 
     All images get one seeded order, and the sample is its start, so a larger limit only adds.
     Stratified, the labels take turns.
     """
-    groups = defaultdict(list)
-    for id, label in labels:
-        groups[label if settings.stratify else None].append((_lot(settings.seed, id), id))
-    listed = sorted(
-        (turn, *item) for group in groups.values() for turn, item in enumerate(sorted(group))
-    )
+    count, picked = min(settings.limit, diff.rank(settings.stratify)), []
     # There are no samples to merge with a stratified order, which needs every label.
-    order = heapq.merge(
-        ((lot / 2**64, id) for _, lot, id in listed),
-        *(((pick.rank, pick.id) for pick in sample.draw()) for sample in samples),
-    )
-    return {id for _, id in itertools.islice(order, settings.limit)}
+    if draws := [((pick.rank, pick.id) for pick in sample.draw()) for sample in samples]:
+        order = heapq.merge(((lot / 2**64, "") for lot in diff.ranked_lots()), *draws)
+        count = 0
+        for _, id in itertools.islice(order, settings.limit):
+            if id:
+                picked.append(id)
+            else:
+                count += 1
+    diff.choose(count, picked)
 
 
-def _lot(seed: int, name: str) -> int:
+def lot_of(seed: int, name: str) -> int:
+    """A name's place in the seeded order, from 0 to 2**64."""
     text = f"{seed} {name}".encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 
@@ -58,9 +54,9 @@ class ContainerSample:
     """Opens remote containers in a seeded order, and only as many as its images are asked for."""
 
     def __init__(self, source: str, files: PackedFiles, seed: int, most: float = math.inf) -> None:
-        """It fetches at `most` so many containers that hold images; stored listings are free."""
+        """`most` caps the containers with images that are fetched. Stored listings are free."""
         self._source, self._files, self._seed, self._allowance = source, files, seed, most
-        self._order = sorted(files.entries, key=lambda entry: _lot(seed, entry.name))
+        self._order = sorted(files.entries, key=lambda entry: lot_of(seed, entry.name))
         self._opened: dict[Entry, list[tuple[str, Member]]] = {}
         self.unopened = {entry.name: entry.size for entry in files.entries}
 
@@ -91,7 +87,7 @@ class ContainerSample:
                     return
                 if members := self._open(entry):
                     total = total or self.total()  # by the first, so that ranks do not shift
-                    lots = [_lot(self._seed, id) for id, _ in members]
+                    lots = [lot_of(self._seed, id) for id, _ in members]
                     left = sorted(range(len(lots)), key=lots.__getitem__, reverse=True)
                     heapq.heappush(queue, (0, opened := opened + 1, left, entry))
             if not queue:
@@ -103,7 +99,7 @@ class ContainerSample:
                 heapq.heappush(queue, (given + 1, number, left, entry))
 
     def open_all(self) -> None:
-        """As far as it may."""
+        """Lists the remaining containers, up to the `most` that it may fetch."""
         for entry in self._order:
             if entry not in self._opened and self._may_open(entry):
                 self._open(entry)
@@ -117,19 +113,21 @@ class ContainerSample:
         list(self._files.finish((member for _, member in listed), partial=bool(self.unopened)))
         return listed
 
-    def unremembered_bytes(self) -> int:
+    def unlisted_bytes(self) -> int:
+        """The size of the containers that have no stored listing."""
         return sum(entry.size for entry in self._order if not self._files.is_remembered(entry))
 
     def count(self) -> int:
+        """The number of images in the opened containers."""
         return sum(map(len, self._opened.values()))
 
     def total(self) -> float:
-        """Of all containers' images, if the unopened hold as many in each byte as the opened."""
+        """Estimates the images in all containers, from the opened ones' images per byte."""
         opened = sum(entry.size for entry in self._opened)
         return self.count() * (1 + sum(self.unopened.values()) / max(1, opened))
 
     def error(self) -> float:
-        """Of `total`, relative: twice the standard error."""
+        """The relative error of `total`: twice its standard error."""
         rates = [len(found) / max(1, entry.size) for entry, found in self._opened.items() if found]
         if not (rates and self.unopened):
             return 0
