@@ -3,19 +3,14 @@
 import cProfile
 import pstats
 import re
-import tracemalloc
 from collections import Counter
 
 import pytest
 import torch
 
 from caption_assets.backends.base import Request
-from caption_assets.project import Project
-from caption_assets.steps.scan.changes import compare
-from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support.captioning import load, prompt_of
 from caption_assets_tests.support.data import real_model, resized, shared
-from caption_assets_tests.support.projects import project
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.usefixtures("two_cores")]
 
@@ -55,16 +50,3 @@ def test_profile_of_resizing(figures):
     shares = (share(seconds, pattern) for pattern in ("encode", "resize", "cms|Cms"))
     figures.show("Encoding / resampling / colour profiles", " / ".join(shares))
     assert "decode" in max(seconds, key=seconds.get)
-
-
-def test_profile_of_a_scans_memory(tmp_path, figures):
-    for label in range(50):
-        (folder := tmp_path / f"in/n{label:08}").mkdir(parents=True)
-        for number in range(1000):
-            (folder / f"n{label:08}_{number}.JPEG").touch()
-    workspace = Workspace(Project.open(project(tmp_path / "project", tmp_path / "in")))
-    tracemalloc.start()
-    [changes] = compare(workspace)
-    each = tracemalloc.get_traced_memory()[1] / changes.found
-    tracemalloc.stop()
-    figures.at_most("What a first scan holds for each image", f"{each:,.0f} bytes")

@@ -1,4 +1,4 @@
-"""Large manifests and trees are streamed. With the limits lowered, small ones must read the same."""
+"""Large manifests and trees are streamed. With the limits lowered, small ones read the same."""
 
 import json
 

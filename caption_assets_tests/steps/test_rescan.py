@@ -150,7 +150,8 @@ def test_an_image_that_changed_while_it_was_read_is_taken_again(data):
 def test_a_postponed_container_is_not_taken_for_unchanged(data, monkeypatch):
     data.pack("b.tar", 2, "Changed")
     assert not data.scan(patient=True).has_changes
-    monkeypatch.setattr(time, "time", lambda later=time.time() + 61: later)
+    later = time.time() + 61
+    monkeypatch.setattr(time, "time", lambda: later)
     assert data.scan(patient=True).changed == 2
 
 
