@@ -141,9 +141,12 @@ class Guarded(io.RawIOBase):
         left = max(0, self.size - self._position)
         if (size := left if size is None or size < 0 else min(size, left)) == 0:
             return b""
-        with _faults():
+        try:
             self._file.seek(self._position)
             data = self._file.read(size)
+        except Exception:
+            with _faults():  # not around it all, as this runs for each header of a tar
+                raise
         self._position += len(data)
         return data
 

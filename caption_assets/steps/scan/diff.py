@@ -123,7 +123,8 @@ class Diff:
 
     def rank(self, stratify: bool) -> int:
         """Puts all listed images in a sample's order, and counts them."""
-        self._database.execute(read_sql("steps/scan_rank"), {"stratify": stratify})
+        plain = "create table ranked as select lot, image_id from listed order by lot, image_id"
+        self._database.execute(read_sql("steps/scan_stratify") if stratify else plain)
         return self._database.execute("select count(*) from ranked").fetchall()[0][0]
 
     def ranked_lots(self) -> Iterator[int]:
