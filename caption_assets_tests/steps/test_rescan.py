@@ -20,7 +20,7 @@ from caption_assets.sources.base import Findings
 from caption_assets.sources.source import Source
 from caption_assets.sources.tree import Tree
 from caption_assets.steps.progress import Progress
-from caption_assets.steps.resize import resize_shards
+from caption_assets.steps.resize import resize_shard
 from caption_assets.steps.scan import changes as changes_module
 from caption_assets.steps.scan.changes import compare
 from caption_assets.steps.scan.index import ContainerIndex
@@ -102,8 +102,10 @@ def opened(monkeypatch):
 
 def test_small_containers_share_a_shard_and_are_read_from_it(data):
     workspace = data.workspace()
-    outcomes = resize_shards(workspace, workspace.shards(), workspace.config.compute, Progress())
-    assert [outcome.figures["ok"] for outcome in outcomes] == [6, 6]
+    for shard in workspace.shards():
+        resize_shard(workspace, shard)
+    footers = map(workspace.files.footer, map(workspace.resized_file, workspace.shards()))
+    assert [footer["ok"] for footer in footers] == [6, 6]
     assert len(workspace.files.names("listings")) == 1
 
 
@@ -142,7 +144,7 @@ def test_a_damaged_shard_of_unchanged_containers_is_replaced(data, found_by):
 def test_an_image_that_changed_while_it_was_read_is_taken_again(data):
     before, workspace = (file := data.source / "b.tar").stat(), data.workspace()
     os.utime(file, (99, 99))
-    list(resize_shards(workspace, workspace.shards(), workspace.config.compute, Progress()))
+    resize_shard(workspace, workspace.shards()[0])
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert [data.scan().changed for _ in range(2)] == [2, 0]
 
