@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -102,6 +103,7 @@ class Store:
     def __init__(self, url: str) -> None:
         self.files = StoreFiles(url)
         self._saved: set[str] = set()
+        self._saving = threading.Lock()  # shards are resized on several threads
         self._read_scans: dict[str, dict[str, Any]] = {}  # they never change
         try:
             header = self.files.read_json("store.json")
@@ -204,9 +206,10 @@ class Store:
 
     def save_spec(self, stage: str, spec: Spec) -> None:
         name = f"{stage}/{fingerprint(spec)}/spec.json"
-        if name not in self._saved and self.spec(stage, fingerprint(spec)) is None:
-            self.files.write_json(name, spec)
-        self._saved.add(name)
+        with self._saving:
+            if name not in self._saved and self.spec(stage, fingerprint(spec)) is None:
+                self.files.write_json(name, spec)
+            self._saved.add(name)
 
     def specs(self, stage: str) -> dict[str, Spec | None]:
         """By the fingerprint of each folder of results. None where its spec.json is lost."""
