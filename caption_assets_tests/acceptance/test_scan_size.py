@@ -131,8 +131,10 @@ def test_a_scan_of_one_new_tar_costs_the_same_beside_more_tars(tmp_path, figures
             tries.append(time.process_time() - started)
             assert (changes.new, changes.unchanged) == (1, images + number)
         seconds.append(min(tries))
-    row = "A scan that finds one new tar beside 10,000 / 100,000 images"
-    figures.show(row, " / ".join(f"{1000 * each:.0f} ms" for each in seconds))
+    figures.show(
+        "A scan that finds one new tar beside 10,000 / 100,000 images",
+        " / ".join(f"{1000 * each:.0f} ms" for each in seconds),
+    )
     assert seconds[1] - seconds[0] < 0.1
 
 
@@ -152,7 +154,9 @@ def test_2000_small_tars_cost_little_more_than_2_large(cli, tmp_path, figures):
         seconds.append(children_cpu_seconds() - before)
         assert process.returncode == 0, output
         assert table(cli.project, "select count(*) from images where status = 'ok'") == [(10_000,)]
-    row = "`prepare` of 10,000 tiny images in 2,000 tars / in 2 tars"
-    figures.show(row, " / ".join(f"{each:.1f} s" for each in seconds))
+    figures.show(
+        "`prepare` of 10,000 tiny images in 2,000 tars / in 2 tars",
+        " / ".join(f"{each:.1f} s" for each in seconds),
+    )
     figures.at_most("2,000 tars against 2", f"{seconds[0] / seconds[1]:.2f}")
     assert seconds[0] <= 1.5 * seconds[1]
