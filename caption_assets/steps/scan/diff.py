@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from caption_assets.sources import spill
 from caption_assets.sources.base import Member, printable
-from caption_assets.sql import read_sql
+from caption_assets.sql import hide_progress_bar, read_sql
 from caption_assets.store import schemas
 from caption_assets.store.parquet import tuples
 from caption_assets.system.prefetch import batches
@@ -96,7 +96,7 @@ class Diff:
         config: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, "threads": threads}
         database = duckdb.connect(config=config | {"temp_directory": folder})
         self._closing.callback(database.close)
-        database.execute("set enable_progress_bar = false")  # it would print to stdout
+        hide_progress_bar(database)
         return database.execute(read_sql("steps/scan_tables"))
 
     def add_listed(
