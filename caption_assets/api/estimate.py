@@ -84,8 +84,10 @@ def estimate(
             )
     miscount = left.error * left.unlisted / max(1, left.images[graph[Resize.name]])
     seconds = sum(step.seconds for step in steps) + _START_SECONDS * bool(steps)
+    if len(steps) > 1 and (cards or all(c.endpoint for c in workspace.config.captioners)):
+        seconds -= min(steps[0].seconds, steps[1].seconds)  # resizing runs beside the first model
     slack = sum(step.seconds * min(_MOST_ERROR, step.error + miscount) for step in steps)
-    hours = [(seconds + sign * slack) / 3600 for sign in (-1, 0, 1)]
+    hours = [max(0, seconds + sign * slack) / 3600 for sign in (-1, 0, 1)]
     disk = sum(step.images * step.bytes_per_image for step in steps)
     return Estimate(
         steps,

@@ -115,8 +115,8 @@ def delete(workspace: Workspace, chosen: list[Garbage]) -> None:
         shutil.rmtree(workspace.project.reuse_indexes, ignore_errors=True)
 
 
-def _settings(workspace: Workspace, stage: str, folder: str) -> str:
-    spec = workspace.store.spec(stage, folder) or {}
+def _settings(workspace: Workspace, area: str, folder: str) -> str:
+    spec = workspace.store.spec(area, folder) or {}
     shown = {key: value for key, value in spec.items() if key not in ("resize", "fallback_prompt")}
     return ", ".join(f"{key} {value}" for key, value in shown.items()) or "of unknown settings"
 

@@ -92,6 +92,10 @@ class _Round:
                 missing = {k: s for k, s in live.items() if not step.states(s)[step.name].done}
                 self._queues[step] = ShardQueue(missing)
         self._shards = live
+        self._after = {
+            step: {graph[each.made_by or each.name] for each in step.ancestors} - {step}
+            for step in graph
+        }
         # By shard: the steps that are yet to report, those of them that wait, and failed ones.
         self._open = {key: {s for s, q in self._queues.items() if key in q.coming} for key in live}
         self._waiting = {key: set(steps) for key, steps in self._open.items()}
@@ -100,6 +104,8 @@ class _Round:
     def outcomes(self) -> Generator[Outcome, None, None]:
         for shard in self._gone:
             for step in self._selected:
+                if not step.is_cleared(shard):
+                    step.files.remove(step.file(shard))
                 yield Outcome(step.name, step.label, shard.key, CLEARED.version)
         for key in self._shards:
             yield from self._release(key)
@@ -139,7 +145,7 @@ class _Round:
         """Hands the shard to each step that has nothing more to wait for, or fails it there."""
         shard = self._shards[key]
         for step, queue in self._queues.items():
-            if step not in self._waiting[key] or not self._open[key].isdisjoint(step.ancestors):
+            if step not in self._waiting[key] or not self._open[key].isdisjoint(self._after[step]):
                 continue
             self._waiting[key].remove(step)
             if (reason := step.blocked(shard, self._failed[key])) is None:

@@ -105,6 +105,7 @@ class Step:
     uses_model = False  # such steps run one after another, as each takes all the GPUs
     on_demand = False  # it runs whenever a selected step needs it
     takes_partial_inputs = False  # it runs even if some images have failed upstream
+    keeps_removed_images = False  # its file stays when all of a shard's images are gone
     made_by: str | None = None  # another step, whose run makes and reports this one's result
 
     def __init__(self, workspace: Workspace) -> None:
@@ -122,10 +123,19 @@ class Step:
         raise NotImplementedError(f"{type(self).__name__} has no method make(shard)")
 
     def read(self, name: str, shard: Shard) -> pa.Table:
-        """The rows that one of this step's inputs has for the shard."""
+        """The rows that one of this step's inputs has for the shard.
+
+        Those of "captions" are all captioners', and have a column `captioner`.
+        """
+        tables = []
         for step in self.upstream:
             if step.name == name:
                 return step.rows(shard)
+            if step.name.startswith(f"{name}/"):
+                rows = step.rows(shard)
+                tables.append(rows.append_column("captioner", pa.repeat(step.label, len(rows))))
+        if tables:
+            return pa.concat_tables(tables, promote_options="default")
         raise UsageError(f"The step {self.name} reads {name!r}. Add that to its `inputs`.")
 
     # How it is shown
@@ -177,15 +187,17 @@ class Step:
         return StepState(pending=shard.live)
 
     def states(self, shard: Shard) -> States:
-        """Its own and its ancestors'."""
+        """How far this step, and each step before it, has come with the shard."""
         return states_of([*self.ancestors, self], shard)
 
     def _input_versions(self, states: States) -> dict[str, str]:
-        return {step.name: states[step.name].version for step in self.upstream}
+        """With that of the first step, which changes whenever an image is removed."""
+        steps = [*self.ancestors[:1], *self.upstream]
+        return {step.name: states[step.name].version for step in steps}
 
     def is_cleared(self, shard: Shard) -> bool:
-        """For a shard whose images are all gone: whether nothing is left to do about that."""
-        return True
+        """For a shard whose images are all gone: whether no file of it is left to remove."""
+        return self.keeps_removed_images or not self.files.exists(self.file(shard))
 
     def failed_images(self, shard: Shard) -> list[dict[str, str]]:
         """A row to show for each image that counts as `failed`."""
@@ -280,7 +292,7 @@ class Step:
 
 
 def live_rows(table: pa.Table, shard: Shard) -> pa.Table:
-    """Without those of the images that a scan has retired."""
+    """Drops the rows of the images that a scan has found removed or changed."""
     return table.filter(
         pc.invert(pc.is_in(table["image_id"], pa.array(shard.retired, pa.string())))
     )

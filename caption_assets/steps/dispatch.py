@@ -25,6 +25,7 @@ from caption_assets.steps.progress import Outcome, Progress
 from caption_assets.store.store import Shard
 
 _PLANNED_IMAGES = 50_000  # at a time, as looking for results to reuse is cheaper in bulk
+_PLANNING_REST = 4  # times as long as that looking took, while more shards are coming
 _MOST_BACKLOG = 100_000  # images that one launch has been sent and has not committed
 _MOST_IDLE_SECONDS = 60  # of a cluster's node, which the step that it waits for may need
 _SHOWN = ("engine", "device", "dtype", "endpoint", "workers")
@@ -77,6 +78,7 @@ class Dispatcher(abc.ABC):
         self._unreported: set[str] = set()  # of those taken from the queue
         self._unplanned: set[str] = set()
         self._unsent: deque[ShardWork] = deque()
+        self._next_plan = 0.0
         self._noted: set[str] = set()
         # Images by shard: all that launches are likely to do in this run, and those they have done.
         self._expected = Counter(
@@ -101,7 +103,7 @@ class Dispatcher(abc.ABC):
         """For a shard that lacks nothing more. May raise `OSError`."""
 
     def _before_planning(self, shards: list[Shard]) -> None:  # noqa: B027
-        """Hears which shards `_missing` is about to be called for."""
+        """Called with the shards that `_missing` is about to be called for."""
 
     def _committed(self, file: str) -> None:
         self._workspace.files.written(file)
@@ -111,7 +113,7 @@ class Dispatcher(abc.ABC):
         return False
 
     def _released(self, key: str) -> None:  # noqa: B027
-        """Hears that no launch works on the shard any more, though it is not whole."""
+        """Called when no launch works on a shard any more, though it may not be whole."""
 
     def _work_done(self, key: str) -> Iterator[Outcome]:
         yield self._outcome(key)
@@ -133,7 +135,8 @@ class Dispatcher(abc.ABC):
 
     def _advance(self, fleet: Fleet[_Launch]) -> Iterator[Outcome]:
         self._take_ready()
-        if self._unplanned and not self._unsent:
+        rested = not self._queue.coming or time.monotonic() >= self._next_plan
+        if self._unplanned and not self._unsent and rested:
             yield from self._plan(fleet)
         self._send(fleet)
         for launch, event in fleet.poll():
@@ -156,7 +159,11 @@ class Dispatcher(abc.ABC):
                 shards.append(self._shards[key])
                 images += self._shards[key].live
         self._unplanned -= {shard.key for shard in shards}
+        started, first = time.monotonic(), not self._next_plan  # the first also pins and indexes
         retried(self._compute, self._before_planning, shards)
+        # Where results to reuse lie all over the store, shards gather for one search.
+        now = time.monotonic()
+        self._next_plan = now + (0 if first else _PLANNING_REST * (now - started))
         whole = []
         for shard in shards:
             try:
@@ -219,7 +226,7 @@ class Dispatcher(abc.ABC):
         self._begin_bar()
 
     def _share_cores(self, busy: bool) -> None:  # noqa: B027
-        """Hears whether its launches have work."""
+        """Called at each poll, with whether any launch has work."""
 
     def _handle(self, launch: _Launch, event: Event) -> Iterator[Outcome]:
         if event.kind == self.progress_event:

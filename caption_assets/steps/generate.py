@@ -41,6 +41,7 @@ class Generate(Step):
     inputs = (Resize.name,)
     kind = "pytorch"
     uses_model = True
+    keeps_removed_images = True
 
     def __init__(self, workspace: Workspace, captioner: CaptionerSettings) -> None:
         super().__init__(workspace)

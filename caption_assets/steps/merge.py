@@ -98,9 +98,6 @@ class Merge(Step):
         failed = sum(state.failed for state in states) if all_tried else 0
         return StepState(ok=resized.ok, failed=failed, version=version, current=True)
 
-    def is_cleared(self, shard: Shard) -> bool:
-        return not self.files.exists(self.file(shard))
-
     def failed_images(self, shard: Shard) -> list[dict[str, str]]:
         return [image for step in self._captioners for image in step.failed_images(shard)]
 

@@ -15,6 +15,7 @@ class RawShards(Step):
     name = "raw_shards"
     label = "raw"
     title = None
+    keeps_removed_images = True
     query = Query("images", "key, label")
 
     def folders(self, shards: Iterable[Shard]) -> set[str]:

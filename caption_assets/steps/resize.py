@@ -53,6 +53,7 @@ class Resize(Step):
     title = "Resizing"
     query = Query("images", "key, error", "status = 'rejected'")
     on_demand = True
+    keeps_removed_images = True
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
@@ -66,7 +67,7 @@ class Resize(Step):
         return table.drop_columns(["status", "error"])
 
     def state(self, shard: Shard, earlier: States) -> StepState:
-        """Its `pending` images, once it is current, changed while they were read."""
+        """In a resized shard, an image is `pending` only if it changed while it was read."""
         try:
             if (footer := self.files.footer(self.file(shard))) is None:
                 return StepState(pending=shard.live)
@@ -187,21 +188,27 @@ class _Resizing(Dispatcher):
     def _task(self, fleet: Fleet[Any]) -> Task:
         self._begin_bar()
         local = self._compute.launcher == "local"
-        return functools.partial(
-            _resize_on_node, self._workspace, self._shards, self._run if local else None
-        )
+        pause, run = self._compute.backoff(1), self._run if local else None
+        return functools.partial(_resize_on_node, self._workspace, self._shards, pause, run)
 
     def _finish(self, shard: Shard) -> Outcome:
         return self._step.describe(shard)
 
 
 def _resize_on_node(
-    workspace: Workspace, shards: Mapping[str, Shard], local: Run | None, inbox: Inbox
+    workspace: Workspace, shards: Mapping[str, Shard], pause: float, local: Run | None, inbox: Inbox
 ) -> Polls:
-    """Two shards are in flight, so that the cores stay busy while one is synced."""
-    events, stopped = queue.SimpleQueue[Event](), threading.Event()
+    """Two shards are in flight, so that the cores stay busy while one is synced.
+
+    The next shard waits `pause` seconds after an error, or a short outage would fail them all.
+    """
+    events, stopped, resume_at = queue.SimpleQueue[Event](), threading.Event(), 0.0
 
     def resize(shard: Shard) -> None:
+        nonlocal resume_at
+        if stopped.wait(resume_at - time.monotonic()):
+            return
+
         def advance(images: int) -> None:
             if stopped.is_set():
                 raise CancelledError
@@ -210,6 +217,7 @@ def _resize_on_node(
         try:
             resize_shard(workspace, shard, advance, lambda: local.reserved_cores if local else 0)
         except (OSError, MemoryError) as error:
+            resume_at = time.monotonic() + pause
             damaged = error.name if isinstance(error, DamagedFile) else ""
             events.put(Event("shard_error", shard.key, message=describe(error), file=damaged))
         else:

@@ -36,6 +36,7 @@ class _ScorerStep(Step):
     """Both steps keep their results in one file for each shard, which the same workers write."""
 
     kind = "pytorch"
+    keeps_removed_images = True
     columns: list[str]
 
     def __init__(self, workspace: Workspace) -> None:
@@ -215,7 +216,7 @@ class _Scoring(ModelDispatcher):
                 self._scores(shard).append(twins, {})
 
     def _unembedded(self, shard: Shard) -> dict[str, Key]:
-        """The key of each such image, by its id."""
+        """By id, the reuse key of each image of the shard that has no embedding yet."""
         with contextlib.suppress(OSError):  # `_missing` reports it
             settled = self._scores(shard).read().rows.keys() | self._workspace.decisions.excluded(
                 shard
@@ -242,7 +243,9 @@ class _Scoring(ModelDispatcher):
             known = old and old["status"] == "ok" and texts[id].keys() <= set(old["text_ids"])
             if not known and id not in excluded and (shard.key, row) not in self._isolated:
                 rows.append(row)
-        return self._work(shard, scores.fingerprint, rows, captions=captions)
+        return self._work(
+            shard, scores.fingerprint, rows, captions=captions, chunks=scores.chunks()
+        )
 
     def _isolate(self, shard: Shard, row: int, error: str) -> bool:
         id, content = usable_rows(self._workspace, shard)[row]

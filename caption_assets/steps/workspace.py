@@ -167,11 +167,11 @@ class Workspace:
             "captions": [self.spec(c, source) for c in captioners for source in self.sources],
             "scores": [self.score_spec()],
         }
-        for stage, todays in specs.items():
-            folders = self.files.names(stage)
+        for area, todays in specs.items():
+            folders = self.files.names(area)
             for spec in todays:
-                if spec and f"{stage}/{fingerprint(spec)}" in folders:
-                    self.store.save_spec(stage, spec)
+                if spec and f"{area}/{fingerprint(spec)}" in folders:
+                    self.store.save_spec(area, spec)
 
     def captions(self, captioner: CaptionerSettings, shard: Shard) -> ShardCaptions | None:
         folder = self.fingerprint(captioner, shard)

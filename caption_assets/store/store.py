@@ -204,19 +204,19 @@ class Store:
         stored = self.files.ensure_json(name, {"key": pin_key, **asdict(pin)})
         return Pin(stored["version"], stored["model_type"])
 
-    def save_spec(self, stage: str, spec: Spec) -> None:
-        name = f"{stage}/{fingerprint(spec)}/spec.json"
+    def save_spec(self, area: str, spec: Spec) -> None:
+        name = f"{area}/{fingerprint(spec)}/spec.json"
         with self._saving:
-            if name not in self._saved and self.spec(stage, fingerprint(spec)) is None:
+            if name not in self._saved and self.spec(area, fingerprint(spec)) is None:
                 self.files.write_json(name, spec)
             self._saved.add(name)
 
-    def specs(self, stage: str) -> dict[str, Spec | None]:
+    def specs(self, area: str) -> dict[str, Spec | None]:
         """By the fingerprint of each folder of results. None where its spec.json is lost."""
-        names = [folder.rpartition("/")[2] for folder in self.files.names(stage)]
-        return {name: self.spec(stage, name) for name in names}
+        names = [folder.rpartition("/")[2] for folder in self.files.names(area)]
+        return {name: self.spec(area, name) for name in names}
 
-    def spec(self, stage: str, its_fingerprint: str) -> Spec | None:
+    def spec(self, area: str, its_fingerprint: str) -> Spec | None:
         with contextlib.suppress(DamagedFile):
-            return self.files.read_json(f"{stage}/{its_fingerprint}/spec.json")
+            return self.files.read_json(f"{area}/{its_fingerprint}/spec.json")
         return None

@@ -82,9 +82,32 @@ def test_an_outside_step_is_made_again_only_where_its_input_changed(
     after = cli.stamps("steps/*/*/*.parquet")
     assert [file.stem for file in after if after[file] != before[file]] == ["000001"]
     assert words(folder) == [3] * 11
-    project(folder, photos, prompt="it is a {label}")
+    (photos / "bee/1.jpg").unlink()
     assert inline.run(folder, monkeypatch) == []
-    assert words(folder) == [5] * 11
+    assert words(folder) == [3] * 10
+    (photos / "cat").rename(photos / "big cat")
+    assert inline.run(folder, monkeypatch) == []
+    assert sorted(words(folder)) == [3] * 6 + [4] * 4
+    project(folder, photos, prompt="it is a {label}", top="shard_size = 4")
+    assert inline.run(folder, monkeypatch) == []
+    assert sorted(words(folder)) == [5] * 6 + [6] * 4
+
+
+class Everything(Step):
+    name = "everything"
+    inputs = ("image_embeddings", "captions")
+
+    def make(self, shard):
+        return self.read("captions", shard).join(self.read("image_embeddings", shard), "image_id")
+
+
+def test_it_can_read_embeddings_and_all_captions(cli, judged, register):
+    register(Everything)
+    judged({f"{n}.jpg": ("A dog.", "A cat.") for n in range(3)})
+    [file] = cli.project.glob("store/steps/everything/*/*.parquet")
+    rows = pq.read_table(file).to_pylist()
+    found = sorted((row["captioner"], row["caption"], len(row["embedding"])) for row in rows)
+    assert found == [("a", "A dog.", 8)] * 3 + [("b", "A cat.", 8)] * 3
 
 
 class Fussy(Step):

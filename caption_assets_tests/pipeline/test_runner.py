@@ -71,6 +71,23 @@ def test_resizing_has_as_many_attempts_as_captioning(
     assert problems[:1] == ["Shard 000001, resize: OSError: [Errno 5] hiccup"] * (faults == 3)
 
 
+def test_a_short_outage_of_the_source_fails_no_shard(
+    tmp_path, photos, control, before_resizing, monkeypatch
+):
+    folder = project(
+        tmp_path / "p", photos, "a", "[compute]\nretry_seconds = 0.1", "shard_size = 1"
+    )
+    times = []
+
+    @before_resizing
+    def be_away_for_longer_than_all_retries_wait(*_):
+        times.append(time.monotonic())
+        if times[-1] - times[0] < 0.6:
+            raise OSError(errno.EIO, "away")
+
+    assert inline.run(folder, monkeypatch) == []
+
+
 def test_resizing_hears_how_many_cores_the_workers_need(
     folder, control, before_resizing, monkeypatch
 ):

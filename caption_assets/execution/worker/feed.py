@@ -296,6 +296,8 @@ class ScoreFeed(Feed[Scorer, ToScore]):
 
     def _request(self, shard: ShardWork, index: int, image: Row) -> ToScore:
         if self._latest is None or self._latest[0] != shard.key:
+            for name in shard.chunks:
+                self._files.written(name)
             self._latest = (
                 shard.key,
                 texts_to_score(self._files, shard.key, shard.captions),

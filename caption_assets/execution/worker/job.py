@@ -27,6 +27,7 @@ class ShardWork(BaseModel):
     prompts: list[str] = []  # rendered, each once
     prompt_of: dict[int, int] = {}  # an index into `prompts` by row, where it is not 0
     captions: dict[str, bool] = {}  # to score: `first_sentence`, by their fingerprint
+    chunks: list[str] = []  # of its scores, which may be newer than a rank's listing
 
     @property
     def count(self) -> int:

@@ -1,1 +1,1 @@
-"""The first stage: finds what has changed in the sources, and cuts it into shards."""
+"""Scans: finds what has changed in the sources, and cuts it into shards."""
