@@ -163,9 +163,14 @@ def _served_model(flags: Overrides, before: Project | None) -> list[str]:
 
 
 def configure(
-    folder: Path, flags: Overrides, note: Callable[[str], None], *, pin_models: bool
+    folder: Path,
+    flags: Overrides,
+    note: Callable[[str], None],
+    *,
+    pin_models: bool,
+    waiting: Callable[[str], None] | None = None,
 ) -> Project:
-    return save(draft(folder, flags), note, pin_models=pin_models)
+    return save(draft(folder, flags), note, pin_models=pin_models, waiting=waiting)
 
 
 def add_redo(
@@ -203,11 +208,17 @@ def add_redo(
 
 
 def save(
-    new: Draft, note: Callable[[str], None], *, pin_models: bool, only: str | None = None
+    new: Draft,
+    note: Callable[[str], None],
+    *,
+    pin_models: bool,
+    only: str | None = None,
+    waiting: Callable[[str], None] | None = None,
 ) -> Project:
     """Checks a draft's new sources and models, writes it, and tells `note` what changed.
 
-    With `only`, no model but that captioner's is looked up.
+    With `only`, no model but that captioner's is looked up. What takes long is told to `waiting`,
+    or else to `note` too.
     """
     project, before, folder = new.project, new.before, new.project.folder
     if project.config.schedule.cron not in (None, before and before.config.schedule.cron):
@@ -216,9 +227,9 @@ def save(
         build_schedules(project)  # only Dagster can refuse a cron expression
     workspace = Workspace(project)
     added = [s for s in project.config.sources if before is None or s not in before.config.sources]
-    with announcing_waits(note):
+    with announcing_waits(waiting or note):
         for source in added:
-            preview(workspace, source, note)
+            preview(workspace, source, waiting or note)
     captioners = [c for c in project.config.captioners if pin_models and only in (None, c.name)]
     used = [*captioners, workspace.scorer] if pin_models and not only else captioners
     for captioner in captioners:

@@ -62,7 +62,8 @@ class CaptionProject:
 
         flags, changes = Overrides.parse(sources, models, settings), list[str]()
         named_model = any("model" in (each or {}) for each in flags.named_captioners.values())
-        configure(self.folder, flags, changes.append, pin_models=bool(flags.models) or named_model)
+        pin, waiting = bool(flags.models) or named_model, TerminalProgress().note
+        configure(self.folder, flags, changes.append, pin_models=pin, waiting=waiting)
         return changes
 
     def run(self, *, allow_removals: bool = False, quiet: bool = False) -> "Status":
@@ -253,7 +254,7 @@ class CaptionProject:
         """Lists what the configuration no longer reaches.
 
         `delete` deletes unused pixels and leftovers, the items that `captions` names, and with
-        `removed` the pixels of images that were removed or changed.
+        `removed` the pixels of images that were removed or changed, and their traces in the tables.
         """
         with TerminalProgress(quiet) as progress:
             from caption_assets.api import gc
@@ -266,6 +267,10 @@ class CaptionProject:
                 if delete:
                     progress.begin("Deleting")
                     gc.delete(workspace, chosen)
+            if delete and removed and workspace.project.database.exists():
+                from caption_assets.tables.build import rebuild_tables
+
+                rebuild_tables(workspace, progress)
         items = [
             results.GcItem(
                 kind=item.kind,

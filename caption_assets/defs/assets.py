@@ -41,7 +41,7 @@ from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import Shard
 from caption_assets.tables.build import build_tables, refreshing_tables
 
-_LOG_EVERY_SECONDS = 30
+_LOG_EVERY_SECONDS = 8
 _MOST_OUTPUT = 10_000  # characters in one entry; `logs/` has it all
 
 
@@ -96,6 +96,9 @@ class LoggedProgress(Progress):
         self._listener.begin(task, total)
 
     def detail(self, text: str) -> None:
+        if self._task and (now := time.monotonic()) - self._logged >= _LOG_EVERY_SECONDS:
+            self._logged = now
+            self._log.info(f"{self._task}: {text}")
         self._listener.detail(text)
 
     def output(self, text: str) -> None:

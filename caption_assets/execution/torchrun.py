@@ -3,13 +3,10 @@
 import contextlib
 import os
 import re
-import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 import psutil
 
@@ -19,7 +16,7 @@ from caption_assets.execution.launcher import NO_MORE_WORK, Inbox, Polls
 from caption_assets.execution.worker.events import Event, EventReader
 from caption_assets.execution.worker.job import Job, WorkQueue
 from caption_assets.models.locate import ModelName
-from caption_assets.system.locks import Lock
+from caption_assets.system.locks import temporary_folder
 
 
 def run_on_node(job: Job, compute: Compute, model: ModelName, version: str, inbox: Inbox) -> Polls:
@@ -41,7 +38,6 @@ def run_on_node(job: Job, compute: Compute, model: ModelName, version: str, inbo
             yield torchrun.poll()
 
 
-_PREFIX = "caption-assets-job-"
 _GRACE_SECONDS = 15
 _TAIL_CHARS = 20_000
 
@@ -53,10 +49,8 @@ class Torchrun:
         self.running = True
         self._stall_seconds = stall_seconds
         # The system's temporary folder is on this node, where file locks work.
-        _sweep()
         self._held = contextlib.ExitStack()
-        folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX)))
-        self._held.enter_context(Lock(folder / "owner")).take()
+        folder = self._held.enter_context(temporary_folder())
         job.save(folder)
         self.work = WorkQueue(folder)
         self._reader = EventReader(folder)
@@ -157,16 +151,6 @@ class Torchrun:
                 rank.kill()
         self._process.kill()
         self._process.wait()
-
-
-def _sweep() -> None:
-    """Removes the folders of our own launches whose parent was killed."""
-    for output in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/output"):  # made after the lock
-        with contextlib.suppress(OSError):
-            if output.parent.lstat().st_uid == os.getuid():
-                with Lock(output.with_name("owner")) as lock:
-                    if lock.take():
-                        shutil.rmtree(output.parent)
 
 
 def _runs(process: psutil.Process) -> bool:

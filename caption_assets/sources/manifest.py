@@ -42,6 +42,7 @@ from caption_assets.sources.tree import Entry, Tree
 
 _DRIVE = re.compile(r"[A-Za-z]:/")
 _MOST_FOLDERS = 50  # that are searched for a manifest's images, at each level
+_MOST_INDEXED_NAMES = 3_000_000  # two for each image, of about 280 bytes each
 
 
 class Locator:
@@ -50,7 +51,8 @@ class Locator:
     def __init__(self, tree: Tree, name: str, context: Context) -> None:
         self._tree, self._name, self._context = tree, name, context
         self._listing = functools.lru_cache(64)(self._list)
-        self._spellings = functools.cache(self._index)
+        self._indexes: dict[str, dict[tuple[bool, str], list[str]]] = {}  # by folder
+        self._indexed_names = 0
         self._parts = functools.cache(self._list_parts)
         self._moved = False  # whether relative paths, too, start with folders that are not here
 
@@ -187,6 +189,15 @@ class Locator:
     def _matches(self, parent: str, name: str, *, folder: bool) -> list[str]:
         found = self._spellings(parent).get((folder, same(name).lower()), [])
         return [n for n in found if same(name) in (same(n), same(stem(n)))] or found
+
+    def _spellings(self, parent: str) -> dict[tuple[bool, str], list[str]]:
+        """Beyond its bound the newest index goes, as a shuffled list would defeat any LRU."""
+        if parent not in self._indexes:
+            while self._indexed_names > _MOST_INDEXED_NAMES:
+                self._indexed_names -= len(self._indexes.popitem()[1])
+            self._indexes[parent] = self._index(parent)
+            self._indexed_names += len(self._indexes[parent])
+        return self._indexes[parent]
 
     def _index(self, parent: str) -> dict[tuple[bool, str], list[str]]:
         index = defaultdict(list)

@@ -180,7 +180,7 @@ def parse_json(text: str) -> Any:
 
 def _json(name: str, text: Text) -> Rows:
     try:
-        whole = parse_json(text.head if _starts_as_lines(text) else _whole(name, text))
+        whole = parse_json(text.head if _starts_as_lines(name, text) else _whole(name, text))
     except ValueError as error:
         found, count = _from_objects("JSON Lines", lambda: _json_lines(text), text.large)
         if text.head.strip() and count < max(1, len(found.damaged)):
@@ -193,15 +193,15 @@ def _json(name: str, text: Text) -> Rows:
     return from_objects("JSON", enumerate(whole if isinstance(whole, list) else [whole], 1))
 
 
-def _starts_as_lines(text: Text) -> bool:
+def _starts_as_lines(name: str, text: Text) -> bool:
     """Whether a value ends on the first line and more follows, so that it is no one document."""
     first, _, rest = text.head.lstrip().partition("\n")
     if not (text.large and rest.strip()):
         return False
     try:
         parse_json(first.strip().removesuffix(","))
-    except ValueError:
-        return False
+    except ValueError:  # by its name, a first line that is damaged
+        return not name.lower().endswith(".json") and first.strip() != "{" and first[0] != "["
     return True
 
 

@@ -7,7 +7,6 @@ import itertools
 import os
 import posixpath
 import re
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +23,7 @@ from caption_assets.sources.base import CLUTTER, MISSING, SPECIAL, extension, is
 from caption_assets.sources.files import Entry, local_signature
 from caption_assets.sources.streams import THREADS, Blocks, Fetch, RangeFile
 from caption_assets.store.listings import ListingFiles
+from caption_assets.system.locks import temporary_folder
 from caption_assets.system.urls import as_os_errors, open_url
 
 _VERSION_FIELDS = (
@@ -150,10 +150,10 @@ class Tree:
         elif (data := self.read(entry.name, _MOST_BYTES)) is not None:
             yield lambda: io.BytesIO(data)
         else:
-            with tempfile.NamedTemporaryFile() as copy:
+            with temporary_folder() as folder:
                 with as_os_errors(self.fs):
-                    self.fs.get_file(self.path(entry.name), copy.name)
-                yield lambda: open(copy.name, "rb")  # noqa: SIM115
+                    self.fs.get_file(self.path(entry.name), str(folder / "copy"))
+                yield lambda: (folder / "copy").open("rb")
 
     def _download(self, entry: Entry, limit: int) -> bytes | None:
         """As `read`, of a remote file, in one request."""

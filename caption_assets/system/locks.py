@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
@@ -9,6 +11,8 @@ from typing import Self
 import filelock
 
 from caption_assets.errors import UsageError
+
+_TEMPORARY_PREFIX = "caption-assets-job-"
 
 
 class Lock:
@@ -57,6 +61,24 @@ def hold(path: Path, holder: str, note: Callable[[str], None]) -> Iterator[None]
             note(waiting_for(holder))
             lock.take(wait=True)
         yield
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """A folder under TMPDIR. If its process is killed, the next call removes it."""
+    for marker in Path(tempfile.gettempdir()).glob(f"{_TEMPORARY_PREFIX}*/locked"):
+        with contextlib.suppress(OSError):
+            if marker.parent.lstat().st_uid == os.getuid():
+                with Lock(marker.with_name("owner")) as lock:
+                    if lock.take():
+                        shutil.rmtree(marker.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_TEMPORARY_PREFIX, ignore_cleanup_errors=True) as name,
+        Lock(Path(name, "owner")) as lock,
+    ):
+        lock.take()
+        Path(name, "locked").touch()
+        yield Path(name)
 
 
 def waiting_for(holder: str) -> str:

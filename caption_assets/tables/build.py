@@ -122,6 +122,12 @@ def build_tables(
         return quality
 
 
+def rebuild_tables(workspace: Workspace, progress: Progress) -> None:
+    """Builds the tables whole, as an update leaves the bytes of deleted rows in the file."""
+    _seal_file(workspace.project).unlink(missing_ok=True)
+    build_tables(workspace, progress)
+
+
 def _building(project: Project, progress: Progress) -> contextlib.AbstractContextManager[None]:
     return hold(project.scratch / "tables.lock", "another build of the tables", progress.note)
 

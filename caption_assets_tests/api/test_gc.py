@@ -84,3 +84,13 @@ def test_a_container_has_one_listing_which_goes_with_it(cli, tmp_path, control, 
     cli("gc", "--delete")
     [kept] = cli.stamps("listings/[!i]*")
     assert pq.read_table(kept)["key"].to_pylist() == [b"b.tar/1.jpg"]
+
+
+def test_removed_leaves_no_trace_of_an_image_in_the_database(cli, judged, tmp_path):
+    rows = {f"{n:02}.jpg": ("A dog.", "A cat.") for n in range(12)}
+    judged({**rows, "zz-private-name.jpg": ("A dog.", "A cat.")})
+    assert b"zz-private-name" in (cli.project / "captions.duckdb").read_bytes()
+    (tmp_path / "in/zz-private-name.jpg").unlink()
+    judged(rows)
+    cli("gc", "--delete", "--removed")
+    assert b"zz-private-name" not in (cli.project / "captions.duckdb").read_bytes()

@@ -12,12 +12,13 @@ pytestmark = pytest.mark.skipif(os.getuid() != 0, reason="needs root, to act as 
 
 # It imports first, since the other users may be unable to read this environment.
 USER = """import os, pathlib, sys, tempfile
-from caption_assets.execution import torchrun
+from caption_assets.system.locks import temporary_folder
 from caption_assets.execution import devices
 tempfile.tempdir, uid = sys.argv[1], int(sys.argv[2])
 devices._LOCKS = pathlib.Path(tempfile.tempdir)
 os.setgid(uid), os.setuid(uid), os.umask(0o077)
-torchrun._sweep()
+with temporary_folder():
+    pass
 layout = devices.Layout("cuda", 1, 1, (devices.Gpu("GPU-aa", "H100", 80_000),))
 with devices.reserve(layout, lambda text: print(text, flush=True)):
     print("working", flush=True)
@@ -39,7 +40,7 @@ def as_user(uid, folder):
 
 def test_a_second_user_waits_for_the_gpu_of_one_with_a_strict_umask(shared):
     (job := shared / "caption-assets-job-another").mkdir(0o700)
-    (job / "output").touch()
+    (job / "locked").touch()
     with as_user(61001, shared) as first:
         assert first.stdout.readline() == "working\n"
         with as_user(61002, shared) as second:
@@ -47,7 +48,7 @@ def test_a_second_user_waits_for_the_gpu_of_one_with_a_strict_umask(shared):
             first.stdin.close()
             assert second.stdout.readline() == "working\n"
     assert (first.returncode, second.returncode) == (0, 0)
-    assert (job / "output").exists()
+    assert (job / "locked").exists()
 
 
 def test_a_private_lock_file_stops_nobody_and_its_owner_mends_it(shared):

@@ -8,7 +8,7 @@ import pytest
 
 from caption_assets.errors import UsageError
 from caption_assets.sources import folder as folder_module
-from caption_assets.sources import rows, spill
+from caption_assets.sources import manifest, rows, spill
 from caption_assets.sources.base import Findings
 from caption_assets_tests.sources.test_manifest import SAVED
 from caption_assets_tests.support.sources import open_source, write_files
@@ -99,3 +99,26 @@ def test_a_large_tree_reads_the_same_in_parts(tmp_path, monkeypatch, more, in_pa
     monkeypatch.setattr(folder_module, "annotate", lambda *a: parts.append(a) or annotate(*a))
     assert listed(tmp_path) == expected
     assert (len(expected[0]), len(parts) > 1) == (40, in_parts)
+
+
+def test_json_lines_whose_first_is_cut_are_still_streamed(tmp_path, monkeypatch):
+    path = write_files(tmp_path, FILES | {"a.jsonl": "\n".join(['{"pa', *LINES])}) / "a.jsonl"
+    expected = listed(path)[0]
+    lower_limits(monkeypatch)
+    monkeypatch.setattr(rows, "_whole", None)
+    assert listed(path)[0] == expected
+    assert len(expected) == 41
+
+
+def test_the_spellings_of_only_so_many_folders_are_kept(tmp_path, monkeypatch):
+    files = {f"{folder}/{n}.jpg": "" for n in range(3) for folder in "abcdefgh"}
+    lines = "\n".join(["path", *(name.replace(".jpg", ".JPG") for name in files)])
+    path = write_files(tmp_path, files | {"list.csv": lines}) / "list.csv"
+    expected, held, index = listed(path)[0], [], manifest.Locator._index
+    monkeypatch.setattr(manifest, "_MOST_INDEXED_NAMES", 20)
+    monkeypatch.setattr(
+        manifest.Locator, "_index", lambda s, f: held.append(s._indexed_names) or index(s, f)
+    )
+    assert listed(path)[0] == expected
+    assert not any(member.error for member in expected)
+    assert 0 < max(held) <= 20

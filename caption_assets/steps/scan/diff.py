@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import os
-import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +13,7 @@ from caption_assets.sources.base import Member, printable
 from caption_assets.sql import hide_progress_bar, read_sql
 from caption_assets.store import schemas
 from caption_assets.store.parquet import tuples
+from caption_assets.system.locks import temporary_folder
 from caption_assets.system.prefetch import batches
 from caption_assets.system.processes import usable_cores
 
@@ -90,8 +88,7 @@ class Diff:
     def _database(self) -> "duckdb.DuckDBPyConnection":
         import duckdb  # not above, as `bench` runs without it
 
-        # DuckDB makes this folder only when it spills, and removes it when it closes.
-        folder = os.path.join(tempfile.gettempdir(), f"caption-assets-scan-{uuid.uuid4().hex}")
+        folder = str(self._closing.enter_context(temporary_folder()) / "spill")
         threads = min(_MOST_THREADS, usable_cores())
         config: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, "threads": threads}
         database = duckdb.connect(config=config | {"temp_directory": folder})
