@@ -13,7 +13,7 @@ import dagster as dg
 
 from caption_assets.project import Project
 from caption_assets.system.atomic import replacing
-from caption_assets.system.locks import Lock
+from caption_assets.system.locks import Lock, hold
 
 AUTOMATIC_TAG = "caption_assets/automatic"  # on the runs that the schedule and sensors launch
 UNFINISHED = [
@@ -53,7 +53,11 @@ def open_instance(project: Project) -> dg.DagsterInstance:
         "class": "NoOpComputeLogManager",
     }
     home = str(prepare_home(project))
-    return dg.DagsterInstance.local_temp(home, overrides={"compute_logs": no_capture})
+    # Dagster makes its tables at first use, and fails if another process is making them too.
+    with hold(project.scratch / "instance.lock", "another command", lambda _: None):
+        instance = dg.DagsterInstance.local_temp(home, overrides={"compute_logs": no_capture})
+        _ = instance.run_storage, instance.event_log_storage
+    return instance
 
 
 @functools.cache

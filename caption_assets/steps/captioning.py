@@ -48,7 +48,6 @@ class Captioning(ModelDispatcher):
     def __init__(self, step: "Generate", queue: ShardQueue, run: Run) -> None:
         super().__init__(step, queue, run, step.captioner)
         self._garbage = GarbageWatch(self._workspace.config.flags)
-        self._index: ReuseIndex | None = None  # until the model is pinned
         self._reused = 0
         self._attempts_at_start: dict[str, dict[str, int]] = {}  # by shard and image id
         self._looked_up: dict[str, tuple[dict[int, Wanted], dict[Key, Row]]] = {}  # by shard
@@ -59,11 +58,7 @@ class Captioning(ModelDispatcher):
         self._parked: set[str] = set()  # shards that lack only such copies
 
     def run(self) -> Outcomes:
-        try:
-            yield from super().run()
-        finally:
-            if self._index:
-                self._index.close()
+        yield from super().run()
         if self._reused:
             reused = f"{self._reused:,} captions of identical images and prompts"
             self._progress.note(f"{self._name}: reused {reused}")

@@ -22,6 +22,7 @@ from caption_assets.project import Project
 from caption_assets.steps.base import Outcomes, Run, ShardQueue, Step
 from caption_assets.steps.faults import FaultPolicy, LaunchRecord, retried
 from caption_assets.steps.progress import Outcome, Progress
+from caption_assets.steps.reuse import ReuseIndex
 from caption_assets.store.store import Shard
 
 _PLANNED_IMAGES = 50_000  # at a time, as looking for results to reuse is cheaper in bulk
@@ -317,6 +318,14 @@ class ModelDispatcher(Dispatcher):
             self._compute = run.compute.model_copy(update={"launcher": "local"})
         self._model_folder = ""
         self._cores = 0  # of this machine, that the workers keep busy
+        self._index: ReuseIndex | None = None  # a subclass opens it once the model is pinned
+
+    def run(self) -> Outcomes:
+        try:
+            yield from super().run()
+        finally:
+            if self._index:
+                self._index.close()
 
     def _work(self, shard: Shard, fingerprint: str, rows: list[int], **more: Any) -> ShardWork:
         suspects = self._policy.suspects(shard.key)

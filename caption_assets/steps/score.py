@@ -184,14 +184,6 @@ class _Scoring(ModelDispatcher):
     def __init__(self, step: Score, queue: ShardQueue, run: Run) -> None:
         super().__init__(step, queue, run, step.scorer)
         self._isolated: set[tuple[str, int]] = set()
-        self._index: ReuseIndex | None = None  # until the model is pinned
-
-    def run(self) -> Outcomes:
-        try:
-            yield from super().run()
-        finally:
-            if self._index:
-                self._index.close()
 
     def _scores(self, shard: Shard) -> ShardScores:
         scores = self._workspace.scores(shard)
