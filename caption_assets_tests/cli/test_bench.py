@@ -73,6 +73,7 @@ def test_contenders_that_do_not_fit_together_are_timed_apart(
 
 
 @pytest.mark.slow
+@pytest.mark.acceptance
 def test_it_sweeps(cli, photos, small):
     sweeps = [f"--sweep={text}" for text in ("batch-size=2", "loader-workers=2", "gpus=2")]
     flags = [*FLAGS, "--model", small("moondream"), "--images", 3, "--slow-images", 0]

@@ -156,6 +156,7 @@ class Browser:
             self.press("Launch backfill" if count > 1 else "Launch 1 run")
 
 
+@pytest.mark.acceptance
 def test_a_newcomer_captions_and_keeps_a_project_up_to_date_in_a_browser(
     cli, photos, control, port, page, tmp_path
 ):
@@ -205,7 +206,7 @@ def test_a_newcomer_captions_and_keeps_a_project_up_to_date_in_a_browser(
         browser.materialize_all("Failed and missing", 3, until="STARTED")
         wait_for(lambda: browser.left()["captions/echo"] == 1, 300)
         worker = control.read("loads")[-1]["pid"]
-        browser.open(f"/runs/{browser.runs()[0]['id']}")
+        browser.open(f"/runs/{browser.runs()[0]['id']}?logs=query:Workers")
         browser.see("rank 0 loaded")  # the worker's own output
         browser.open(f"/runs/b/{browser.backfill()['id']}")
         page.get_by_role("button", name="expand_more").first.click()
@@ -237,6 +238,7 @@ def test_a_newcomer_captions_and_keeps_a_project_up_to_date_in_a_browser(
     )
 
 
+@pytest.mark.acceptance
 def test_a_scheduled_tick_captions_new_files_and_nothing_else(
     cli, echo_flags, photos, control, port
 ):

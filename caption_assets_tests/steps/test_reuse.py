@@ -26,7 +26,7 @@ def cost(tmp_path, control, monkeypatch):
     return run
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_touching_renaming_copying_and_moving_1000_images_is_free(cli, control, tmp_path):
     folder = write_photos(tmp_path / "in", *(f"a/{n}.jpg" for n in range(1000)))
     cli("run", folder, "--model", fakes.MODEL, "--shard-size", 400)

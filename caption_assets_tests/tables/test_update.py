@@ -8,9 +8,9 @@ import sys
 
 import duckdb
 import pytest
-from caption_assets.api.redo import add_redo
 from PIL import Image
 
+from caption_assets.api.configure import add_redo
 from caption_assets.api.edits import apply_edits
 from caption_assets.project import Project
 from caption_assets.steps.progress import Progress
