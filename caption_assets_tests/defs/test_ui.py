@@ -206,8 +206,8 @@ def test_a_newcomer_captions_and_keeps_a_project_up_to_date_in_a_browser(
         browser.materialize_all("Failed and missing", 3, until="STARTED")
         wait_for(lambda: browser.left()["captions/echo"] == 1, 300)
         worker = control.read("loads")[-1]["pid"]
-        browser.open(f"/runs/{browser.runs()[0]['id']}?logs=query:Workers")
-        browser.see("rank 0 loaded")  # the worker's own output
+        browser.open(f"/runs/{browser.runs()[0]['id']}")
+        browser.see("rank 0: loaded")  # the worker's own output
         browser.open(f"/runs/b/{browser.backfill()['id']}")
         page.get_by_role("button", name="expand_more").first.click()
         page.get_by_text("Cancel backfill").first.click()

@@ -89,7 +89,7 @@ def run(folder, patch, interrupt: random.Random | None = None, progress=None, au
         with contextlib.suppress(Interrupted):
             workspace, progress = Workspace(Project.open(folder)), progress or Progress()
             scan(workspace, progress, allow_removals=True)
-            graph, shards, failures = Graph(workspace), workspace.shards(), Failures()
+            graph, shards, failures = Graph(workspace), workspace.store.shards(), Failures()
             build = functools.partial(build_tables, workspace, progress)
             for outcome in run_steps(graph, shards, progress, build, automatic=automatic):
                 failures.outcome(outcome)
