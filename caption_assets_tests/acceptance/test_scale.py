@@ -94,12 +94,12 @@ def test_imagenets_size_costs_little_and_grows_linearly(cli, tmp_path, figures, 
     costs = []
     for count, column in ((130_000, "130,000 images"), (1_300_000, "1.3 million images")):
         costs.append(cost := measure(cli, tmp_path / str(count), count, monkeypatch))
-        each = (cost.whole - cost.resizing) / count / CAPTIONERS * 1000
+        each = cost.whole / count / CAPTIONERS * 1000
         figures.show("The whole run", f"{cost.whole:,.0f} s", column)
-        figures.show("Of that, resizing", f"{cost.resizing:,.0f} s", column)
-        figures.show("All the rest, for each caption", f"{each:.2f} ms", column)
+        figures.show("Of that, resizing, beside the first captioner", f"{cost.resizing:,.0f} s", column)
+        figures.show("The whole run, for each caption", f"{each:.2f} ms", column)
         figures.at_most("Memory of all processes", f"{cost.memory:.1f} GB", column)
-        figures.show("Rebuilding the tables", f"{cost.tables[2]:.0f} s", column)
+        figures.show("A full build of the tables", f"{cost.tables[2]:.0f} s", column)
         figures.show("The same, with DuckDB set to 64 cores", f"{cost.tables[64]:.0f} s", column)
         figures.show("The same, with DuckDB set to 192 cores", f"{cost.tables[192]:.0f} s", column)
         figures.show("`status`", f"{cost.status:.1f} s", column)
