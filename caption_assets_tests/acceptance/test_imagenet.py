@@ -17,6 +17,7 @@ from caption_assets.config.schema import Score
 from caption_assets_tests.support.commands import COMMAND, Cli
 from caption_assets_tests.support.data import imagenet_flags, real_model
 from caption_assets_tests.support.pictures import write_photos
+from caption_assets_tests.support.projects import table
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.usefixtures("two_cores")]
 SMALL, LARGE = "smolvlm2-256m", "smolvlm2-500m"
@@ -150,19 +151,28 @@ def test_the_job_captions_each_photo_once(job, cli):
     assert set((job.project / "logs").iterdir()) == launches
 
 
-def test_the_job_costs_little_beyond_the_engine(race, job, tmp_path, figures):
-    # The fixed cost is a whole run of a new project with one image, less that image's time.
-    rate = race["contenders"]["C"]["images_per_second"]
+@pytest.fixture(scope="module")
+def fixed(folder):
+    """The seconds of a whole run of a new project with one image, less that image's."""
+    real_model(SMALL)
     flags = ["--model", SMALL, *PINNED, "--max-new-tokens", 11, "--no-score"]
-    fixed = run(tmp_path / "p", write_photos(tmp_path / "in", "a.jpg"), *flags).seconds - 1 / rate
+    whole = run(folder / "one", write_photos(folder / "photo", "a.jpg"), *flags).seconds
+    return whole - table(folder / "one", "select seconds from captions")[0][0]
+
+
+def test_the_jobs_fixed_cost(fixed, figures):
     [imports] = least_seconds(3, [sys.executable, "-c", "import dagster, torch"])
+    figures.show("Fixed cost with cached weights", f"{fixed:.0f} s")
+    figures.at_most("That, against importing torch and Dagster", f"{fixed / imports:.1f} times")
+
+
+def test_the_job_costs_little_beyond_the_engine(race, job, fixed, figures):
+    rate = race["contenders"]["C"]["images_per_second"]
     unscored = job.seconds - job.scoring_seconds
     kept = PHOTOS / (unscored - fixed) / rate
     figures.at_least("Its rate, less scoring and the fixed cost, as a share of C's", f"{kept:.0%}")
     figures.at_most("What scoring adds", f"{job.scoring_seconds / unscored:.0%}")
     figures.at_most("The worker's memory", f"{job.memory:.1f} GB")
-    figures.show("Fixed cost with cached weights", f"{fixed:.0f} s")
-    figures.at_most("That, against importing torch and Dagster", f"{fixed / imports:.1f} times")
 
 
 def test_the_job_takes_as_long_as_estimated(job, tmp_path, figures):
