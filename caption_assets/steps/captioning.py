@@ -63,6 +63,11 @@ class Captioning(ModelDispatcher):
             reused = f"{self._reused:,} captions of identical images and prompts"
             self._progress.note(f"{self._name}: reused {reused}")
 
+    def _work_is_certain(self) -> bool:
+        """With nothing to reuse, the model can load while the first shard is resized."""
+        self._index = self._open_index(next(iter(self._shards.values())))
+        return self._compute.launcher == "local" and self._index.is_empty
+
     def _before_planning(self, shards: list[Shard]) -> None:
         index = self._index = self._index or self._open_index(shards[0])
         wanted = {}

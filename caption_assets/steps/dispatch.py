@@ -103,6 +103,10 @@ class Dispatcher(abc.ABC):
     def _finish(self, shard: Shard) -> Outcome:
         """For a shard that lacks nothing more. May raise `OSError`."""
 
+    def _work_is_certain(self) -> bool:
+        """Whether a launch may start before any shard is ready for it."""
+        return False
+
     def _before_planning(self, shards: list[Shard]) -> None:  # noqa: B027
         """Called with the shards that `_missing` is about to be called for."""
 
@@ -123,6 +127,8 @@ class Dispatcher(abc.ABC):
         """One outcome for each shard, as it lands."""
         try:
             with Fleet[_Launch](self._run.launchers, self._compute) as fleet:
+                if self._images_left and not self._queue.ready and self._work_is_certain():
+                    self._choose_launch(fleet)
                 while self._queue.coming or self._unreported or fleet.busy:
                     for outcome in self._advance(fleet):
                         self._unreported.remove(outcome.shard)

@@ -46,6 +46,10 @@ class ReuseIndex:
         self._database: sqlite3.Connection | None = None
         self._shards: dict[int, ShardCaptions] = {}  # by their id in the index
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._stored()
+
     def find(self, keys: Collection[Key]) -> dict[Key, Row]:
         """The stored `ok` row of each key that has one."""
         if not keys:
@@ -96,13 +100,17 @@ class ReuseIndex:
                 raise DiskFull.at(self._path.parent) from None
             raise OSError(f"{self._path} cannot be used: {describe(error)}") from None
 
-    def _catch_up(self, database: sqlite3.Connection) -> None:
+    def _stored(self) -> list[ShardCaptions]:
         files, area, stored = self._files, self._kind.area, list[ShardCaptions]()
         for folder in self._fingerprints:
             names = [*files.names(f"{area}/{folder}"), *files.names(chunk_folder(area, folder))]
             keys = {shard_of(name) for name in names if name.endswith(".parquet")}
             stored += [self._kind(files, folder, key) for key in sorted(keys)]
-        if not files.local:
+        return stored
+
+    def _catch_up(self, database: sqlite3.Connection) -> None:
+        stored = self._stored()
+        if not self._files.local:
             with ThreadPoolExecutor(16) as pool:  # `files` keeps the footers
                 list(pool.map(self._kind.footer, stored))
         for results in stored:

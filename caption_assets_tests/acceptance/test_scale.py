@@ -96,7 +96,9 @@ def test_imagenets_size_costs_little_and_grows_linearly(cli, tmp_path, figures, 
         costs.append(cost := measure(cli, tmp_path / str(count), count, monkeypatch))
         each = cost.whole / count / CAPTIONERS * 1000
         figures.show("The whole run", f"{cost.whole:,.0f} s", column)
-        figures.show("Of that, resizing, beside the first captioner", f"{cost.resizing:,.0f} s", column)
+        figures.show(
+            "Of that, resizing, beside the first captioner", f"{cost.resizing:,.0f} s", column
+        )
         figures.show("The whole run, for each caption", f"{each:.2f} ms", column)
         figures.at_most("Memory of all processes", f"{cost.memory:.1f} GB", column)
         figures.show("A full build of the tables", f"{cost.tables[2]:.0f} s", column)

@@ -47,6 +47,14 @@ def test_each_shard_is_captioned_and_merged_before_the_next_is_resized_with_one_
     assert (len(control.read("loads")), len(control.read("calls"))) == (1, 12)
 
 
+def test_a_model_with_nothing_to_reuse_loads_while_the_first_shard_is_resized(
+    folder, control, before_resizing, monkeypatch
+):
+    before_resizing(lambda *_: wait_for(lambda: control.read("loads"), 30))
+    assert inline.run(folder, monkeypatch) == []
+    assert len(control.read("loads")) == 1
+
+
 def test_a_launch_is_sent_more_as_it_gets_through_its_backlog(folder, control, monkeypatch):
     monkeypatch.setattr(dispatch, "_MOST_BACKLOG", 2)
     monkeypatch.setattr(dispatch, "_PLANNED_IMAGES", 1)

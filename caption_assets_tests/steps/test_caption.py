@@ -111,7 +111,7 @@ def test_a_model_that_cannot_load_is_tried_a_few_times_for_all_shards(cli, echo_
     control.set(break_on_load=True)
     ran = cli("run", *echo_flags, code=1)
     assert "shard 000000 and 2 more: RuntimeError: the weights are cursed" in ran.err
-    assert len(control.read("loads")) == 3
+    assert len(control.read("loads")) in (3, 4)  # one may have failed before any shard was ready
     assert re.findall(r"Trying again in (\d) s", ran.err) == ["2", "4"]
 
 
