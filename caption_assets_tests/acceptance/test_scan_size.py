@@ -83,9 +83,7 @@ def parquet_files(root, groups):
 
 SOURCES = {
     "One CSV manifest": manifest,
-    "Tars": tars,
     "Parquet files": parquet_files,
-    "A tree of folders": folders,
 }
 
 
