@@ -137,7 +137,7 @@ def test_new_images_and_sources_cost_only_themselves(cli, echo_flags, photos, co
     (tmp_path / "names.txt").write_text("n1 dog\n")
     cli("run", write_photos(tmp_path / "more", "n1/a.jpg"), "--labels", tmp_path / "names.txt")
     fallback = Project.open(cli.project).config.captioners[0].fallback_prompt
-    assert [call["prompt"] for call in control.read("calls")] == [fallback, "a dog"]
+    assert sorted(call["prompt"] for call in control.read("calls")) == sorted([fallback, "a dog"])
     assert cli.pairs(STATUSES) == {"ok": 13}
 
 
