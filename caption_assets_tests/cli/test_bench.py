@@ -59,7 +59,7 @@ def test_it_races_all_contenders_in_turns_and_saves_nothing(
     assert [m["matmul_flops"] for m in (a, b, c, d, e)] == [race["matmul_flops"]] * 4 + [None]
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_contenders_that_do_not_fit_together_are_timed_apart(
     cli, photos, small_smolvlm, turns_taken, monkeypatch
 ):
@@ -88,7 +88,7 @@ def test_it_sweeps(cli, photos, small):
     assert "best C/best B = " in out
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_random_weights_need_no_download_source_or_pipeline(tmp_path):
     for name in ("dagster", "duckdb", "datasets"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('only the model stack is here')")

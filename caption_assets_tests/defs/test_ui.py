@@ -93,6 +93,7 @@ def test_the_ui_shows_cli_runs_reloads_and_backfills(cli, echo_flags, control, p
         assert len(control.read("loads")) == 1
 
 
+@pytest.mark.acceptance
 def test_plain_dagster_dev_shows_the_default_project(cli, echo_flags, tmp_path, port):
     for name in ("workspace.yaml", "dagster.yaml"):
         shutil.copy(ROOT / name, tmp_path)
