@@ -1,33 +1,11 @@
 """The interface of a captioner. Imports no torch."""
 
-import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
-from caption_assets.replies import is_complete
-
-_CLOSERS = frozenset(".!?\"')]\u201d\u2019\u3002\uff01\uff1f\ufffd")
-
-
-class Replies:
-    """Turns generated tokens into a reply, and knows when to stop early."""
-
-    def __init__(self, decode: Callable[[list[int]], str], one_sentence: bool) -> None:
-        self._decode = decode
-        self._one_sentence = one_sentence
-        self._may_close = functools.cache(lambda token: not _CLOSERS.isdisjoint(decode([token])))
-
-    def should_stop(self, tokens: list[int]) -> bool:
-        return (
-            self._one_sentence
-            and any(map(self._may_close, tokens[-2:]))  # spares decoding the text at every step
-            and is_complete(self._decode(tokens), one_sentence=True)
-        )
-
-    def text(self, tokens: list[int]) -> str:
-        return self._decode(tokens).strip()
+from caption_assets.config.schema import CaptionerSettings
 
 
 @dataclass(frozen=True)
@@ -37,6 +15,7 @@ class Request:
     prompt: str
     seed: int = 0
     failed_before: bool = False  # so another failure says nothing about the captioner
+    settings: CaptionerSettings | None = None  # None: those that the captioner was built with
 
 
 @dataclass(frozen=True)
@@ -73,6 +52,25 @@ class Captioner(Protocol):
 
     def caption(self, requests: Iterable[Request]) -> Iterator[Result]:
         """One result for each request, in any order."""
+
+
+# The keys in which the requests to one loaded model may differ. The rest are settled at load.
+PER_REQUEST = frozenset(
+    {"name", "only", "prompt", "fallback_prompt", "max_prompt_chars", "system_prompt", "image"}
+    | {"mode", "max_new_tokens", "first_sentence", "stop_loops", "repetition_penalty"}
+    | {"temperature", "top_p", "seed"}
+)
+
+
+@runtime_checkable
+class SharedCaptioner(Captioner, Protocol):
+    """A loaded model that serves several captioners, as it reads `Request.settings`.
+
+    The requests for one picture should come side by side, so that it can look at it once.
+    """
+
+    def require_settings(self, settings: CaptionerSettings) -> None:
+        """Raises `UsageError` if this model cannot answer requests with these settings."""
 
 
 def valid_text(text: str) -> str:

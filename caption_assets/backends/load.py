@@ -1,15 +1,17 @@
 """Picks the captioner for a model, importing only what that one needs."""
 
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from caption_assets import plugins
-from caption_assets.backends.base import Captioner, Placement, Scorer
-from caption_assets.backends.sanity import require_sanity
+from caption_assets.backends.base import Captioner, Placement, Scorer, SharedCaptioner
+from caption_assets.backends.sanity import Answerer, require_sanity
 from caption_assets.config import schema
-from caption_assets.models.catalog import FAMILIES, effective, model_type
+from caption_assets.models.catalog import FAMILIES, model_type
 from caption_assets.models.locate import PLUGIN_PREFIX
+from caption_assets.models.options import effective
 
 ENGINES = {
     "native": "caption_assets.backends.native:NativeCaptioner",
@@ -23,6 +25,13 @@ def load_captioner(
     model: str, settings: schema.CaptionerSettings, placement: Placement
 ) -> Captioner:
     """`model` is a local folder, `python:` and a plug-in, or the name that an endpoint knows."""
+    captioner = load_model(model, settings, placement)
+    require_ready(captioner, model, settings, placement.warn)
+    return captioner
+
+
+def load_model(model: str, settings: schema.CaptionerSettings, placement: Placement) -> Captioner:
+    """Unchecked. Call `require_ready` for each captioner that is to use it."""
     if settings.endpoint:
         return pkgutil.resolve_name(ENGINES["endpoint"])(model, settings, placement)
     if model.startswith(PLUGIN_PREFIX):
@@ -30,11 +39,20 @@ def load_captioner(
     kind, engine = model_type(Path(model)), settings.engine
     if engine == "auto":
         engine = "native" if kind in FAMILIES else "transformers"
-    used = effective(settings, kind)
-    captioner = pkgutil.resolve_name(ENGINES[engine])(model, used, placement)
+    return pkgutil.resolve_name(ENGINES[engine])(model, effective(settings, kind), placement)
+
+
+def require_ready(
+    loaded: Any, model: str, settings: schema.CaptionerSettings, warn: Callable[[str], None]
+) -> None:
+    """Raises `UsageError` if a local model cannot follow these settings, or fails its check."""
+    if settings.endpoint or model.startswith(PLUGIN_PREFIX):
+        return
+    used = effective(settings, model_type(Path(model)))
+    if isinstance(loaded, SharedCaptioner):
+        loaded.require_settings(used)
     if settings.check:
-        require_sanity(captioner, used, placement.warn)
-    return captioner
+        require_sanity(cast(Answerer, loaded), used, warn)
 
 
 def load_scorer(model: str, settings: schema.CaptionerSettings, placement: Placement) -> Scorer:

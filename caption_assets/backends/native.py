@@ -1,8 +1,10 @@
 """Captions with our own engine and model code."""
 
 import dataclasses
+import functools
+import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -10,23 +12,26 @@ from PIL import Image
 from torch import Tensor
 
 from caption_assets.backends import sanity
-from caption_assets.backends.base import Placement, Replies, Request, Result, prompt_too_long
+from caption_assets.backends.base import Placement, Request, Result, prompt_too_long
+from caption_assets.backends.decoding import Decoding
 from caption_assets.config import schema
 from caption_assets.engine import memory
-from caption_assets.engine.batch import Sequence
 from caption_assets.engine.budget import choose_budget
 from caption_assets.engine.generate import Engine
-from caption_assets.engine.hardware import Hardware, choose_hardware, keep_freed_memory
-from caption_assets.engine.kernels import Kernels
+from caption_assets.engine.kernels.config import KernelConfig, choose_device, keep_freed_memory
+from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.engine.lanes import use_threads
-from caption_assets.engine.model import Prompt
-from caption_assets.engine.sampling import Sampler
+from caption_assets.engine.model import Picture, Prompt
+from caption_assets.engine.sequence import Sequence
 from caption_assets.engine.uploads import Uploader
-from caption_assets.errors import describe
+from caption_assets.errors import UsageError, describe
 from caption_assets.models import pixels
-from caption_assets.models.catalog import family
+from caption_assets.models.catalog import family, model_type
 from caption_assets.models.checkpoint import Checkpoint
+from caption_assets.models.options import effective
 from caption_assets.system.prefetch import prefetch
+
+_MOST_PER_PICTURE = 256  # requests; one picture that comes again and again is not held all at once
 
 
 class NativeCaptioner:
@@ -34,41 +39,48 @@ class NativeCaptioner:
         self, model: str, settings: schema.CaptionerSettings, placement: Placement
     ) -> None:
         use_threads(placement.threads)
-        plain = choose_hardware(placement.device, settings.dtype, placement.rank)
-        kernels = Kernels(plain, placement.warn)
-        kernels.choose(settings.quantize, settings.attention)
+        plain = choose_device(placement.device, settings.dtype, placement.rank)
+        selector = KernelSelector(plain, placement.warn)
+        selector.choose(settings.quantize, settings.attention)
         if settings.decode_on_device:
-            kernels.offer("images", "device", probe_images, 0.03)
+            selector.offer("images", "device", probe_images, 0.03)
         build, checkpoint = family(Path(model)), Checkpoint(Path(model))
         with memory.explaining_shortage(plain):
-            self.model = build(checkpoint, kernels.hardware, settings)
-            kernels.choose_decode(self.model)
-        self.hardware = kernels.hardware
+            self.model = build(checkpoint, selector.kernels, settings)
+            checkpoint.require_all_used(self.model.unused_tensors)
+            selector.choose_decode(self.model)
+        self.kernels = selector.kernels
         keep_freed_memory()
 
         self._settings = settings
-        self._uploader = Uploader(self.hardware)
+        kind = model_type(Path(model))
+        self._effective = functools.lru_cache(1024)(lambda each: effective(each, kind))
+        self._uploader = Uploader(self.kernels)
         cpu = plain.device.type == "cpu"
         self._loaders = settings.loader_workers or (1 if cpu else min(8, placement.threads))
-        if self.hardware.images == "device":
+        if self.kernels.images == "device":
             self._loaders = min(self._loaders, 16)  # each needs a stream that no other shares
-        self._replies = Replies(self.model.text, settings.first_sentence)
-        free = memory.free_bytes(plain.device) // placement.sharing
-        penalty = settings.repetition_penalty or checkpoint.repetition_penalty()
-        self.engine = Engine(
-            self.model,
-            self.hardware,
-            choose_budget(self.hardware, self.model.footprint, free, settings.batch_size),
-            Sampler(settings.temperature, settings.top_p, penalty),
-            self._replies.should_stop,
-            placement.warn,
+        self._decoding = Decoding(
+            self.model.text,
+            self.model.end_ids,
+            self.model.banned_ids,
+            checkpoint.repetition_penalty(),
         )
+        budget = choose_budget(
+            self.kernels,
+            self.model.footprint,
+            self.model.decoder.cache_shape,
+            memory.free_bytes(plain.device) // placement.sharing,
+            settings.batch_size,
+            settings.max_new_tokens,
+        )
+        self.engine = Engine(self.model, self.kernels, budget, placement.warn)
         self.stats = self.engine.stats
         self.provenance = {
             "engine": "native",
             "torch": str(torch.__version__),
-            "batch_size": str(self.engine.budget.slots),
-            **self.hardware.describe(),
+            "batch_size": str(self.engine.budget.sequences),
+            **self.kernels.describe(),
         }
 
     def caption(self, requests: Iterable[Request]) -> Iterator[Result]:
@@ -76,68 +88,85 @@ class NativeCaptioner:
         budget = self.engine.budget
         depth = budget.window + budget.ahead  # a GPU takes prompts in bursts
 
-        def sequences() -> Iterator[Sequence]:
-            for item in prefetch(
+        def groups() -> Iterator[list[Sequence]]:
+            for items in prefetch(
                 self._prepare,
-                requests,
+                _by_picture(requests),
                 threads=self._loaders,
                 depth=max(depth, self._loaders),
                 initializer=lambda: use_threads(1),  # the other cores are the model's
             ):
-                if isinstance(item, Sequence):
-                    yield item
-                else:
-                    refused.append(item)
+                refused.extend(item for item in items if isinstance(item, Result))
+                if sequences := [item for item in items if isinstance(item, Sequence)]:
+                    yield sequences
 
-        for sequence in self.engine.generate(sequences()):
+        for sequence in self.engine.generate(groups()):
             while refused:
                 yield refused.popleft()
-            yield self._result(sequence)
+            yield self._decoding.result(sequence.id, sequence)
         yield from refused
 
-    def ask(self, image: bytes, question: str, limit: int, enough: sanity.Enough) -> Result:
-        budget, text = dataclasses.replace(self.engine.budget, slots=1), self.model.text
-        engine = Engine(self.model, self.hardware, budget, Sampler(), lambda ids: enough(text(ids)))
-        [sequence] = engine.generate([Sequence(0, self._prompt(image, question), limit)])
-        return Result(0, self.model.text(sequence.output), error=sequence.error)
+    def require_settings(self, settings: schema.CaptionerSettings) -> None:
+        self._prompt(sanity.test_picture(), "", settings)
 
-    def _result(self, sequence: Sequence) -> Result:
-        if sequence.error:
-            return Result(sequence.id, error=sequence.error)
-        return Result(
-            sequence.id,
-            self._replies.text(sequence.output),
-            "stop" if sequence.stopped else "length",
-            len(sequence.prompt.token_ids),
-            len(sequence.output),
-            tuple(sequence.output),
+    def ask(
+        self,
+        image: bytes,
+        question: str,
+        limit: int,
+        enough: sanity.Enough,
+        settings: schema.CaptionerSettings,
+    ) -> Result:
+        prompt, params = (
+            self._prompt(image, question, settings),
+            self._decoding.until(enough, limit),
         )
+        [sequence] = self.engine.generate([[Sequence(0, prompt, params)]])
+        return self._decoding.result(0, sequence)
 
-    def _prepare(self, request: Request) -> Sequence | Result:
+    def _prompt(self, image: bytes, question: str, settings: schema.CaptionerSettings) -> Prompt:
+        picture = self._picture(image) if settings.image else None
+        return self.model.lay_out(picture, question, self._effective(settings))
+
+    def _prepare(self, requests: list[Request]) -> list[Sequence | Result]:
+        """For requests with one picture, which is decoded once."""
+        picture = functools.cache(lambda: self._picture(requests[0].image))
+        return [self._sequence(request, picture) for request in requests]
+
+    def _sequence(self, request: Request, picture: Callable[[], Picture]) -> Sequence | Result:
+        settings = self._effective(request.settings) if request.settings else self._settings
         try:
-            prompt = self._prompt(request.image, request.prompt)
-        except (OSError, ValueError) as error:
+            shown = picture() if settings.image else None
+            prompt = self.model.lay_out(shown, request.prompt, settings)
+        except (OSError, ValueError, UsageError) as error:
             return Result(request.id, error=describe(error))
         length, most = len(prompt.token_ids), self.model.max_tokens
         if length >= most:
             return Result(request.id, error=prompt_too_long(length, most))
-        limit = min(self._settings.max_new_tokens, most - length)
-        return Sequence(request.id, prompt, limit, request.seed, request.failed_before)
+        params = self._decoding.params(settings, room=most - length)
+        return Sequence(request.id, prompt, params, request.seed, request.failed_before)
 
-    def _prompt(self, image: bytes, question: str) -> Prompt:
+    def _picture(self, image: bytes) -> Picture:
         try:
             with self._uploader.loading():
-                prompt = self.model.prepare(pixels.decode(self.hardware, image), question)
+                picture = self.model.preprocess(pixels.decode(self.kernels, image))
         except RuntimeError:
-            if self.hardware.images == "host":
+            if self.kernels.images == "host":
                 raise
             # The device is out of memory, or its decoder does not take this file.
-            host = dataclasses.replace(self.hardware, images="host")
-            prompt = self.model.prepare(pixels.decode(host, image), question)
-        return dataclasses.replace(prompt, pixels=self._uploader.stage(prompt.pixels))
+            host = dataclasses.replace(self.kernels, images="host")
+            picture = self.model.preprocess(pixels.decode(host, image))
+        return dataclasses.replace(picture, tiles=self._uploader.stage(picture.tiles))
 
 
-def probe_images(hardware: Hardware) -> list[Tensor]:
-    picture = pixels.decode(hardware, sanity.test_picture())
+def _by_picture(requests: Iterable[Request]) -> Iterator[list[Request]]:
+    """Runs of requests for one picture."""
+    for _, run in itertools.groupby(requests, lambda request: request.image):
+        while group := list(itertools.islice(run, _MOST_PER_PICTURE)):
+            yield group
+
+
+def probe_images(kernels: KernelConfig) -> list[Tensor]:
+    picture = pixels.decode(kernels, sanity.test_picture())
     methods = (Image.Resampling.LANCZOS, Image.Resampling.BICUBIC)
     return [pixels.resample(picture, 196, 384, method) for method in methods]

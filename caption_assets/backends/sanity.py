@@ -21,8 +21,10 @@ Enough = Callable[[str], bool]
 
 
 class Answerer(Protocol):
-    def ask(self, image: bytes, question: str, limit: int, enough: Enough) -> Result:
-        """One greedy reply, whatever the settings, which ends when its text is `enough`."""
+    def ask(
+        self, image: bytes, question: str, limit: int, enough: Enough, settings: CaptionerSettings
+    ) -> Result:
+        """One reply, greedy whatever the settings, which ends when its text is `enough`."""
 
 
 def test_picture() -> bytes:
@@ -38,7 +40,7 @@ def require_sanity(
     captioner: Answerer, settings: CaptionerSettings, warn: Callable[[str], None]
 ) -> None:
     """Reasoning that names the circle is sane too, so the whole reply is judged."""
-    result = captioner.ask(test_picture(), _QUESTION, _TOKENS, _is_sane)
+    result = captioner.ask(test_picture(), _QUESTION, _TOKENS, _is_sane, settings)
     if result.error:
         raise UsageError(f"{settings.name} cannot caption a test picture: {result.error}.")
     if _is_sane(reply := result.caption or ""):

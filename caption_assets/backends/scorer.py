@@ -14,8 +14,8 @@ from caption_assets import images
 from caption_assets.backends.base import Placement, Scored, ToScore
 from caption_assets.config import schema
 from caption_assets.engine import memory
-from caption_assets.engine.hardware import Hardware, choose_hardware, keep_freed_memory
-from caption_assets.engine.kernels import Kernels
+from caption_assets.engine.kernels.config import KernelConfig, choose_device, keep_freed_memory
+from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.engine.lanes import Lanes, count_lanes, use_threads
 from caption_assets.models.checkpoint import Checkpoint
 from caption_assets.models.siglip_pair import PictureEmbedder, TextEmbedder
@@ -29,20 +29,22 @@ class SiglipScorer:
         self, model: str, settings: schema.CaptionerSettings, placement: Placement
     ) -> None:
         use_threads(placement.threads)
-        kernels = Kernels(choose_hardware(placement.device, "auto", placement.rank), placement.warn)
-        kernels.choose()
-        self._hardware = hardware = kernels.hardware
-        with memory.explaining_shortage(hardware):
-            self._pictures = PictureEmbedder(checkpoint := Checkpoint(Path(model)), hardware)
-            self._texts = TextEmbedder(checkpoint, hardware)
+        selector = KernelSelector(
+            choose_device(placement.device, "auto", placement.rank), placement.warn
+        )
+        selector.choose()
+        self._kernels = kernels = selector.kernels
+        with memory.explaining_shortage(kernels):
+            self._pictures = PictureEmbedder(checkpoint := Checkpoint(Path(model)), kernels)
+            self._texts = TextEmbedder(checkpoint, kernels)
         keep_freed_memory()
-        cpu = hardware.device.type == "cpu"
+        cpu = kernels.device.type == "cpu"
         lanes = count_lanes(placement.threads) if cpu else 1
         self._lanes = Lanes(lanes, placement.threads)
         self._batch = settings.batch_size or (8 * lanes if cpu else 128)
         self._pass = 4 if cpu else self._batch  # pictures; a CPU's pass stays in its cache
         self._loaders = 1 if cpu else min(8, placement.threads)
-        self.provenance = {"engine": "siglip", **hardware.describe()}
+        self.provenance = {"engine": "siglip", **kernels.describe()}
 
     def score(self, requests: Iterable[ToScore]) -> Iterator[Scored]:
         ready = prefetch(
@@ -63,7 +65,7 @@ class SiglipScorer:
     def _score(self, batch: list[_Prepared]) -> list[Scored]:
         tiles = [pixels for _, pixels, _ in batch if pixels is not None]
         pieces = [piece for _, _, texts in batch for text in texts for piece in text]
-        send = self._hardware.send
+        send = self._kernels.send
         seen = self._embed(
             lambda some: self._pictures(list(send(torch.stack(some)))), tiles, self._pass
         )
@@ -94,7 +96,7 @@ class SiglipScorer:
 @torch.inference_mode()
 def main(model: str) -> None:
     """Writes the float32 embedding of the text on stdin, for `search`."""
-    texts = TextEmbedder(Checkpoint(Path(model)), Hardware(torch.device("cpu"), torch.float32))
+    texts = TextEmbedder(Checkpoint(Path(model)), KernelConfig(torch.device("cpu"), torch.float32))
     embedding = texts(texts.pieces(sys.stdin.buffer.read().decode())).mean(0)
     sys.stdout.buffer.write(embedding.numpy().tobytes())
 

@@ -1,9 +1,8 @@
 """Captions with transformers' batched `generate`: the reference, and the fallback for any model."""
 
 import itertools
-import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from caption_assets.backends.base import Placement, Replies, Request, Result, prompt_too_long
+from caption_assets.backends.base import Placement, Request, Result, prompt_too_long
+from caption_assets.backends.decoding import Decoding
 from caption_assets.backends.sanity import Enough
 from caption_assets.backends.transformers_model import AutoStock, Stock
 from caption_assets.backends.transformers_moondream import StockMoondream
 from caption_assets.config import schema
 from caption_assets.engine import memory
-from caption_assets.engine.hardware import choose_hardware
-from caption_assets.engine.sampling import OVERFLOW, OVERFLOW_ERROR, Sampler
+from caption_assets.engine.kernels.config import choose_device
+from caption_assets.engine.sampling import Completion, SamplingParams, sample
 from caption_assets.engine.stats import Stats
 from caption_assets.errors import describe
 from caption_assets.models.catalog import MOONDREAM, model_type
@@ -30,20 +30,18 @@ class TransformersCaptioner:
     ) -> None:
         torch.set_num_threads(placement.threads)
         self.stats = Stats()
-        self.hardware = choose_hardware(placement.device, settings.dtype, placement.rank)
+        self.kernels = choose_device(placement.device, settings.dtype, placement.rank)
         build = StockMoondream if model_type(Path(model)) == MOONDREAM else AutoStock
-        with memory.explaining_shortage(self.hardware):
-            self.stock: Stock = build(model, self.hardware, settings)
+        with memory.explaining_shortage(self.kernels):
+            self.stock: Stock = build(model, self.kernels, settings)
         for key in self.stock.ignored:
             placement.warn(f"It ignores the {key} setting, which its processor does not have.")
         self._settings = settings
         self._warn = placement.warn
         self._batch_size = settings.batch_size or 16
         penalty = self.stock.model.generation_config.repetition_penalty or 1.0
-        self._sampler = Sampler(
-            settings.temperature, settings.top_p, settings.repetition_penalty or penalty
-        )
-        self._replies = Replies(self.stock.text, settings.first_sentence)
+        stock = self.stock
+        self._decoding = Decoding(stock.text, stock.end_ids, stock.banned_ids, penalty)
         if self.stock.tower is not None:  # else its time counts as prefill
             _time_vision(self.stock.tower, self.stats)
         self.provenance = {
@@ -52,7 +50,7 @@ class TransformersCaptioner:
             "transformers": transformers.__version__,
             "batch_size": str(self._batch_size),
             "attention": self.stock.model.config._attn_implementation,
-            **{key: self.hardware.describe()[key] for key in ("device", "dtype")},
+            **{key: self.kernels.describe()[key] for key in ("device", "dtype")},
         }
 
     def caption(self, requests: Iterable[Request]) -> Iterator[Result]:
@@ -60,11 +58,18 @@ class TransformersCaptioner:
         while batch := list(itertools.islice(source, self._batch_size)):
             yield from self._caption_batch(batch)
 
-    def ask(self, image: bytes, question: str, limit: int, enough: Enough) -> Result:
-        batch, text = [Request(0, image, question)], self.stock.text
-        steps = _Steps(batch, Sampler(), lambda ids: enough(text(ids)), self.stock)
-        self._generate(self.stock.inputs(batch), steps, limit)
-        return steps.results(text)[0]
+    def ask(
+        self,
+        image: bytes,
+        question: str,
+        limit: int,
+        enough: Enough,
+        settings: schema.CaptionerSettings,
+    ) -> Result:
+        batch = [Request(0, image, question, settings=settings)]
+        return self._generate(
+            batch, self.stock.inputs(batch), [self._decoding.until(enough, limit)]
+        )[0]
 
     def _caption_batch(self, batch: list[Request]) -> list[Result]:
         """A batch that fails is halved, until the image at fault is alone."""
@@ -72,10 +77,9 @@ class TransformersCaptioner:
             with self.stats.phase("data"):
                 inputs = self.stock.inputs(batch)
             if (length := inputs["input_ids"].shape[1]) < self.stock.max_tokens:
-                steps = _Steps(batch, self._sampler, self._replies.should_stop, self.stock)
-                limit = min(self._settings.max_new_tokens, self.stock.max_tokens - length)
-                self._generate(inputs, steps, limit)
-                return steps.results(self._replies.text)
+                room = self.stock.max_tokens - length
+                params = [self._decoding.params(r.settings or self._settings, room) for r in batch]
+                return self._generate(batch, inputs, params)
             reason = prompt_too_long(length, self.stock.max_tokens)
         except (OSError, ValueError, RuntimeError, MemoryError) as error:
             reason = describe(error)
@@ -85,17 +89,24 @@ class TransformersCaptioner:
             elif isinstance(error, RuntimeError):
                 raise
         inputs = None
-        memory.release(self.hardware.device)
+        memory.release(self.kernels.device)
         if (half := len(batch) // 2) == 0:
             return [Result(batch[0].id, error=reason)]
         return self._caption_batch(batch[:half]) + self._caption_batch(batch[half:])
 
-    def _generate(self, inputs: Any, steps: "_Steps", limit: int) -> None:
-        steps.mask = mask = inputs["attention_mask"]
+    def _generate(
+        self, batch: list[Request], inputs: Any, params: list[SamplingParams]
+    ) -> list[Result]:
+        mask = inputs["attention_mask"]
+        prompts = [
+            ids[said].tolist() for ids, said in zip(inputs["input_ids"], mask.bool(), strict=True)
+        ]
+        seeds = [request.seed for request in batch]
+        steps = _Steps(list(map(Completion, prompts, params, seeds)))
         started, vision = self.stats.clock(), self.stats.seconds["vision"]
         self.stock.model.generate(
             **self.stock.arguments(inputs),
-            max_new_tokens=limit,
+            max_new_tokens=max(each.max_new_tokens for each in params),
             do_sample=False,
             num_beams=1,
             use_cache=True,
@@ -108,71 +119,32 @@ class TransformersCaptioner:
         vision = self.stats.seconds["vision"] - vision
         self.stats.seconds["prefill"] += steps.first_token_at - started - vision
         self.stats.seconds["decode"] += self.stats.clock() - steps.first_token_at
-        lengths = [len(output) for output in steps.outputs]
+        lengths = [len(each.output) for each in steps.completions]
         self.stats.prefill_tokens += mask.numel()
         self.stats.padding_tokens += mask.numel() - int(mask.sum())
         self.stats.decode_rows += len(mask) * (max(lengths) - 1)
         self.stats.idle_rows += len(mask) * max(lengths) - sum(lengths)
+        return list(map(self._decoding.result, (r.id for r in batch), steps.completions))
 
 
 class _Steps:
-    """Makes `generate` sample and stop as the native engine does, and notes each row's tokens."""
+    """Makes `generate` sample and stop as the native engine does."""
 
-    mask: Tensor
-
-    def __init__(
-        self,
-        batch: list[Request],
-        sampler: Sampler,
-        should_stop: Callable[[list[int]], bool],
-        stock: Stock,
-    ) -> None:
-        self.outputs: list[list[int]] = [[] for _ in batch]
+    def __init__(self, completions: list[Completion]) -> None:
+        self.completions = completions
         self.first_token_at = 0.0
-        self._batch = batch
-        self._stopped = [False] * len(batch)
-        self._chosen: list[int] = []
-        self._streams = [random.Random(request.seed) for request in batch]
-        self._sampler = sampler
-        self._should_stop = should_stop
-        self._stock = stock
 
     def choose(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        if self._sampler.repetition_penalty != 1:
-            said = torch.ones_like(tokens, dtype=torch.bool)
-            said[:, : self.mask.shape[1]] = self.mask
-            scores = self._sampler.penalize(scores, tokens.where(said, tokens[:, -1:]))
-        if self._chosen and self._stock.banned_ids:
-            scores[:, self._stock.banned_ids] = -torch.inf
-        self._chosen = self._sampler(scores, self._streams)
-        chosen = tokens.new_tensor(self._chosen).clamp(min=0)
-        return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+        chosen = sample(scores, self.completions)
+        for completion, token in zip(self.completions, chosen, strict=True):
+            if not completion.finished:
+                completion.append(token)
+        index = tokens.new_tensor(chosen).clamp(min=0)[:, None]
+        return torch.full_like(scores, -torch.inf).scatter_(1, index, 0.0)
 
     def record(self, tokens: Tensor, *_: object, **__: object) -> Tensor:
-        for row, token in enumerate(self._chosen):
-            if not self._stopped[row]:
-                output = self.outputs[row]
-                output.append(token)
-                ends = token == OVERFLOW or token in self._stock.end_ids
-                self._stopped[row] = ends or self._should_stop(output)
         self.first_token_at = self.first_token_at or time.perf_counter()
-        return torch.tensor(self._stopped, device=tokens.device)
-
-    def results(self, text: Callable[[list[int]], str]) -> list[Result]:
-        rows = zip(self._batch, self.outputs, self._stopped, self.mask.sum(1).tolist(), strict=True)
-        return [
-            Result(request.id, error=OVERFLOW_ERROR)
-            if output[-1] == OVERFLOW
-            else Result(
-                request.id,
-                text(output),
-                "stop" if stopped else "length",
-                prompt_tokens,
-                len(output),
-                tuple(output),
-            )
-            for request, output, stopped, prompt_tokens in rows
-        ]
+        return torch.tensor([each.finished for each in self.completions], device=tokens.device)
 
 
 def _time_vision(tower: Any, stats: Stats) -> None:

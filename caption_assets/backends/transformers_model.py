@@ -11,7 +11,7 @@ from PIL import Image
 from caption_assets import images
 from caption_assets.backends.base import Request
 from caption_assets.config import schema
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.errors import UsageError, describe
 from caption_assets.models.chat import Turns, hidden_ids
 
@@ -38,9 +38,11 @@ class Stock(Protocol):
 
 
 class AutoStock:
-    def __init__(self, folder: str, hardware: Hardware, settings: schema.CaptionerSettings) -> None:
-        self._hardware = hardware
-        self._processor, self.model = _load(folder, hardware)
+    def __init__(
+        self, folder: str, kernels: KernelConfig, settings: schema.CaptionerSettings
+    ) -> None:
+        self._kernels = kernels
+        self._processor, self.model = _load(folder, kernels)
         self.ignored = _configure(self._processor.image_processor, settings)
         self._options = {"padding": True}
         if hasattr(self._processor.image_processor, "crop_to_patches"):
@@ -79,7 +81,7 @@ class AutoStock:
             return_tensors="pt",
             processor_kwargs=dict(self._options),
         )
-        return inputs.to(self._hardware.device, dtype=self._hardware.dtype)
+        return inputs.to(self._kernels.device, dtype=self._kernels.dtype)
 
     def arguments(self, inputs: Any) -> Any:
         return inputs
@@ -99,17 +101,17 @@ class AutoStock:
         return self._special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", prompt)
 
 
-def _load(folder: str, hardware: Hardware) -> tuple[Any, Any]:
+def _load(folder: str, kernels: KernelConfig) -> tuple[Any, Any]:
     flash = (
-        hardware.device.type == "cuda"
-        and hardware.dtype != torch.float32
-        and torch.cuda.get_device_capability(hardware.device) >= (8, 0)
+        kernels.device.type == "cuda"
+        and kernels.dtype != torch.float32
+        and torch.cuda.get_device_capability(kernels.device) >= (8, 0)
         and transformers.utils.is_flash_attn_2_available()
     )
 
     def load_model(attention: str | None) -> Any:
         return transformers.AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=hardware.dtype, attn_implementation=attention, **NO_REMOTE_CODE
+            folder, dtype=kernels.dtype, attn_implementation=attention, **NO_REMOTE_CODE
         )
 
     try:
@@ -127,7 +129,7 @@ def _load(folder: str, hardware: Hardware) -> tuple[Any, Any]:
             f"transformers cannot load {folder} as an image-text-to-text model: "
             f"{describe(error)[:400]}. Choose a vision-language chat model in safetensors."
         ) from None
-    return processor, model.to(hardware.device).eval()
+    return processor, model.to(kernels.device).eval()
 
 
 def _configure(image_processor: Any, settings: schema.CaptionerSettings) -> list[str]:

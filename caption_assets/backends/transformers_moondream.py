@@ -12,12 +12,12 @@ from torch import Tensor
 from caption_assets.backends.base import Request
 from caption_assets.backends.transformers_model import NO_REMOTE_CODE
 from caption_assets.config import schema
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.models import pixels
 from caption_assets.models.checkpoint import Checkpoint
 from caption_assets.models.layers import Weights
-from caption_assets.models.moondream import EPS, THETA
-from caption_assets.models.moondream_inputs import ANSWER_ID, EDGE_ID, MoondreamInputs
+from caption_assets.models.moondream.inputs import ANSWER_ID, EDGE_ID, MoondreamInputs
+from caption_assets.models.moondream.model import EPS, THETA
 
 # From transformers' names to the checkpoint's, applied in order.
 _RENAMES = (
@@ -34,13 +34,16 @@ _RENAMES = (
 
 
 class StockMoondream:
-    def __init__(self, folder: str, hardware: Hardware, settings: schema.CaptionerSettings) -> None:
+    def __init__(
+        self, folder: str, kernels: KernelConfig, settings: schema.CaptionerSettings
+    ) -> None:
         checkpoint = Checkpoint(Path(folder))
-        self._hardware = hardware
+        self._kernels = kernels
+        self._settings = settings
         self._inputs = MoondreamInputs(checkpoint, settings)
-        self._normalize = pixels.Normalizer(hardware, [0.5] * 3, [0.5] * 3)
+        self._normalize = pixels.Normalizer(kernels, [0.5] * 3, [0.5] * 3)
         vision, text = self._inputs.vision, self._inputs.language
-        weights = Weights(checkpoint, hardware) / "model"
+        weights = Weights(checkpoint, kernels) / "model"
 
         def shapes(part: str) -> dict[str, Any]:
             inner, width = weights.stored(f"{part}.blocks.0.mlp.fc1.weight").shape
@@ -75,8 +78,10 @@ class StockMoondream:
 
     def inputs(self, batch: list[Request]) -> Any:
         """Padding goes between the image and the text, so that all images start at 0."""
+        pictures = [self._inputs.preprocess(pixels.decode(self._kernels, r.image)) for r in batch]
         prompts = [
-            self._inputs.prepare(pixels.decode(self._hardware, r.image), r.prompt) for r in batch
+            self._inputs.lay_out(picture, request.prompt, request.settings or self._settings)
+            for picture, request in zip(pictures, batch, strict=True)
         ]
         longest, front = max(len(p.token_ids) for p in prompts), 1 + self._inputs.grid**2
         ids = torch.full((len(batch), longest), EDGE_ID)
@@ -85,17 +90,17 @@ class StockMoondream:
             start = front + longest - len(prompt.token_ids)
             ids[row, start:] = torch.tensor(prompt.token_ids[front:])
             mask[row, front:start] = 0
-        send = self._hardware.send
-        return {"input_ids": send(ids), "attention_mask": send(mask), "prompts": prompts}
+        send = self._kernels.send
+        return {"input_ids": send(ids), "attention_mask": send(mask), "pictures": pictures}
 
     @torch.inference_mode()
     def arguments(self, inputs: Any) -> Any:
         """Runs the first token and the image, which all see each other, into the cache."""
-        ids, prompts = inputs["input_ids"], inputs["prompts"]
-        tiles = [self._hardware.send(tile) for prompt in prompts for tile in prompt.pixels]
+        ids, pictures = inputs["input_ids"], inputs["pictures"]
+        tiles = [self._kernels.send(tile) for picture in pictures for tile in picture.tiles]
         features = self.tower(self._normalize(tiles)).last_hidden_state
-        each = features.split([len(prompt.pixels) for prompt in prompts])
-        pairs = [self._inputs.pair(list(f), p.grid) for f, p in zip(each, prompts, strict=True)]
+        each = features.split([len(picture.tiles) for picture in pictures])
+        pairs = [self._inputs.pair(list(f), p.grid) for f, p in zip(each, pictures, strict=True)]
         hidden = F.gelu(F.linear(torch.stack(pairs), *self._up), approximate="tanh")
         first = self.model.get_input_embeddings()(ids[:, :1])
         x = torch.cat([first, F.linear(hidden, *self._down)], 1)
@@ -124,8 +129,8 @@ def _build(model_class: Any, config: Any, weights: Weights) -> Any:
             sizes = [len(wanted[key.replace(part[0], f".{letter}_proj")]) for letter in "qkv"]
             tensor = tensor.split(sizes)["qkv".index(part[1])]
         state[key] = tensor.reshape(blank.shape)
-    hardware = weights.hardware
+    kernels = weights.kernels
     model = model_class.from_pretrained(
-        None, config=config, state_dict=state, dtype=hardware.dtype, **NO_REMOTE_CODE
+        None, config=config, state_dict=state, dtype=kernels.dtype, **NO_REMOTE_CODE
     )
-    return model.to(hardware.device).eval()
+    return model.to(kernels.device).eval()

@@ -15,9 +15,9 @@ from caption_assets.backends.base import Placement, Request, Result
 from caption_assets.backends.load import load_captioner
 from caption_assets.bench.heat import Measurement, Ready, Trial
 from caption_assets.bench.turns import running_clock
-from caption_assets.engine.hardware import Hardware, choose_hardware
-from caption_assets.engine.kernels import Kernels
-from caption_assets.engine.linear import Linear
+from caption_assets.engine.kernels.config import KernelConfig, choose_device
+from caption_assets.engine.kernels.linear import Linear
+from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.errors import Unavailable, UsageError
 from caption_assets.replies import clean_reply
 
@@ -40,8 +40,8 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) ->
             raise UsageError(f"An image failed: {error}")
         return results, time.perf_counter() - started
 
-    hardware: Hardware | None = getattr(captioner, "hardware", None)
-    accelerated = hardware is not None and hardware.device.type != "cpu"
+    kernels: KernelConfig | None = getattr(captioner, "kernels", None)
+    accelerated = kernels is not None and kernels.device.type != "cpu"
     few = requests[: 1024 if accelerated else 1]
     if accelerated and trial.settings.engine == "transformers":
         # Its batches are independent, so a few of them give its rate.
@@ -49,11 +49,11 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) ->
         few, requests = requests[:batch], requests[: 3 * batch]
     _, warm_up_seconds = timed(few)
     seconds = warm_up_seconds
-    if hardware and not accelerated and len(requests) > 4:
+    if kernels and not accelerated and len(requests) > 4:
         _, seconds = timed(few)  # it sizes the turns, and a first call may be far slower
-    device = hardware.device.type if hardware else None
+    device = kernels.device.type if kernels else None
     wait_for_start(Ready(expected_seconds=seconds * len(requests) / len(few), device=device))
-    if hardware:
+    if kernels:
         captioner.stats.reset()
     results, seconds = timed(requests)
     count = len(results)
@@ -72,10 +72,10 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) ->
             for result in results
         ],
     )
-    if hardware is None:
+    if kernels is None:
         return measurement
     if accelerated:  # an exact split by phase makes the host wait, so it gets a pass of its own
-        captioner.stats.reset(hardware.synchronize)
+        captioner.stats.reset(kernels.synchronize)
         _, seconds = timed(requests)
     stats = captioner.stats
     phases = stats.seconds | {"other": seconds - sum(stats.seconds.values())}
@@ -83,12 +83,12 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) ->
     measurement.padding_share = stats.padding_tokens / max(1, stats.prefill_tokens)
     measurement.idle_share = stats.idle_rows / max(1, stats.decode_rows)
     measurement.peak_memory_bytes = peak_memory()
-    if hardware.device.type == "cuda":
+    if kernels.device.type == "cuda":
         measurement.peak_device_bytes = torch.cuda.max_memory_allocated()
     measurement.flops_per_image = stats.flops / count or None
     if accelerated:
         captioner = None  # makes room for the products
-        products = timed_products(Hardware(hardware.device, hardware.dtype))
+        products = timed_products(KernelConfig(kernels.device, kernels.dtype))
         measurement.matmul_flops = max(f / s for f, s in itertools.islice(products, 20))
     return measurement
 
@@ -101,7 +101,7 @@ def peak_memory() -> int:
 
 def probe_matmul(trial: Trial, wait_for_start: Callable[[Ready], None]) -> float:
     """The CPU's mean FLOP/s over this process's turns."""
-    products = timed_products(choose_hardware("cpu", trial.settings.dtype))
+    products = timed_products(choose_device("cpu", trial.settings.dtype))
     next(products)
     wait_for_start(Ready(expected_seconds=trial.probe_seconds, device="cpu"))
     all_flops = all_seconds = 0.0
@@ -111,11 +111,11 @@ def probe_matmul(trial: Trial, wait_for_start: Callable[[Ready], None]) -> float
     return all_flops / all_seconds
 
 
-def timed_products(plain: Hardware) -> Iterator[tuple[int, float]]:
+def timed_products(plain: KernelConfig) -> Iterator[tuple[int, float]]:
     """The FLOP and the seconds of one large square product after another, unquantised."""
-    (kernels := Kernels(plain)).choose()
+    (selector := KernelSelector(plain)).choose()
     side = 2048 if plain.device.type == "cpu" else 8192
-    linear = Linear(kernels.hardware, torch.randn(side, side))
+    linear = Linear(selector.kernels, torch.randn(side, side))
     x = plain.place(torch.randn(side, side))
     while True:
         start = time.perf_counter()

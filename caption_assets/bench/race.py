@@ -19,7 +19,8 @@ from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
 from caption_assets.execution.devices import Layout, lay_out
 from caption_assets.execution.preflight import require_runnable
-from caption_assets.models.catalog import MOONDREAM, PRESETS, effective, model_type, preset_of
+from caption_assets.models.catalog import MOONDREAM, PRESETS, model_type, preset_of
+from caption_assets.models.options import effective
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.scan.sample import draw, prompt_values
 from caption_assets.steps.workspace import Workspace

@@ -86,9 +86,11 @@ class CaptionerSettings(Section):
     prompt: Text = DEFAULT_PROMPT
     fallback_prompt: Text = DEFAULT_PROMPT
     system_prompt: Text | None = None
+    image: bool = True  # false: the model gets only the prompt
     max_prompt_chars: int = Field(default=100_000, ge=1)
     max_new_tokens: int = Field(default=128, ge=1, le=8192)
     first_sentence: bool = False
+    stop_loops: bool = False
     temperature: float = Field(default=0.0, ge=0)
     top_p: float = Field(default=1.0, gt=0, le=1)
     seed: int = 0
@@ -97,7 +99,7 @@ class CaptionerSettings(Section):
     pixel_budget: int | None = Field(default=None, ge=784)  # None: the checkpoint's
     mode: Mode = "auto"
     max_crops: int = Field(default=12, ge=1, le=64)
-    quantize: Literal["none", "int8"] = "none"
+    quantize: Literal["none", "int8", "fp8"] = "none"
     dtype: Dtype = "auto"
     engine: Engine = "auto"
     batch_size: int | None = Field(default=None, ge=1)

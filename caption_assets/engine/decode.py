@@ -3,65 +3,67 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from caption_assets.engine.kv_cache import KVCache, decode_attention
+from caption_assets.engine.kernels.paged_attention import decode_attention
+from caption_assets.engine.kv_cache import KVCache
 from caption_assets.engine.model import Model
 
-Row = tuple[int, int, int]  # a token, its place in the slot, and its rotary position
+Row = list[int]  # a token, its place in the sequence, its rotary position, and the block table
 _SPAN_STEP = 64
 
 
 class EagerDecode:
     def __init__(self, model: Model, cache: KVCache) -> None:
+        self.cache = cache
         self._model = model
-        self._cache = cache
 
     def width(self, rows: int) -> int:
         """How many rows are computed for this many sequences."""
         return rows
 
     def __call__(self, rows: list[Row]) -> Tensor:
-        """The next logits of the first slots."""
-        inputs = self._cache.hardware.send(torch.tensor(rows))
-        return self._step(inputs, max(place for _, place, _ in rows) + 1)
+        """Each row's next logits."""
+        return self._step(self._send(rows), max(row[1] for row in rows) + 1)
+
+    def _send(self, rows: list[Row]) -> Tensor:
+        longest = max(map(len, rows))
+        padded = np.array([row + [0] * (longest - len(row)) for row in rows], np.int64)
+        return self.cache.kernels.send(torch.from_numpy(padded))
 
     def _step(self, inputs: Tensor, span: int) -> Tensor:
         decoder = self._model.decoder
-        attention = decode_attention(self._cache, inputs[:, 1], span)
-        return decoder(decoder.embed(inputs[:, 0]), inputs[:, 2:], attention)
+        attention = decode_attention(self.cache, inputs[:, 3:], inputs[:, 1], span)
+        return decoder(decoder.embed(inputs[:, 0]), inputs[:, 2:3], attention)
 
 
 class StaticDecode(EagerDecode):
-    """Rounds rows and span up, so that a few graphs serve every step.
+    """Rounds rows and span up, so that a few graphs serve every step."""
 
-    A padding row writes to its own slot, which is free, just after the shared prefix.
-    """
-
-    def __init__(self, model: Model, cache: KVCache) -> None:
+    def __init__(self, model: Model, cache: KVCache, most_rows: int) -> None:
         super().__init__(model, cache)
-        hardware = cache.hardware
-        self._inputs = torch.zeros((cache.slots, 3), dtype=torch.long, device=hardware.device)
-        self._logits = torch.empty(
-            (cache.slots, model.footprint.vocabulary), dtype=hardware.dtype, device=hardware.device
-        )
+        kernels, device = cache.kernels, cache.kernels.device
+        longest_table = min(cache.blocks, -(-model.max_tokens // cache.block_size))
+        self._inputs = torch.zeros((most_rows, 3 + longest_table), dtype=torch.long, device=device)
+        vocabulary = model.footprint.vocabulary
+        self._logits = torch.empty((most_rows, vocabulary), dtype=kernels.dtype, device=device)
         self._replays: dict[tuple[int, int], Callable[[], object]] = {}
-        self._pool = torch.cuda.graph_pool_handle() if hardware.decode == "graphs" else None
+        self._pool = torch.cuda.graph_pool_handle() if kernels.decode == "graphs" else None
 
     def width(self, rows: int) -> int:
         rounded = 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32
-        return min(rounded, self._cache.slots)
+        return min(rounded, len(self._inputs))
 
     def __call__(self, rows: list[Row]) -> Tensor:
         """The result is overwritten by the next call."""
-        width = self.width(len(rows))
-        span = self._cache.capacity
-        if self._cache.hardware.decode_attention == "sdpa":  # it reads all of the span
-            span = min(span, (max(place for _, place, _ in rows) // _SPAN_STEP + 1) * _SPAN_STEP)
+        width, span = self.width(len(rows)), 0
+        if self.cache.kernels.decode_attention != "triton":  # which needs no span
+            span = (max(row[1] for row in rows) // _SPAN_STEP + 1) * _SPAN_STEP
         shape = (width, span)
-        padded = rows + [(0, len(self._model.prefix), 0)] * (width - len(rows))
-        self._inputs[:width] = self._cache.hardware.send(torch.tensor(padded))
+        inputs = self._send(rows + [[0, 0, 0, self.cache.scratch]] * (width - len(rows)))
+        self._inputs[:width, : inputs.shape[1]] = inputs
         if shape not in self._replays:
             step = functools.partial(self._fill, *shape)
             self._replays[shape] = step if self._pool is None else self._capture(step)
@@ -73,7 +75,7 @@ class StaticDecode(EagerDecode):
 
     def _capture(self, step: Callable[[], None]) -> Callable[[], object]:
         """A step writes the same keys each time, so the warm-up does no harm."""
-        stream = _capture_stream(self._cache.hardware.device)
+        stream = _capture_stream(self.cache.kernels.device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()  # libraries allocate on first use, which a capture forbids
@@ -91,5 +93,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def decode_step(model: Model, cache: KVCache) -> EagerDecode:
-    return (EagerDecode if cache.hardware.decode == "eager" else StaticDecode)(model, cache)
+def decode_step(model: Model, cache: KVCache, most_rows: int) -> EagerDecode:
+    if cache.kernels.decode == "eager":
+        return EagerDecode(model, cache)
+    return StaticDecode(model, cache, most_rows)

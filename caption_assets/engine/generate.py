@@ -1,40 +1,48 @@
-"""Continuous batching: a finished sequence's slot goes to the next image at once."""
+"""Continuous batching. A step is: schedule, run the model, sample, postprocess."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
 from caption_assets.engine import memory
-from caption_assets.engine.batch import Batch, Sequence
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.block_manager import BlockManager
+from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.engine.model import Model
-from caption_assets.engine.prefill import Prefiller
-from caption_assets.engine.sampling import Sampler
-from caption_assets.engine.scheduler import Budget, pack
+from caption_assets.engine.model_runner import ModelRunner
+from caption_assets.engine.sampling import sample
+from caption_assets.engine.scheduler import Budget, Scheduler
+from caption_assets.engine.sequence import BLOCK_SIZE, Sequence
 from caption_assets.engine.stats import Stats
 from caption_assets.errors import Unavailable
 
 _SHORTAGE_IMAGES = 8  # if so many in a row do not fit alone, the fault is not theirs
-_REVIEW_EVERY = 2048  # sequences; how long one large image may keep the batch small
+_REVIEW_EVERY = 2048  # sequences; how long one large image may keep the budget small
 
 
 class _Source:
-    """The sequences to come, of which some may be taken early."""
+    """The pictures to come, each as its sequences. Some may be taken early."""
 
-    def __init__(self, sequences: Iterable[Sequence], stats: Stats) -> None:
-        self._rest = iter(sequences)
+    def __init__(self, groups: Iterable[list[Sequence]], stats: Stats) -> None:
+        self._rest = iter(groups)
         self._stats = stats
-        self._held: list[Sequence] = []
+        self._held: deque[list[Sequence]] = deque()
 
-    def hold(self, count: int) -> None:
-        if count > len(self._held):
+    def hold(self, pictures: int) -> None:
+        if pictures > len(self._held):
             with self._stats.phase("data"):
-                self._held += itertools.islice(self._rest, count - len(self._held))
+                self._held += itertools.islice(self._rest, pictures - len(self._held))
 
-    def take(self, count: int) -> list[Sequence]:
-        self.hold(count)
-        taken, self._held = self._held[:count], self._held[count:]
+    def take(self, pictures: int, sequences: int) -> list[Sequence]:
+        """Whole pictures, until either count is reached."""
+        taken: list[Sequence] = []
+        for _ in range(pictures):
+            if len(taken) >= sequences:
+                break
+            self.hold(1)
+            taken += self._held.popleft() if self._held else []
         return taken
 
 
@@ -42,154 +50,154 @@ class Engine:
     def __init__(
         self,
         model: Model,
-        hardware: Hardware,
+        kernels: KernelConfig,
         budget: Budget,
-        sampler: Sampler,
-        should_stop: Callable[[list[int]], bool] = lambda _: False,
         warn: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.stats = Stats()
-        self.budget = budget
+        self.scheduler = Scheduler(budget, BlockManager(0, BLOCK_SIZE))
         self._model = model
-        self._hardware = hardware
-        self._sampler = sampler
-        self._should_stop = should_stop
+        self._runner = ModelRunner(model, kernels, budget.lanes, self.stats)
+        self._device = kernels.device
         self._warn = warn
-        self._prefiller = Prefiller(model, hardware, budget.lanes)
-        self._batch: Batch | None = None
-        self._outgrown = False  # the batch is to be made anew once it has drained
+        self._resizing = True  # a cache of the budget's size is made once nothing runs
+        self._filling = False  # the latest step was a prefill
         self._larger: list[Budget] = []  # those that ran out of memory, the first one first
         self._patience = _REVIEW_EVERY
+        self._calm = 0  # sequences since the budget changed
         self._misfits = 0  # in a row
-        self._recent: list[int] = []  # the longest that the latest sequences could get
+
+    @property
+    def budget(self) -> Budget:
+        return self.scheduler.budget
+
+    @budget.setter
+    def budget(self, new: Budget) -> None:
+        old, self.scheduler.budget, self._calm = self.budget, new, 0
+        self._resizing |= new.cache_blocks != old.cache_blocks or new.sequences > old.sequences
 
     @torch.inference_mode()
-    def generate(self, sequences: Iterable[Sequence]) -> Iterator[Sequence]:
-        """Yields each sequence when it ends. Running out of memory loses none."""
-        source = _Source(sequences, self.stats)
-        unfinished: dict[int, Sequence] = {}
-        waiting: list[Sequence] = []
-        if self._batch:
-            self._batch.slots.running.clear()
+    def generate(self, groups: Iterable[list[Sequence]]) -> Iterator[Sequence]:
+        """Yields each sequence when it ends. Those of one picture come as one group.
+
+        Running out of memory loses no sequence, and no token.
+        """
+        source, scheduler = _Source(groups, self.stats), self.scheduler
+        scheduler.preempt(len(scheduler.running))  # what an abandoned call has left
+        scheduler.waiting.clear()
         while True:
-            if not waiting and (wanted := self._wanted()):
-                waiting = source.take(wanted)
-                unfinished |= {id(sequence): sequence for sequence in waiting}
-            if not unfinished:
+            if not scheduler.waiting and (room := scheduler.room()):
+                scheduler.waiting += source.take(self.budget.window, room)
+            if not scheduler.waiting and not scheduler.running:
                 return
-            try:
-                finished = self._step(waiting, source)
-            except Exception as error:
-                if not memory.is_out_of_memory(error):
-                    raise
-                finished = None  # recover outside this block, where the error holds no tensors
-            if finished is None:
-                waiting = list(unfinished.values())
-                finished = self._recover(waiting)
-            for sequence in finished:
-                yield unfinished.pop(id(sequence))
+            for sequence in self._step(source):
+                self._review(sequence)
+                yield sequence
 
-    def _wanted(self) -> int:
-        """How many sequences to take from the source now."""
-        count = free = self.budget.slots
-        if self._batch:
-            count, free = self._batch.slots.count, self._batch.slots.free
-        worthwhile = free >= min(self.budget.refill, max(1, count // 2))
-        return min(free, self.budget.window) if worthwhile else 0
+    def _step(self, source: _Source) -> list[Sequence]:
+        """Prefills if there is room, and else decodes. Returns the sequences that have ended."""
+        scheduler, batch, phase = self.scheduler, list[Sequence](), "cache"
+        try:
+            if self._may_prefill() and (batch := scheduler.schedule_prefill()):
+                phase = "prefill"
+                tokens: list[int] | None = self._prefill(batch, source)
+            else:
+                phase, batch = "decode", scheduler.schedule_decode()
+                with self.stats.phase("decode"):
+                    tokens = sample(self._runner.decode(batch), batch)
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            tokens = None  # recover outside this block, where the error holds no tensors
+        self._filling = phase == "prefill"
+        if tokens is None:
+            return self._recover(phase, batch)
+        return scheduler.postprocess(batch, tokens, prefilled=phase == "prefill")
 
-    def _step(self, waiting: list[Sequence], source: _Source) -> list[Sequence]:
-        """Admits some of `waiting` if there is room, else decodes. Returns those that end."""
-        admitted = self._admit(waiting)
-        batch, stats, budget = self._batch, self.stats, self.budget
-        assert batch is not None
-        finished = []
-        for group in pack(admitted, budget.prefill_tokens, budget.prefill_tiles):
-            prompts = [sequence.prompt for sequence in group]
-            stats.prefill_tokens += sum(s.length - len(self._model.prefix) for s in group)
-            with stats.phase("vision"):
-                images = self._prefiller.see(prompts, budget.vision_patches)
-            with stats.phase("prefill"):
-                logits = self._prefiller.read(
-                    prompts, images, batch.cache, len(batch.slots.running)
-                )
-            # Taking sequences wakes the loaders, which contend for the GIL. A GPU has a long queue
-            # just now, so they do not hold up its launches.
-            source.hold(budget.ahead)
-            with stats.phase("prefill"):
-                finished += batch.add(group, logits)
-        if not admitted:
-            rows = len(batch.slots.running)
-            stats.decode_rows += batch.step.width(rows)
-            stats.idle_rows += batch.step.width(rows) - rows
-            with stats.phase("decode"):
-                finished = batch.decode()
-        for sequence in finished:
-            computed = len(sequence.prompt.token_ids) - len(self._model.prefix)
-            stats.flops += self._model.vision_flops(sequence.prompt)
-            stats.flops += self._model.decoder.flops(computed, len(sequence.output))
-            self._review(sequence)
-        return finished
+    def _may_prefill(self) -> bool:
+        """Makes the cache anew if need be: after a shortage, or for a sequence that exceeds it."""
+        scheduler = self.scheduler
+        if not scheduler.waiting or not (self._filling or scheduler.room()):
+            return False
+        if self._resizing or self._fewest_blocks() > scheduler.blocks.blocks:
+            if scheduler.running:
+                return False
+            blocks, self._resizing = max(self.budget.cache_blocks, self._fewest_blocks()), True
+            self._runner.allocate_cache(blocks, self.budget.sequences)
+            # A CPU's cache takes memory only as it is written, so few prefixes are kept there.
+            most_idle = blocks // 8 + self._fewest_blocks() if self._device.type == "cpu" else None
+            scheduler.blocks, self._resizing = BlockManager(blocks, BLOCK_SIZE, most_idle), False
+        return True
 
-    def _admit(self, waiting: list[Sequence]) -> list[Sequence]:
-        """Takes those that get a slot. Longer slots are made once all have drained."""
-        if not waiting:
+    def _fewest_blocks(self) -> int:
+        """With which each waiting sequence can end."""
+        return self.scheduler.blocks.blocks_for(max(s.max_length for s in self.scheduler.waiting))
+
+    def _prefill(self, batch: list[Sequence], source: _Source) -> list[int]:
+        with self.stats.phase("vision"):
+            self._runner.encode_images(batch, self.budget.vision_patches)
+        with self.stats.phase("prefill"):
+            logits = self._runner.prefill(batch)
+        self._runner.keep_features({each.prompt.picture for each in self.scheduler.waiting})
+        # Taking sequences wakes the loaders, which contend for the GIL. A GPU has a long queue
+        # just now, so they do not hold up its launches.
+        source.hold(self.budget.ahead)
+        with self.stats.phase("prefill"):
+            return sample(logits, batch)
+
+    def _recover(self, phase: str, batch: list[Sequence]) -> list[Sequence]:
+        """Halves what ran out of memory. An image that does not fit alone has failed."""
+        scheduler, budget = self.scheduler, self.budget
+        scheduler.preempt(len(batch) - len(batch) // 2 if phase == "decode" else len(batch))
+        self._runner.keep_features(())
+        memory.release(self._device)
+        fewest = scheduler.blocks.blocks_for(scheduler.waiting[0].max_length)
+        if phase == "decode" and len(batch) > 1:
+            smaller = replace(budget, sequences=len(batch) // 2)
+            change = f"{smaller.sequences} images at a time"
+        elif phase == "prefill" and (len(batch) > 1 or budget.vision_patches > 1):
+            tokens = sum(each.length - each.cached.tokens for each in batch) // 2
+            patches = max(1, budget.vision_patches // 2) if len(batch) > 1 else 1
+            smaller = replace(budget, prefill_tokens=tokens, vision_patches=patches)
+            change = "smaller prefills"
+        elif budget.cache_blocks > fewest or budget.sequences > 1:
+            blocks = max(fewest, budget.cache_blocks // 2)
+            sequences = max(1, min(budget.sequences, blocks // fewest))
+            if phase == "cache":  # a graph's buffers grow with the sequences
+                sequences = min(sequences, max(1, budget.sequences // 2))
+            smaller = replace(budget, cache_blocks=blocks, sequences=sequences)
+            change = f"a cache of {blocks * BLOCK_SIZE:,} tokens"
+        elif scheduler.running:  # they end first, and it is tried again
             return []
-        needed = max(sequence.max_length for sequence in waiting[: self.budget.slots])
-        if self._batch is None or self._outgrown or needed > self._batch.cache.capacity:
-            if self._batch and self._batch.slots.running:
-                return []
-            self._drop_batch()  # never hold two caches
-            self._batch = self._new_batch(needed)
-        admitted = waiting[: min(self._batch.slots.free, self.budget.slots)]
-        del waiting[: len(admitted)]
-        return admitted
+        else:
+            return [self._give_up(phase)]
+        self._larger.append(budget)
+        self.budget = smaller
+        self._warn(f"Out of memory; going on with {change}.")
+        return []
 
-    def _new_batch(self, needed: int) -> Batch:
-        capacity = (needed + needed // 8 + 63) // 64 * 64  # spare room makes draining rare
-        slot_bytes = capacity * self._model.decoder.cache_shape.bytes_per_token(
-            self._hardware.dtype
-        )
-        slots = max(1, min(self.budget.slots, self.budget.cache_bytes // slot_bytes))
-        cache = self._prefiller.new_cache(slots, capacity)
-        return Batch(self._model, cache, self._sampler, self._should_stop)
-
-    def _drop_batch(self) -> None:
-        self._batch, self._outgrown = None, False
-        memory.release(self._hardware.device)
-
-    def _recover(self, waiting: list[Sequence]) -> list[Sequence]:
-        """Starts all over with half the budgets. An image that does not fit alone has failed."""
-        slots = self._batch.slots.count if self._batch else self.budget.slots
-        self._drop_batch()
-        self._recent.clear()
-        for sequence in waiting:
-            sequence.restart()
-        if (smaller := self.budget.halved(slots)) != self.budget:
-            self._larger.append(self.budget)
-            self.budget = smaller
-            self._warn(f"Out of memory; going on with {smaller.slots} images at a time.")
-            return []
-        self._misfits += not waiting[0].failed_before
+    def _give_up(self, phase: str) -> Sequence:
+        waiting = self.scheduler.waiting
+        sequence = max(waiting, key=lambda s: s.max_length) if phase == "cache" else waiting[0]
+        self._misfits += not sequence.failed_before
         if self._misfits >= _SHORTAGE_IMAGES:
             raise Unavailable(
-                f"{self._hardware.device} has no memory for even one image. Stop other programs "
+                f"{self._device} has no memory for even one image. Stop other programs "
                 "that use it, or choose a smaller size or model, and run again."
             )
-        waiting[0].error = "out of memory with this image alone; use a smaller size or model"
+        waiting.remove(sequence)
+        sequence.error = "out of memory with this image alone; use a smaller size or model"
         if self._larger:  # the fault was this image's
             self.budget, self._larger = self._larger[0], []
-        return [waiting.pop(0)]
+        return sequence
 
     def _review(self, finished: Sequence) -> None:
-        """After a calm stretch, gives back room that was lost to a shortage or a long prompt."""
-        self._misfits = 0
-        self._recent.append(finished.max_length)
-        if len(self._recent) < self._patience or self._batch is None:
+        """Counts its work. After a calm stretch, gives back room that was lost to a shortage."""
+        if finished.error:
             return
-        cache = self._batch.cache
-        if self._larger:
-            self.budget, self._outgrown = self._larger.pop(), True
-            self._patience *= 2  # each try may cost a batch of work
-        elif cache.slots < self.budget.slots and max(self._recent) * 2 < cache.capacity:
-            self._outgrown = True
-        self._recent.clear()
+        computed = len(finished.prompt.token_ids) - finished.cached.tokens
+        self.stats.flops += self._model.decoder.flops(computed, len(finished.output))
+        self._misfits, self._calm = 0, self._calm + 1
+        if self._larger and self._calm >= self._patience:
+            self.budget, self._larger = self._larger[0], []
+            self._patience *= 2  # each try may cost some work

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.errors import UsageError
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED|bad_alloc")
@@ -37,15 +37,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def explaining_shortage(hardware: Hardware) -> Iterator[None]:
+def explaining_shortage(kernels: KernelConfig) -> Iterator[None]:
     """For loading weights, which no smaller batch can help."""
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        half = ", use --dtype float16" if hardware.dtype == torch.float32 else ""
+        half = ", use --dtype float16" if kernels.dtype == torch.float32 else ""
         raise UsageError(
-            f"The model's weights do not fit in the memory of {hardware.device}. "
+            f"The model's weights do not fit in the memory of {kernels.device}. "
             f"Stop other programs that use it{half}, or choose a smaller model."
         ) from None

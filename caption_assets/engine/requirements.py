@@ -9,7 +9,7 @@ _BUILDS = "https://pytorch.org/get-started/locally/"
 _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version, from NVIDIA's notes
 
 
-def require_int8(device: str, dtype: str) -> None:
+def require_quantize(quantize: str, device: str, dtype: str) -> None:
     """It is in the fingerprint, so captions made without it must never be stored under it."""
     if device in ("cuda", "mps"):
         raise UsageError(

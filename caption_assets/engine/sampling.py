@@ -1,42 +1,131 @@
-"""Picks the next token. An image's draws depend on its seed alone, never on its batch."""
+"""Picks each sequence's next token by its own settings. Draws never depend on the batch."""
 
 import random
-from collections.abc import Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 OVERFLOW = -1  # in place of a token, for logits that are not numbers
 OVERFLOW_ERROR = "the model's numbers overflowed; use --dtype bfloat16 or float32"
+FinishReason = Literal["stop", "length"]
+
+
+class LogitsProcessor(Protocol):
+    """Equal processors are called once for all their sequences, so each must be hashable."""
+
+    def __call__(self, logits: Tensor, completions: list["Completion"]) -> None:
+        """Changes float32 [completions, vocabulary] in place. A step may be repeated."""
 
 
 @dataclass(frozen=True)
-class Sampler:
+class SamplingParams:
+    max_new_tokens: int
+    end_ids: frozenset[int]
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
-    repetition_penalty: float = 1.0
+    processors: tuple[LogitsProcessor, ...] = ()
+    # Is given the reply's tokens after each one, and says if it ends early, and as what.
+    stop: Callable[[list[int]], FinishReason | None] = lambda _: None
 
-    def penalize(self, logits: Tensor, seen: Tensor) -> Tensor:
-        """`seen` is [rows, any length]: each row's prompt and reply so far, with any repeats."""
-        logits, penalty = logits.to(torch.float32, copy=True), self.repetition_penalty
-        scores = logits.gather(1, seen)
-        return logits.scatter_(1, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
 
-    def __call__(self, logits: Tensor, streams: Sequence[random.Random]) -> list[int]:
-        """One token for each row of [rows, vocabulary], drawn from that row's stream."""
-        best, tokens = logits.max(-1)
-        if self.temperature > 0:
-            tokens = self._draw(logits.float() - best[:, None], streams)
-        return tokens.masked_fill(~best.isfinite(), OVERFLOW).tolist()
+class Completion:
+    """One reply, while it is written and afterwards."""
 
-    def _draw(self, logits: Tensor, streams: Sequence[random.Random]) -> Tensor:
-        weights = (logits / self.temperature).softmax(-1)
-        if self.top_p < 1:
+    def __init__(self, prompt_ids: list[int], params: SamplingParams, seed: int = 0) -> None:
+        self.params = params
+        self.token_ids = array("q", prompt_ids)  # and the reply's
+        self.output: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+        self._random = random.Random(seed) if params.temperature else None
+        self._next_draw()
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def append(self, token: int) -> None:
+        if token == OVERFLOW:
+            self.error = OVERFLOW_ERROR
+            return
+        self.output.append(token)
+        self.token_ids.append(token)
+        self._next_draw()
+        params = self.params
+        self.finish_reason = "stop" if token in params.end_ids else params.stop(self.output)
+        if not self.finish_reason and len(self.output) >= params.max_new_tokens:
+            self.finish_reason = "length"
+
+    def _next_draw(self) -> None:
+        """In (0, 1]. It is kept until a token comes of it, so a repeated step picks the same."""
+        self.draw = 1 - self._random.random() if self._random else 1.0
+
+
+@dataclass(frozen=True)
+class RepetitionPenalty:
+    """Makes each token of the prompt and the reply less likely."""
+
+    penalty: float
+
+    def __call__(self, logits: Tensor, completions: list[Completion]) -> None:
+        seen = np.empty((len(completions), max(len(c.token_ids) for c in completions)), np.int64)
+        for row, completion in zip(seen, completions, strict=True):
+            count = len(completion.token_ids)
+            row[:count], row[count:] = completion.token_ids, completion.token_ids[0]
+        tokens = torch.from_numpy(seen).to(logits.device)
+        scores = logits.gather(1, tokens)
+        lowered = torch.where(scores < 0, scores * self.penalty, scores / self.penalty)
+        logits.scatter_(1, tokens, lowered)
+
+
+@dataclass(frozen=True)
+class BannedAfterFirst:
+    """Tokens that may open a reply, and stand nowhere else in it."""
+
+    token_ids: frozenset[int]
+
+    def __call__(self, logits: Tensor, completions: list[Completion]) -> None:
+        rows = [row for row, completion in enumerate(completions) if completion.output]
+        for token in self.token_ids:
+            logits[slice(None) if len(rows) == len(logits) else rows, token] = -torch.inf
+
+
+def sample(logits: Tensor, completions: Sequence[Completion]) -> list[int]:
+    """The next token for each row of [completions, vocabulary]. Changes neither argument."""
+    groups: dict[tuple, list[int]] = defaultdict(list)
+    for row, completion in enumerate(completions):
+        params = completion.params
+        groups[params.temperature, params.top_p, params.processors].append(row)
+    if len(groups) == 1:
+        return _sample_alike(logits, list(completions)).tolist()
+    tokens = logits.new_empty(len(logits), dtype=torch.long)
+    for rows in groups.values():
+        index = torch.tensor(rows, device=logits.device)
+        tokens[index] = _sample_alike(logits[index], [completions[row] for row in rows])
+    return tokens.tolist()
+
+
+def _sample_alike(logits: Tensor, completions: list[Completion]) -> Tensor:
+    params = completions[0].params
+    if params.processors:
+        logits = logits.to(torch.float32, copy=True)
+        for processor in params.processors:
+            processor(logits, completions)
+    best, tokens = logits.max(-1)
+    if params.temperature > 0:
+        weights = ((logits.float() - best[:, None]) / params.temperature).softmax(-1)
+        if params.top_p < 1:
             ranked = weights.sort(-1, descending=True).values
-            kept = ((ranked.cumsum(-1) - ranked) < self.top_p).sum(-1, keepdim=True)
+            kept = ((ranked.cumsum(-1) - ranked) < params.top_p).sum(-1, keepdim=True)
             weights = weights * (weights >= ranked.gather(-1, (kept - 1).clamp(min=0)))
         totals = weights.cumsum(-1)
-        draws = totals.new_tensor([[1 - stream.random()] for stream in streams])  # in (0, 1]
-        tokens = torch.searchsorted(totals, draws * totals[:, -1:])
-        return tokens[:, 0].clamp(max=logits.shape[-1] - 1)
+        draws = totals.new_tensor([[completion.draw] for completion in completions])
+        tokens = torch.searchsorted(totals, draws * totals[:, -1:])[:, 0]
+        tokens = tokens.clamp(max=logits.shape[-1] - 1)
+    return tokens.masked_fill(~best.isfinite(), OVERFLOW)

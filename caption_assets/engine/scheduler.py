@@ -1,105 +1,153 @@
-"""Decides which sequences run together. Holds no tensors."""
+"""Decides which sequences the next step prefills or decodes. Holds no tensors."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Generic, Protocol, TypeVar
+from collections import deque
+from dataclasses import dataclass
 
+from caption_assets.engine.block_manager import BlockManager, Match
+from caption_assets.engine.model import Picture
+from caption_assets.engine.sequence import Sequence
 
-class Item(Protocol):
-    @property
-    def length(self) -> int:
-        """Tokens so far, the prompt's included."""
-
-    @property
-    def tiles(self) -> int: ...
-
-
-T = TypeVar("T", bound=Item)
+_REMEMBERED_REPLIES = 512
 
 
 @dataclass(frozen=True)
 class Budget:
-    slots: int  # sequences being decoded
+    sequences: int  # being decoded
     prefill_tokens: int  # in one prefill
     prefill_tiles: int  # image tiles in one prefill
     vision_patches: int  # in one pass of the vision tower
     lanes: int  # passes of the vision tower that run side by side
-    window: int  # prompts that are packed at one time
-    refill: int  # free slots that are worth a prefill
-    cache_bytes: int
-    ahead: int = 0  # sequences taken from the loaders while a prefill runs
-
-    def halved(self, slots_in_use: int) -> "Budget":
-        """Repeated, it ends at one image at a time, in passes of one tile."""
-        slots = max(1, min(self.slots, slots_in_use) // 2)
-        last = min(self.slots, slots_in_use) == 1
-        return replace(
-            self,
-            slots=slots,
-            prefill_tokens=1 if last else max(1, self.prefill_tokens // 2),
-            vision_patches=1 if last else max(1, self.vision_patches // 2),
-            refill=max(1, min(self.refill, slots // 2)),
-        )
+    window: int  # pictures that are taken from the loaders at one time
+    refill: int  # the fewest new sequences that are worth a prefill
+    cache_blocks: int
+    ahead: int = 0  # pictures taken from the loaders while a prefill runs
 
 
-@dataclass
-class _Bin(Generic[T]):
-    items: list[T] = field(default_factory=list)
-    tokens: int = 0
-    tiles: int = 0
+class Scheduler:
+    """A sequence waits, is prefilled, and then runs until it ends or is preempted.
 
-
-def pack(items: Iterable[T], max_tokens: int, max_tiles: int) -> list[list[T]]:
-    """First-fit decreasing under both budgets. An item over a budget goes alone."""
-    bins: list[_Bin[T]] = []
-    for item in sorted(items, key=lambda item: item.length, reverse=True):
-        for chosen in bins:
-            if chosen.tokens + item.length <= max_tokens and chosen.tiles + item.tiles <= max_tiles:
-                break
-        else:
-            bins.append(chosen := _Bin())
-        chosen.items.append(item)
-        chosen.tokens += item.length
-        chosen.tiles += item.tiles
-    return [chosen.items for chosen in bins]
-
-
-def bucket(sizes: Sequence[tuple[int, int]], max_patches: int) -> list[list[int]]:
-    """The tiles of each vision pass, by index, with equal sizes side by side.
-
-    A size is in patches. A tile over the budget goes alone.
+    One that is preempted keeps its reply so far, and is prefilled again with that.
     """
-    passes: list[list[int]] = []
-    room = 0
-    for index in sorted(range(len(sizes)), key=sizes.__getitem__):
-        patches = sizes[index][0] * sizes[index][1]
-        if patches > room:
-            passes.append([])
-            room = max_patches
-        passes[-1].append(index)
-        room -= patches
-    return passes
 
+    def __init__(self, budget: Budget, blocks: BlockManager) -> None:
+        self.budget = budget
+        self.blocks = blocks
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []  # the oldest first
+        self.preemptions = 0
+        self._reply_lengths: deque[int] = deque(maxlen=_REMEMBERED_REPLIES)
+        self._room: int | None = None  # kept between decode steps in which nothing ends
 
-class Slots(Generic[T]):
-    """The running sequences, in slot order and with no gaps, so decode reads one slice."""
+    def room(self) -> int:
+        """How many more sequences could run. 0 while they are too few to be worth a prefill."""
+        running, budget = len(self.running), self.budget
+        if not running:
+            return budget.sequences
+        if self._room is None:
+            self._room = budget.sequences - running
+            if self._room > 0:
+                spare = self._spare_blocks(self._likely_reply())
+                self._room = min(self._room, spare * running // (self.blocks.blocks - spare))
+        return self._room if self._room >= min(budget.refill, max(1, running)) else 0
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.running: list[T] = []
+    def schedule_prefill(self) -> list[Sequence]:
+        """Gives blocks to the waiting sequences that fit one pass. One over a budget goes alone.
 
-    @property
-    def free(self) -> int:
-        return self.count - len(self.running)
+        Of those that share a look at a picture, the first computes it. The rest wait for the next
+        pass, and find it in the cache.
+        """
+        budget, blocks, reply = self.budget, self.blocks, self._likely_reply()
+        batch: list[Sequence] = []
+        spare, tokens = self._spare_blocks(reply), 0
+        pictures: set[Picture] = set()
+        looks: set[bytes | None] = set()
+        for sequence in self.waiting:
+            if len(self.running) + len(batch) >= budget.sequences:
+                break
+            match = blocks.match(sequence.prefixes)
+            if match.tokens < sequence.prompt.bidirectional_prefix:
+                match = Match()
+            picture = sequence.prompt.picture if match.tokens < sequence.image_end else None
+            if picture and sequence.look in looks:
+                continue
+            cost = blocks.cost(match, self._likely_length(sequence, reply))
+            if cost > spare and (batch or self.running):
+                break
+            tiles = sum(len(each.tiles) for each in pictures | {picture} if each)
+            more = sequence.length - match.tokens
+            if batch and (tokens + more > budget.prefill_tokens or tiles > budget.prefill_tiles):
+                break
+            sequence.cached, sequence.block_table = match, blocks.allocate(match, sequence.length)
+            batch.append(sequence)
+            spare, tokens = spare - cost, tokens + more
+            if picture:
+                pictures.add(picture)
+                looks.add(sequence.look)
+        if batch:
+            self.waiting = [sequence for sequence in self.waiting if not sequence.block_table]
+            self.running += batch
+            self._room = None
+        return batch
 
-    def release(self, finished: Iterable[int]) -> list[tuple[int, int]]:
-        """Frees slots. Returns the (from, to) moves that the cache must make to close the gaps."""
-        gone = set(finished)
-        remaining = len(self.running) - len(gone)
-        gaps = sorted(slot for slot in gone if slot < remaining)
-        movers = [slot for slot in range(remaining, len(self.running)) if slot not in gone]
-        moves = list(zip(movers, gaps, strict=True))
-        for source, target in moves:
-            self.running[target] = self.running[source]
-        del self.running[remaining:]
-        return moves
+    def schedule_decode(self) -> list[Sequence]:
+        """All that run, each with a place for its latest token. The newest make way if need be."""
+        blocks = self.blocks
+        for sequence in self.running:
+            if sequence.length > len(sequence.block_table) * blocks.block_size:
+                while not blocks.available and sequence.block_table:
+                    self.preempt(1)  # shortens the list, perhaps by this very sequence
+                if sequence.block_table:
+                    blocks.grow(sequence.block_table, sequence.length)
+        return list(self.running)
+
+    def postprocess(
+        self, batch: list[Sequence], tokens: list[int], prefilled: bool
+    ) -> list[Sequence]:
+        """Gives each sequence its token. Returns those that have ended."""
+        finished = []
+        for sequence, token in zip(batch, tokens, strict=True):
+            sequence.append(token)
+            if prefilled and not sequence.error:  # an overflow may have spoilt its prefix too
+                self.blocks.register(sequence.block_table, sequence.prefixes)
+            if sequence.finished:
+                self.blocks.release(sequence.block_table)
+                self._reply_lengths.append(len(sequence.output))
+                finished.append(sequence)
+        if finished:
+            self.running = [sequence for sequence in self.running if not sequence.finished]
+            self._room = None
+        return finished
+
+    def preempt(self, count: int) -> None:
+        """The newest sequences give up their blocks, and are the first to get new ones."""
+        for _ in range(count):
+            sequence = self.running.pop()
+            self.blocks.release(sequence.block_table)
+            self.waiting.insert(0, sequence)
+        self.preemptions += count
+        self._room = None
+
+    def _likely_reply(self) -> int | None:
+        """The length that nine replies in ten keep to. None while only the shortest have ended.
+
+        Blocks are kept back for it, since a preempted picture may need the vision tower again.
+        """
+        lengths = self._reply_lengths
+        if len(lengths) < max(4, min(len(self.running), _REMEMBERED_REPLIES)):
+            return None
+        return sorted(lengths)[len(lengths) * 9 // 10]
+
+    @staticmethod
+    def _likely_length(sequence: Sequence, reply: int | None) -> int:
+        if reply is None:
+            return sequence.max_length
+        likely = max(len(sequence.prompt.token_ids) + reply, sequence.length + 1)
+        return min(likely, sequence.max_length)
+
+    def _spare_blocks(self, reply: int | None) -> int:
+        """Those that the running sequences are not likely to need."""
+        needed = self.blocks.blocks_for
+        return self.blocks.available - sum(
+            needed(self._likely_length(each, reply)) - len(each.block_table)
+            for each in self.running
+        )

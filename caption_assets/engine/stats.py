@@ -11,6 +11,7 @@ PHASES = ("data", "vision", "prefill", "decode")
 @dataclass
 class Stats:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    pictures: int = 0  # that went through the native engine's vision tower
     prefill_tokens: int = 0  # computed, padding included
     padding_tokens: int = 0
     decode_rows: int = 0  # computed, idle ones included

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 
 
 class Uploader:
-    def __init__(self, hardware: Hardware) -> None:
-        self._device = hardware.device
-        self._stream = torch.cuda.Stream(self._device) if hardware.copies == "pinned" else None
-        self._decodes = hardware.images == "device" and self._device.type == "cuda"
+    def __init__(self, kernels: KernelConfig) -> None:
+        self._device = kernels.device
+        self._stream = torch.cuda.Stream(self._device) if kernels.copies == "pinned" else None
+        self._decodes = kernels.images == "device" and self._device.type == "cuda"
         self._loader = threading.local()
 
     @contextlib.contextmanager

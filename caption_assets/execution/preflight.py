@@ -3,11 +3,11 @@
 import functools
 
 from caption_assets.config.schema import CaptionerSettings, Compute
-from caption_assets.engine.requirements import OR_THE_CPU, require_int8
+from caption_assets.engine.requirements import OR_THE_CPU, require_quantize
 from caption_assets.errors import UsageError
 from caption_assets.execution.devices import Gpu, lay_out
-from caption_assets.models.catalog import effective
 from caption_assets.models.locate import ModelName
+from caption_assets.models.options import effective
 from caption_assets.system.processes import run_module
 
 _ALL_IMAGES = 1 << 30  # so that every GPU gets a rank
@@ -23,11 +23,11 @@ def require_runnable(captioner: CaptionerSettings, model: ModelName, compute: Co
         int8 = effective(captioner, model_type).quantize == "int8"
     if compute.launcher != "local":
         if int8:
-            require_int8(_device_of_nodes(compute), captioner.dtype)
+            require_quantize("int8", _device_of_nodes(compute), captioner.dtype)
         return
     layout = lay_out(compute, _ALL_IMAGES)
     if int8:
-        require_int8(layout.device, captioner.dtype)
+        require_quantize("int8", layout.device, captioner.dtype)
         _ask_torch(layout.gpus, layout.device, captioner.dtype)
     elif layout.device == "cuda":
         _ask_torch(layout.gpus, "cuda")

@@ -63,10 +63,8 @@ def read_tokenizer(checkpoint: Checkpoint, file: Path) -> Tokenizer:
 
 
 class Chat:
-    def __init__(
-        self, checkpoint: Checkpoint, image_token: str, system_prompt: str | None = None
-    ) -> None:
-        self._system_prompt = system_prompt or ""
+    def __init__(self, checkpoint: Checkpoint, image_token: str) -> None:
+        self._checkpoint = checkpoint
         self._image_token = image_token
         self._tokenizer = read_tokenizer(checkpoint, checkpoint.folder / "tokenizer.json")
         added = self._tokenizer.get_added_tokens_decoder()
@@ -75,32 +73,31 @@ class Chat:
         self._split = re.compile(f"({'|'.join(map(re.escape, longest_first))})").split
         self._hidden = hidden_ids(self._special)
 
-        try:
-            turns = Turns(_renderer(checkpoint), system_prompt is not None)
-        except TemplateError as error:
-            raise checkpoint.unsupported(f"a chat template that fails ({error})") from None
-        self._layout, self._reply_start = turns.layout, turns.reply_start
         if image_token not in self._special:
             raise checkpoint.unsupported(f"a tokenizer without {image_token}")
-        if self._layout.count(image_token) != 1 or _QUESTION not in self._layout:
-            raise checkpoint.unsupported("a chat template without one image and one text")
         self.image_id: int = self._special[image_token]
+        self._turns = functools.cache(self._render)
+        self._reply_start = self._turns(False).reply_start
         self.encode = functools.lru_cache(1024)(self._encode)
-        # Text merges with its neighbours, so what is common ends at a special token.
-        before = self._split(self._layout.partition(image_token)[0].partition(_QUESTION)[0])
-        self.prefix = self._tokens("".join(before[:-1]), "")
 
-    def _encode(self, image: str, question: str) -> list[int]:
-        """`image` spells the image's special tokens. In `question`, such spellings are text."""
-        return self._tokens(self._layout.replace(self._image_token, image), question)
+    def _render(self, has_system: bool) -> Turns:
+        checkpoint = self._checkpoint
+        try:
+            turns = Turns(_renderer(checkpoint), has_system)
+        except TemplateError as error:
+            raise checkpoint.unsupported(f"a chat template that fails ({error})") from None
+        if turns.layout.count(self._image_token) != 1 or _QUESTION not in turns.layout:
+            raise checkpoint.unsupported("a chat template without one image and one text")
+        return turns
 
-    def _tokens(self, layout: str, question: str) -> list[int]:
+    def _encode(self, image: str, question: str, system: str | None) -> list[int]:
+        """`image` spells the image's special tokens. In the other two, such spellings are text."""
         ids = []
-        for part in self._split(layout):
+        for part in self._split(self._turns(bool(system)).layout.replace(self._image_token, image)):
             if part in self._special:
                 ids.append(self._special[part])
             elif part:
-                text = part.replace(_SYSTEM, self._system_prompt).replace(_QUESTION, question)
+                text = part.replace(_SYSTEM, system or "").replace(_QUESTION, question)
                 ids += self._tokenizer.encode(text, add_special_tokens=False).ids
         return ids
 

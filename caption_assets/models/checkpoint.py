@@ -1,6 +1,8 @@
 """Reads a model folder's JSON files and tensors."""
 
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[str, Path] = {}
+        self._used: set[str] = set()
         if self.json("config.json").get("quantization_config"):
             raise self.unsupported("quantised weights")
         index = self.json("model.safetensors.index.json", required=False).get("weight_map", {})
@@ -30,9 +33,21 @@ class Checkpoint:
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._files:
             raise self.damaged(f"it has no tensor {name}")
+        self._used.add(name)
         # Mapped anew for each tensor: pages of a mapping that stays open count as our memory.
         with safe_open(self._files[name], "pt") as file:
             return file.get_tensor(name)
+
+    def require_all_used(self, unneeded: Iterable[str] = ()) -> None:
+        """Refuses tensors that were never read: the model that was built is not the one saved.
+
+        `unneeded` are patterns of names that are known to play no part.
+        """
+        left = sorted(self._files.keys() - self._used)
+        left = [name for name in left if not any(re.search(each, name) for each in unneeded)]
+        if left:
+            more = f" and {len(left) - 1:,} more" if left[1:] else ""
+            raise self.unsupported(f"the tensor {left[0]}{more}")
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         try:

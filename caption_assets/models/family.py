@@ -6,20 +6,28 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from caption_assets.engine.model import Model, Prompt
+from caption_assets.config.schema import CaptionerSettings
+from caption_assets.engine.model import Model, Picture, Prompt
 
 
 class Family(Model, Protocol):
-    def prepare(self, pixels: Tensor, question: str) -> Prompt:
+    unused_tensors: tuple[str, ...]  # patterns of those in its checkpoints that no caption needs
+
+    def preprocess(self, pixels: Tensor) -> Picture:
         """From uint8 [3, height, width], on either device. Called from several threads."""
+
+    def lay_out(
+        self, picture: Picture | None, question: str, settings: CaptionerSettings
+    ) -> Prompt:
+        """`settings` are the request's. Raises `UsageError` for those that it cannot follow."""
 
     def text(self, token_ids: list[int]) -> str:
         """The tokens as text, without special ones but those that mark reasoning."""
 
 
-def plain_prompt(token_ids: list[int], image_id: int, pixels: Tensor) -> Prompt:
+def plain_prompt(token_ids: list[int], image_id: int, picture: Picture | None) -> Prompt:
     """With positions that count the tokens, and the image wherever `image_id` is."""
-    return Prompt(token_ids, *_plain_layout(tuple(token_ids), image_id), pixels)
+    return Prompt(token_ids, *_plain_layout(tuple(token_ids), image_id), picture)
 
 
 @functools.lru_cache(1024)

@@ -3,22 +3,22 @@
 import torch
 from torch import Tensor
 
-from caption_assets.engine import pointwise
-from caption_assets.engine.hardware import Hardware
-from caption_assets.engine.linear import Linear
+from caption_assets.engine.kernels import pointwise
+from caption_assets.engine.kernels.config import KernelConfig
+from caption_assets.engine.kernels.linear import Linear
 from caption_assets.models.checkpoint import Checkpoint
 
 
 class Weights:
-    """The tensors under one prefix, and the hardware that they go to."""
+    """The tensors under one prefix, and the kernels that will compute with them."""
 
-    def __init__(self, checkpoint: Checkpoint, hardware: Hardware, prefix: str = "") -> None:
+    def __init__(self, checkpoint: Checkpoint, kernels: KernelConfig, prefix: str = "") -> None:
         self.checkpoint = checkpoint
-        self.hardware = hardware
+        self.kernels = kernels
         self._prefix = prefix
 
     def __truediv__(self, name: str) -> "Weights":
-        return Weights(self.checkpoint, self.hardware, f"{self._prefix}{name}.")
+        return Weights(self.checkpoint, self.kernels, f"{self._prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self.checkpoint
@@ -27,7 +27,7 @@ class Weights:
         return self.checkpoint[self._prefix + name]
 
     def tensor(self, name: str) -> Tensor:
-        return self.hardware.place(self.stored(name))
+        return self.kernels.place(self.stored(name))
 
     def linear(self, *names: str, gelu: bool = False, exact: bool = False) -> Linear:
         """Several names are fused into one product. A convolution over patches is one too."""
@@ -37,20 +37,20 @@ class Weights:
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
         bias = fused("bias") if f"{names[0]}.bias" in self else None
-        return Linear(self.hardware, fused("weight").flatten(1), bias, gelu=gelu, exact=exact)
+        return Linear(self.kernels, fused("weight").flatten(1), bias, gelu=gelu, exact=exact)
 
 
 class Norm:
     """Layer norm, or RMS norm where the checkpoint has no bias."""
 
     def __init__(self, weights: Weights, eps: float) -> None:
-        self._hardware, self._eps = weights.hardware, eps
+        self._kernels, self._eps = weights.kernels, eps
         self._weight = weights.tensor("weight")
         self._bias = weights.tensor("bias") if "bias" in weights else None
 
     def __call__(self, x: Tensor, delta: Tensor | None = None) -> Tensor:
         """First adds `delta` to `x` in place. A block leaves its last sum to the next norm."""
-        return pointwise.norm(self._hardware, x, delta, self._weight, self._bias, self._eps)
+        return pointwise.norm(self._kernels, x, delta, self._weight, self._bias, self._eps)
 
 
 def rope_frequencies(size: int, theta: float, device: torch.device) -> Tensor:

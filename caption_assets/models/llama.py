@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from caption_assets.engine.kernels.linear import product
+from caption_assets.engine.kernels.pointwise import Rotation, gate
 from caption_assets.engine.kv_cache import Attention, CacheShape
-from caption_assets.engine.linear import product
-from caption_assets.engine.pointwise import Rotation, gate
+from caption_assets.engine.model import DeepStack
 from caption_assets.models.layers import Norm, Weights, decoder_flops, rope_frequencies
 
 
 class _Block:
     def __init__(self, weights: Weights, heads: int, shape: CacheShape, eps: float) -> None:
-        self._hardware = weights.hardware
+        self._kernels = weights.kernels
         self._heads = heads
         self._shape = shape
         self._norm1 = Norm(weights / "input_layernorm", eps)
@@ -35,7 +36,7 @@ class _Block:
         qkv = self._qkv(self._norm1(x, delta)).unflatten(-1, (-1, self._shape.head_size))
         rotate(qkv[:, :-kv_heads])
         delta = self._out(attention(layer, *torch.split(qkv, [self._heads, kv_heads, kv_heads], 1)))
-        return self._down(gate(self._hardware, self._up(self._norm2(x, delta))))
+        return self._down(gate(self._kernels, self._up(self._norm2(x, delta))))
 
 
 class LlamaDecoder:
@@ -43,7 +44,7 @@ class LlamaDecoder:
         self, root: Weights, name: str, config: Mapping[str, Any], sections: list[int] | None = None
     ) -> None:
         """`sections` turns M-RoPE on: how many frequencies follow each axis of the positions."""
-        weights, self._hardware = root / name, root.hardware
+        weights, self._kernels = root / name, root.kernels
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "mrope"):
             raise weights.checkpoint.unsupported(f"RoPE of type {kind}")
@@ -58,10 +59,10 @@ class LlamaDecoder:
         self._frequencies = rope_frequencies(
             shape.head_size,
             rope.get("rope_theta") or config["rope_theta"],
-            weights.hardware.device,
+            weights.kernels.device,
         )
         counts = rope.get("mrope_section", sections) if sections else []
-        self._axes = root.hardware.integers([a for a, n in enumerate(counts) for _ in range(n)])
+        self._axes = root.kernels.integers([a for a, n in enumerate(counts) for _ in range(n)])
         self._embeddings = weights.tensor("embed_tokens.weight")
         self._blocks = [
             _Block(weights / f"layers.{index}", heads, shape, eps) for index in range(shape.layers)
@@ -76,16 +77,23 @@ class LlamaDecoder:
         return F.embedding(tokens, self._embeddings)
 
     def __call__(
-        self, x: Tensor, positions: Tensor, attention: Attention, rows: Tensor | None = None
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        rows: Tensor | None = None,
+        deepstack: DeepStack | None = None,
     ) -> Tensor:
         if positions.shape[1] > 1:
             positions = positions[:, self._axes]
-        rotate, delta = Rotation(self._hardware, positions * self._frequencies), None
+        rotate, delta = Rotation(self._kernels, positions * self._frequencies), None
         for layer, block in enumerate(self._blocks):
             delta = block(x, delta, layer, rotate, attention)
+            if deepstack and layer < len(deepstack.features):
+                delta.index_add_(0, deepstack.rows, deepstack.features[layer])
         x = self._norm(x, delta)
         x = x if rows is None else x[rows]
-        return self._head(x) if self._head else product(self._hardware, x, self._embeddings)
+        return self._head(x) if self._head else product(self._kernels, x, self._embeddings)
 
     def flops(self, prompt_tokens: int, output_tokens: int) -> float:
         body = len(self._blocks) * self._blocks[0].parameters

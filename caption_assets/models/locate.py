@@ -15,7 +15,6 @@ from typing import Any, Literal, NamedTuple, Self
 from caption_assets import plugins
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import Unavailable, UsageError, describe
-from caption_assets.models import moondream_release
 from caption_assets.models.catalog import (
     ENDPOINT,
     MOONDREAM,
@@ -23,6 +22,7 @@ from caption_assets.models.catalog import (
     model_type,
     preset_of,
 )
+from caption_assets.models.moondream import release as moondream_release
 from caption_assets.store.store import Pin
 from caption_assets.system.hub_retries import announcing_waits, gave_up, retry_hub_requests
 

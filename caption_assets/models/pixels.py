@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from caption_assets import images
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 
 # torch's filters round a little differently from Pillow's, and the processors use torch's.
 _TORCH_FILTERS = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
@@ -23,14 +23,14 @@ def to_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
 
-def decode(hardware: Hardware, jpeg: bytes) -> Tensor:
-    """[3, height, width], on the device if `hardware.images` says so."""
-    if hardware.images == "host":
+def decode(kernels: KernelConfig, jpeg: bytes) -> Tensor:
+    """[3, height, width], on the device if `kernels.images` says so."""
+    if kernels.images == "host":
         return to_tensor(images.decode(jpeg))
     from torchvision.io import ImageReadMode, decode_jpeg
 
     data = torch.frombuffer(bytearray(jpeg), dtype=torch.uint8)
-    return decode_jpeg(data, ImageReadMode.RGB, hardware.device)
+    return decode_jpeg(data, ImageReadMode.RGB, kernels.device)
 
 
 def resample(pixels: Tensor, height: int, width: int, method: Image.Resampling) -> Tensor:
@@ -65,10 +65,10 @@ def _filter(old: int, new: int, method: Image.Resampling, device: torch.device) 
 class Normalizer:
     """Scales uint8 tiles of one size, which are on the device, to [tiles, 3, height, width]."""
 
-    def __init__(self, hardware: Hardware, mean: Sequence[float], std: Sequence[float]) -> None:
-        self._dtype = hardware.dtype
-        self._mean = torch.tensor(mean, device=hardware.device)[:, None, None] * 255
-        self._std = torch.tensor(std, device=hardware.device)[:, None, None] * 255
+    def __init__(self, kernels: KernelConfig, mean: Sequence[float], std: Sequence[float]) -> None:
+        self._dtype = kernels.dtype
+        self._mean = torch.tensor(mean, device=kernels.device)[:, None, None] * 255
+        self._std = torch.tensor(std, device=kernels.device)[:, None, None] * 255
 
     def __call__(self, tiles: list[Tensor]) -> Tensor:
         return ((torch.stack(tiles) - self._mean) / self._std).to(self._dtype)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from caption_assets.engine.attention import tile_attention
+from caption_assets.engine.kernels.attention import tile_attention
 from caption_assets.models.layers import Norm, Weights
 
 
@@ -18,12 +18,12 @@ class Names:
     norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     out: str = "self_attn.out_proj"
-    last_norm: str = "post_layernorm"
+    last_norm: str | None = "post_layernorm"  # None: the last block's output is taken as it is
 
 
 class _Block:
     def __init__(self, weights: Weights, names: Names, heads: int, eps: float) -> None:
-        self._hardware = weights.hardware
+        self._kernels = weights.kernels
         self._heads = heads
         self._norm1, self._norm2 = (Norm(weights / name, eps) for name in names.norms)
         self._qkv = weights.linear(*names.qkv)
@@ -35,7 +35,7 @@ class _Block:
 
     def __call__(self, x: Tensor, delta: Tensor | None) -> Tensor:
         qkv = self._qkv(self._norm1(x, delta)).unflatten(-1, (3, self._heads, -1))
-        delta = self._out(tile_attention(self._hardware, qkv))
+        delta = self._out(tile_attention(self._kernels, qkv))
         return self._down(self._up(self._norm2(x, delta)))
 
 
@@ -47,13 +47,15 @@ class Encoder:
             _Block(weights / f"{names.blocks}.{index}", names, heads, eps)
             for index in range(layers)
         ]
-        self._norm = Norm(weights / names.last_norm, eps)
+        self._norm = Norm(weights / names.last_norm, eps) if names.last_norm else None
 
     def __call__(self, x: Tensor) -> Tensor:
         delta = None
         for block in self.blocks:
             delta = block(x, delta)
-        return self._norm(x, delta)
+        if self._norm:
+            return self._norm(x, delta)
+        return x if delta is None else x + delta
 
 
 class SiglipTower:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.errors import UsageError
 from caption_assets.models.chat import read_tokenizer
 from caption_assets.models.checkpoint import Checkpoint
@@ -37,9 +37,9 @@ def _sizes(checkpoint: Checkpoint, tower: str) -> dict:
 
 
 class PictureEmbedder:
-    def __init__(self, checkpoint: Checkpoint, hardware: Hardware) -> None:
+    def __init__(self, checkpoint: Checkpoint, kernels: KernelConfig) -> None:
         config, settings = _sizes(checkpoint, "vision"), checkpoint.image_settings()
-        weights, eps = Weights(checkpoint, hardware) / "vision_model", config["layer_norm_eps"]
+        weights, eps = Weights(checkpoint, kernels) / "vision_model", config["layer_norm_eps"]
         self._heads, patch = config["num_attention_heads"], config["patch_size"]
         layers = config["num_hidden_layers"]
         self._tower = SiglipTower(
@@ -47,7 +47,7 @@ class PictureEmbedder:
         )
         self._side = settings["size"]["height"]
         self._filter = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
-        self._normalize = Normalizer(hardware, settings["image_mean"], settings["image_std"])
+        self._normalize = Normalizer(kernels, settings["image_mean"], settings["image_std"])
         head = weights / "head"
         matrix, bias = (head.tensor(f"attention.in_proj_{kind}") for kind in ("weight", "bias"))
         width = matrix.shape[1]
@@ -69,9 +69,9 @@ class PictureEmbedder:
 
 
 class TextEmbedder:
-    def __init__(self, checkpoint: Checkpoint, hardware: Hardware) -> None:
-        config, weights = _sizes(checkpoint, "text"), Weights(checkpoint, hardware) / "text_model"
-        self._hardware = hardware
+    def __init__(self, checkpoint: Checkpoint, kernels: KernelConfig) -> None:
+        config, weights = _sizes(checkpoint, "text"), Weights(checkpoint, kernels) / "text_model"
+        self._kernels = kernels
         self._words = weights.tensor("embeddings.token_embedding.weight")
         self._positions = weights.tensor("embeddings.position_embedding.weight")
         sizes = (
@@ -100,7 +100,7 @@ class TextEmbedder:
             [*ids, self._end] + [self._pad] * (len(self._positions) - len(ids) - 1)
             for ids in pieces
         ]
-        x = F.embedding(self._hardware.send(torch.tensor(rows)), self._words) + self._positions
+        x = F.embedding(self._kernels.send(torch.tensor(rows)), self._words) + self._positions
         return F.normalize(self._head(self._encoder(x)[:, -1].contiguous()).float())
 
     def _tokens(self, text: str) -> list[int]:

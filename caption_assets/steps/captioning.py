@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from caption_assets import prompts
 from caption_assets.execution.worker.job import ShardWork
-from caption_assets.models.catalog import effective, ignored_options
+from caption_assets.models.options import effective, ignored_options
 from caption_assets.steps.base import Outcomes, Run, ShardQueue
 from caption_assets.steps.dispatch import ModelDispatcher
 from caption_assets.steps.flags import GarbageWatch

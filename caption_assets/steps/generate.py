@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
-from caption_assets.models.catalog import effective
+from caption_assets.models.options import effective
 from caption_assets.replies import clean_reply
 from caption_assets.steps.base import (
     Check,

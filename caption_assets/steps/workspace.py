@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 
 from caption_assets import replies
 from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
-from caption_assets.models.catalog import effective
 from caption_assets.models.locate import ModelName
+from caption_assets.models.options import effective
 from caption_assets.project import Project
 from caption_assets.sources.base import Findings
 from caption_assets.sources.labels import read_labels

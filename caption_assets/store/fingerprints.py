@@ -14,6 +14,7 @@ _INPUTS = ("resize", "prompt", "fallback_prompt", "labels", "only")
 _OPTIONS = (
     *("first_sentence", "repetition_penalty", "dtype", "quantize"),
     *("tiling", "pixel_budget", "mode", "max_crops", "only", "system_prompt", "extra_body"),
+    *("image", "stop_loops"),
 )
 
 

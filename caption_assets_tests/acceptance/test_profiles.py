@@ -25,7 +25,9 @@ def share(seconds, pattern):
 @torch.inference_mode()
 def test_profile_of_the_vision_tower(figures):
     native, photo = load(real_model()), min(shared("imagenet").glob("*/*"))
-    tiles = list(prompt_of(native, Request(0, resized(photo.read_bytes()).jpeg, "Hi")).pixels)
+    tiles = list(
+        prompt_of(native, Request(0, resized(photo.read_bytes()).jpeg, "Hi")).picture.tiles
+    )
     native.model.encode(tiles)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for _ in range(5):

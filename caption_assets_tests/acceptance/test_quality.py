@@ -11,7 +11,7 @@ import torch
 from caption_assets.backends.base import Placement, ToScore
 from caption_assets.backends.scorer import SiglipScorer
 from caption_assets.config.schema import CaptionerSettings, Flags, Score
-from caption_assets.engine import hardware
+from caption_assets.engine.kernels import config as kernel_config
 from caption_assets.system.processes import compute_cores
 from caption_assets_tests.support.data import imagenet_flags, real_model, resized, shared
 
@@ -23,7 +23,7 @@ def scorer():
     """In float32, so that the same few captions fall under the threshold on every CPU."""
     folder, placement = real_model(Score().model), Placement("cpu", threads=compute_cores())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hardware, "has_fast_bf16", lambda _: False)
+        patch.setattr(kernel_config, "has_fast_bf16", lambda _: False)
         return SiglipScorer(folder, CaptionerSettings(name="s", model="s"), placement)
 
 

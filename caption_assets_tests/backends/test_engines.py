@@ -13,7 +13,8 @@ from caption_assets.backends.base import Request
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.engine.decode import EagerDecode
 from caption_assets.errors import UsageError
-from caption_assets.models.catalog import MOONDREAM, ignored_options
+from caption_assets.models.catalog import MOONDREAM
+from caption_assets.models.options import ignored_options
 from caption_assets.replies import clean_reply
 from caption_assets_tests.support import checkpoints
 from caption_assets_tests.support.captioning import by_id, load, mixed_requests

@@ -12,11 +12,11 @@ import torch.nn.attention.varlen
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caption_assets.engine.attention import packed_attention
-from caption_assets.engine.hardware import Hardware
-from caption_assets.engine.kernels import Kernels
+from caption_assets.engine.kernels.attention import packed_attention
+from caption_assets.engine.kernels.config import KernelConfig
+from caption_assets.engine.kernels.selector import KernelSelector
 
-PLAIN = Hardware(torch.device("cpu"), torch.float32)
+PLAIN = KernelConfig(torch.device("cpu"), torch.float32)
 
 
 def by_definition(q, k, v, query_bounds, key_bounds, causal, from_the_top=False):
@@ -71,8 +71,8 @@ def install_flash(monkeypatch):
 
 def chosen():
     warnings = []
-    (kernels := Kernels(PLAIN, warnings.append)).choose_attention(possible=True)
-    return kernels.hardware.packed_attention, warnings
+    (selector := KernelSelector(PLAIN, warnings.append)).choose_attention(possible=True)
+    return selector.kernels.packed_attention, warnings
 
 
 def test_flash_attn_comes_first(install_flash):

@@ -12,26 +12,28 @@ import torch
 from PIL import Image
 
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.engine import decode, kernels, linear
-from caption_assets.engine.hardware import Hardware
-from caption_assets.engine.kernels import Kernels, probe_linear
+from caption_assets.engine import decode
+from caption_assets.engine.kernels import linear
+from caption_assets.engine.kernels.config import KernelConfig
+from caption_assets.engine.kernels.probes import probe_linear
+from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.engine.kv_cache import KVCache
 from caption_assets.models import pixels
 from caption_assets.models.catalog import family as family_of
 from caption_assets.models.checkpoint import Checkpoint
-from caption_assets_tests.support.captioning import by_id, first_logits, load, mixed_requests
+from caption_assets_tests.support.captioning import by_id, load, mixed_requests
 from caption_assets_tests.support.pictures import picture
 
-PLAIN = Hardware(torch.device("cpu"), torch.float32)
+PLAIN = KernelConfig(torch.device("cpu"), torch.float32)
 FAMILIES = ["smolvlm", "qwen", "moondream"]
 
 
 @pytest.fixture
 def static(monkeypatch):
     """Offers the fixed-buffer step wherever a GPU would be offered graphs."""
-    choose = Kernels.choose_decode
+    choose = KernelSelector.choose_decode
     return lambda: monkeypatch.setattr(
-        Kernels, "choose_decode", lambda kernels, model: choose(kernels, model, "static")
+        KernelSelector, "choose_decode", lambda selector, model: choose(selector, model, "static")
     )
 
 
@@ -50,12 +52,12 @@ def test_fixed_buffers_give_the_same_tokens(small, static, family):
 def test_the_captured_step_never_reads_the_device(small, family):
     """On the meta device, whatever needs a tensor's values raises, as in a capture."""
     meta, folder = (
-        Hardware(torch.device("meta"), torch.bfloat16, decode="static"),
+        KernelConfig(torch.device("meta"), torch.bfloat16, decode="static"),
         Path(small(family)),
     )
     model = family_of(folder)(Checkpoint(folder), meta, CaptionerSettings(name="x", model="x"))
-    step = decode.StaticDecode(model, KVCache(meta, model.decoder.cache_shape, 8, 128))
-    assert step([(5, 70, 70)] * 3).shape == (3, model.footprint.vocabulary)
+    step = decode.StaticDecode(model, KVCache(meta, model.decoder.cache_shape, 8, 32), 8)
+    assert step([[5, 70, 70, 4, 1, 2]] * 3).shape == (3, model.footprint.vocabulary)
 
 
 def test_a_step_that_keeps_its_first_inputs_is_dropped(small, static, monkeypatch):
@@ -84,43 +86,10 @@ def test_a_step_that_keeps_its_first_inputs_is_dropped(small, static, monkeypatc
 )
 def test_a_bad_kernel_is_dropped_with_a_warning(monkeypatch, kernel, reason):
     monkeypatch.setattr(linear, "_onednn", kernel)
-    kernels = Kernels(PLAIN, (warnings := []).append)
-    assert not kernels.offer("linear", "onednn", probe_linear)
-    assert kernels.hardware == PLAIN
+    selector = KernelSelector(PLAIN, (warnings := []).append)
+    assert not selector.offer("linear", "onednn", probe_linear)
+    assert selector.kernels == PLAIN
     assert reason in warnings[0]
-
-
-@pytest.fixture
-def int8_seconds(monkeypatch):
-    if not Kernels(PLAIN).offer("quantize", "int8", probe_linear, 1.0):
-        pytest.skip("needs a CPU with int8 kernels")
-    return lambda seconds: monkeypatch.setattr(
-        kernels,
-        "product_seconds",
-        lambda hardware, _: seconds if hardware.quantize == "int8" else 1,
-    )
-
-
-def test_int8_that_is_slow_is_used_with_a_warning(small_smolvlm, int8_seconds):
-    int8_seconds(1.25)
-    native = load(small_smolvlm, quantize="int8", warn=(warnings := []).append)
-    assert native.provenance["quantize"] == "int8"
-    assert warnings == ["quantize = int8 gains nothing: it is 0.8 times as fast here."]
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_int8_stays_close_to_float32(small, int8_seconds, family):
-    int8_seconds(0.5)
-    requests = mixed_requests(3)
-    expected = first_logits(load(small(family)), requests)
-    error = first_logits(load(small(family), quantize="int8"), requests) - expected
-    assert 1e-4 < error.norm() / expected.norm() < 0.15
-
-
-def test_int8_neither_overflows_nor_mixes_rows(int8_seconds):
-    layer = linear.Linear(dataclasses.replace(PLAIN, quantize="int8"), torch.ones(16, 256))
-    x = torch.tensor([[1e4], [-1e-3], [0.0]]).expand(3, 256)
-    torch.testing.assert_close(layer(x), (256 * x)[:, :16], rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("method", [Image.Resampling.LANCZOS, Image.Resampling.BICUBIC])
@@ -144,7 +113,7 @@ def test_the_devices_decoder_is_used_and_passes_on_what_it_cannot_read(small_smo
 INTERPRETED = """
 import torch
 from caption_assets.engine import kernels
-chosen = kernels.Kernels(kernels.Hardware(torch.device("cpu"), torch.float32))
+chosen = kernels.KernelSelector(kernels.KernelConfig(torch.device("cpu"), torch.float32))
 assert chosen.offer("pointwise", "triton", kernels.probe_between_products), chosen.verdicts
 assert chosen.offer("decode_attention", "triton", kernels.probe_cached), chosen.verdicts
 """

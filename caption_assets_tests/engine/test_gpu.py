@@ -39,9 +39,7 @@ def test_float32_gives_the_cpus_tokens(small, family, device):
 @pytest.mark.parametrize("on_device", [False, True])
 def test_every_fast_path_passes_its_check_and_keeps_the_logits(small, family, on_device):
     native = load(small(family), "cuda", dtype="auto", decode_on_device=on_device)  # no warning
-    assert (native.provenance["packed_attention"] == "sdpa") == (
-        native.hardware.dtype.itemsize == 4
-    )
+    assert (native.provenance["packed_attention"] == "sdpa") == (native.kernels.dtype.itemsize == 4)
     # The device's JPEG decoder smooths colour differently, so the CPU gets the device's pixels.
     prompts = [prompt_of(native, request) for request in REQUESTS[:8]]
     cpu = load(small(family))

@@ -7,26 +7,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from caption_assets.engine.attention import tile_attention
-from caption_assets.engine.hardware import Hardware, choose_hardware
-from caption_assets.engine.kernels import Kernels
+from caption_assets.engine.kernels.attention import tile_attention
+from caption_assets.engine.kernels.config import KernelConfig, choose_device
+from caption_assets.engine.kernels.linear import Linear
+from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.engine.lanes import Lanes
-from caption_assets.engine.linear import Linear
 from caption_assets.engine.sampling import Sampler
 from caption_assets.errors import UsageError
 from caption_assets.system.prefetch import prefetch
 
-PLAIN = Hardware(torch.device("cpu"), torch.float32)
+PLAIN = KernelConfig(torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("gelu", [False, True])
 def test_the_chosen_linear_kernel_matches_the_plain_one(dtype, gelu):
     torch.manual_seed(0)
-    (kernels := Kernels(choose_hardware("cpu", dtype), pytest.fail)).choose()
-    hardware = kernels.hardware
+    (selector := KernelSelector(choose_device("cpu", dtype), pytest.fail)).choose()
+    kernels = selector.kernels
     x, weight, bias = torch.randn(2, 7, 72), torch.randn(50, 72) / 8, torch.randn(50)
-    fast = Linear(hardware, weight, bias, gelu=gelu)(hardware.place(x))
+    fast = Linear(kernels, weight, bias, gelu=gelu)(kernels.place(x))
     tolerance = 1e-5 if dtype == "float32" else 0.05
     expected = F.linear(x, weight, bias)
     expected = F.gelu(expected, approximate="tanh") if gelu else expected
@@ -39,27 +39,27 @@ def test_a_product_split_among_threads_is_the_same(monkeypatch, shape, outputs):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.manual_seed(0)
     x, weight, bias = torch.randn(*shape, 72), torch.randn(outputs, 72) / 8, torch.randn(outputs)
-    split = Linear(Hardware(PLAIN.device, PLAIN.dtype, linear="split"), weight, bias)
+    split = Linear(KernelConfig(PLAIN.device, PLAIN.dtype, linear="split"), weight, bias)
     torch.testing.assert_close(split(x), F.linear(x, weight, bias))
 
 
 def test_blocked_attention_matches_sdpa():
     torch.manual_seed(0)
     qkv = torch.randn(3, 25, 3, 5, 72)
-    blocked = Hardware(PLAIN.device, PLAIN.dtype, tile_attention="blocked")
+    blocked = KernelConfig(PLAIN.device, PLAIN.dtype, tile_attention="blocked")
     torch.testing.assert_close(tile_attention(blocked, qkv), tile_attention(PLAIN, qkv))
 
 
 @pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_the_dtype_follows_the_cpu(monkeypatch, has_bf16, dtype):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
-    assert choose_hardware("cpu").dtype == dtype
+    assert choose_device("cpu").dtype == dtype
 
 
 def test_a_missing_device_is_an_error(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(UsageError, match="--device auto"):
-        choose_hardware("cuda")
+        choose_device("cuda")
 
 
 @pytest.mark.parametrize(

@@ -6,21 +6,21 @@ import shutil
 
 import pytest
 import torch
+from caption_assets.engine.batch import Batch
+from caption_assets.engine.prefill import Prefiller
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caption_assets.engine import generate, memory
-from caption_assets.engine.batch import Batch
 from caption_assets.engine.budget import choose_budget
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.engine.kv_cache import CacheShape
 from caption_assets.engine.model import Footprint
-from caption_assets.engine.prefill import Prefiller
 from caption_assets.errors import Unavailable, UsageError
 from caption_assets_tests.support import checkpoints
 from caption_assets_tests.support.captioning import by_id, load, mixed_requests
 
-GPU = Hardware(torch.device("cuda"), torch.bfloat16)
+GPU = KernelConfig(torch.device("cuda"), torch.bfloat16)
 SMOLVLM_2B = Footprint(per_patch=15_520, per_token=57_344, vocabulary=49_280)
 REQUESTS = mixed_requests(16)
 
@@ -132,7 +132,7 @@ def test_transformers_halves_its_batch_too(small_smolvlm, monkeypatch):
 
 
 def test_weights_that_do_not_fit_are_explained(small_smolvlm, monkeypatch):
-    failing(monkeypatch, Hardware, "place", lambda _, tensor: tensor.shape == (400, 48))
+    failing(monkeypatch, KernelConfig, "place", lambda _, tensor: tensor.shape == (400, 48))
     with pytest.raises(UsageError, match="smaller model"):
         load(small_smolvlm)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from caption_assets.engine import linear
-from caption_assets.engine.hardware import Hardware, choose_hardware
-from caption_assets.engine.kernels import Kernels
+from caption_assets.engine.kernels.config import KernelConfig, choose_device
+from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.errors import UsageError
 from caption_assets_tests.support.captioning import load
 
@@ -25,7 +25,7 @@ def test_a_missing_gpu_names_the_driver_or_build_that_is_needed(monkeypatch, bui
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", build)
     with pytest.raises(UsageError, match=f"{advice}.*--device cpu"):
-        choose_hardware("cuda")
+        choose_device("cuda")
 
 
 @pytest.mark.parametrize(
@@ -51,9 +51,9 @@ def test_a_gpu_needs_kernels_for_its_architecture(monkeypatch, capability, built
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     if refusal:
         with pytest.raises(UsageError, match=f"Card needs .*{refusal}.*--device cpu"):
-            choose_hardware("auto", "float32")
+            choose_device("auto", "float32")
     else:
-        assert choose_hardware("auto", "float32").device == torch.device("cuda", 0)
+        assert choose_device("auto", "float32").device == torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_gpu_needs_kernels_for_its_architecture(monkeypatch, capability, built
 )
 def test_int8_is_refused_where_it_has_no_kernel(device, dtype):
     with pytest.raises(UsageError, match=r"int8 .*--quantize none"):
-        Kernels(Hardware(torch.device(device), dtype)).choose("int8")
+        KernelSelector(KernelConfig(torch.device(device), dtype)).choose("int8")
 
 
 def test_int8_that_fails_its_check_is_refused(small_smolvlm, monkeypatch):

@@ -8,8 +8,9 @@ from caption_assets.api.configure import configure
 from caption_assets.bench.random_model import LAYOUTS, geometry_of
 from caption_assets.config.edit import Overrides
 from caption_assets.config.schema import CaptionerSettings, Config, Resize
-from caption_assets.models.catalog import MOONDREAM, PRESETS, effective, ignored_options
+from caption_assets.models.catalog import MOONDREAM, PRESETS
 from caption_assets.models.locate import ModelName
+from caption_assets.models.options import effective, ignored_options
 from caption_assets.store.fingerprints import caption_spec
 from caption_assets_tests.support.data import ROOT
 

@@ -13,9 +13,10 @@ from PIL import Image
 
 from caption_assets.config.schema import DEFAULT_PROMPT
 from caption_assets.errors import UsageError
-from caption_assets.models import moondream_release, pixels
+from caption_assets.models import pixels
 from caption_assets.models.locate import ModelName
-from caption_assets.models.moondream_inputs import crop_grid
+from caption_assets.models.moondream import release as moondream_release
+from caption_assets.models.moondream.inputs import crop_grid
 from caption_assets_tests.support import checkpoints
 from caption_assets_tests.support.captioning import by_id, load, mixed_requests, prompt_of
 from caption_assets_tests.support.pictures import picture
@@ -55,14 +56,14 @@ def test_the_answer_token_can_only_come_first(small, tmp_path):
 )
 def test_crops_overlap_and_a_duplicate_is_skipped(small, size, grid):
     original = picture(size=size)
-    prompt = load(small("moondream")).model.prepare(pixels.to_tensor(original), "")
+    cut = load(small("moondream")).model.preprocess(pixels.to_tensor(original))
     large = original.resize((grid[1] * 266 + 112, grid[0] * 266 + 112), Image.Resampling.LANCZOS)
     corners = [(x * 266, y * 266) for y in range(grid[0]) for x in range(grid[1])]
     crops = [large.crop((x, y, x + 378, y + 378)) for x, y in corners if len(corners) > 1]
     whole = original.resize((378, 378), Image.Resampling.LANCZOS)
     expected = torch.stack([pixels.to_tensor(crop) for crop in [whole, *crops]])
-    assert (prompt.grid, prompt.pixels.shape) == (grid, expected.shape)
-    assert (prompt.pixels.int() - expected).abs().max() <= 2
+    assert (cut.grid, cut.tiles.shape) == (grid, expected.shape)
+    assert (cut.tiles.int() - expected).abs().max() <= 2
 
 
 def test_crops_are_stitched_without_their_inner_margins(small):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from caption_assets.models.qwen import fit
+from caption_assets.models.qwen2_5_vl.model import fit
 from caption_assets_tests.support import checkpoints
 from caption_assets_tests.support.captioning import by_id, load, mixed_requests, prompt_of
 from caption_assets_tests.support.pictures import encode, picture
@@ -38,14 +38,6 @@ def test_tokens_and_positions_are_transformers(small):
 def test_a_very_thin_picture_gets_a_caption(small):
     thin = dataclasses.replace(mixed_requests(1)[0], image=encode(picture(size=(512, 1))))
     assert by_id(load(small("qwen")), [thin])[0].output_tokens
-
-
-def test_the_system_prompt_is_computed_once(small):
-    native = load(small("qwen"))
-    results = by_id(native, mixed_requests(6)).values()
-    assert "helpful assistant" in native.model.text(native.model.prefix)
-    saved = sum(result.prompt_tokens for result in results) - native.stats.prefill_tokens
-    assert saved == 6 * len(native.model.prefix)
 
 
 def test_windows_cost_no_call_each(small, monkeypatch):

@@ -16,7 +16,7 @@ def test_tokens_and_pixels_are_the_processors(small_smolvlm, tiling):
         prompt = prompt_of(native, request)
         inputs = reference.stock.inputs([request])
         assert prompt.token_ids == inputs["input_ids"][0].tolist()
-        torch.testing.assert_close(prompt.pixels / 127.5 - 1, inputs["pixel_values"][0])
+        torch.testing.assert_close(prompt.picture.tiles / 127.5 - 1, inputs["pixel_values"][0])
 
 
 def test_a_missing_file_is_named(small_smolvlm, tmp_path):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from caption_assets.config.schema import CaptionerSettings, Resize
-from caption_assets.models.catalog import effective
+from caption_assets.models.options import effective
 from caption_assets.project import Project
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace

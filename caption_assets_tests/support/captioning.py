@@ -1,5 +1,6 @@
 """Runs a captioner in the test's own process."""
 
+import dataclasses
 import random
 
 import pytest
@@ -8,8 +9,11 @@ import torch
 from caption_assets.backends.base import Placement, Request
 from caption_assets.backends.load import load_captioner
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.engine.prefill import Prefiller
-from caption_assets.models import pixels
+from caption_assets.engine.block_manager import BlockManager
+from caption_assets.engine.model_runner import ModelRunner
+from caption_assets.engine.sampling import SamplingParams
+from caption_assets.engine.sequence import BLOCK_SIZE, Sequence
+from caption_assets.engine.stats import Stats
 from caption_assets.system.processes import compute_cores
 from caption_assets_tests.support.pictures import encode, picture
 
@@ -41,7 +45,7 @@ def by_id(captioner, requests):
 
 
 def prompt_of(native, request):
-    return native.model.prepare(pixels.decode(native.hardware, request.image), request.prompt)
+    return native._prompt(request.image, request.prompt, request.settings or native._settings)
 
 
 def first_logits(native, requests):
@@ -51,9 +55,19 @@ def first_logits(native, requests):
 @torch.inference_mode()
 def logits_of(native, prompts):
     """From one packed batch."""
-    prefiller = Prefiller(native.model, native.hardware, 1)
-    cache = prefiller.new_cache(len(prompts), max(len(prompt.token_ids) for prompt in prompts))
-    return prefiller.read(prompts, prefiller.see(prompts, 10**6), cache, 0).float().cpu()
+    runner = ModelRunner(native.model, native.kernels, 1, Stats())
+    batch = [Sequence(0, prompt, SamplingParams(1, frozenset())) for prompt in prompts]
+    blocks = BlockManager(sum(s.length // BLOCK_SIZE + 1 for s in batch), BLOCK_SIZE)
+    runner.allocate_cache(blocks.blocks, len(batch))
+    for sequence in batch:
+        blocks.grow(sequence.block_table, sequence.length)
+    runner.encode_images(batch, 10**6)
+    return runner.prefill(batch).float().cpu()
+
+
+def limit(native, **budget):
+    native.engine.budget = dataclasses.replace(native.engine.budget, **budget)
+    return native
 
 
 def plain_generate(reference, request, **options):

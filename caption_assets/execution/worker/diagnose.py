@@ -8,8 +8,8 @@ import torch
 
 from caption_assets.backends.native import probe_images
 from caption_assets.engine import memory
-from caption_assets.engine.hardware import choose_hardware
-from caption_assets.engine.kernels import Kernels
+from caption_assets.engine.kernels.config import choose_device
+from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.errors import describe
 
 
@@ -26,21 +26,21 @@ def diagnose() -> dict[str, Any]:
 
 
 def _examine(kind: str, index: int) -> dict[str, Any]:
-    hardware = choose_hardware(kind, "auto", index)
-    kernels = Kernels(hardware)
-    kernels.choose()
+    kernels = choose_device(kind, "auto", index)
+    selector = KernelSelector(kernels)
+    selector.choose()
     if kind == "cpu":
-        kernels.offer_int8()
+        selector.offer_int8()
     name = torch.backends.cpu.get_cpu_capability() if kind == "cpu" else "Apple GPU"
     if kind == "cuda":
         name = torch.cuda.get_device_name(index)
-        kernels.offer("images", "device", probe_images, 0.03)
+        selector.offer("images", "device", probe_images, 0.03)
     return {
-        "device": str(hardware.device),
+        "device": str(kernels.device),
         "name": name,
-        "free_bytes": memory.free_bytes(hardware.device),
-        "dtype": hardware.describe()["dtype"],
-        "kernels": [dataclasses.asdict(verdict) for verdict in kernels.verdicts],
+        "free_bytes": memory.free_bytes(kernels.device),
+        "dtype": kernels.describe()["dtype"],
+        "kernels": [dataclasses.asdict(verdict) for verdict in selector.verdicts],
     }
 
 

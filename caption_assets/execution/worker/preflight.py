@@ -6,8 +6,8 @@ another run may be at work.
 
 import sys
 
-from caption_assets.engine.hardware import choose_hardware, require_cuda
-from caption_assets.engine.kernels import Kernels
+from caption_assets.engine.kernels.config import choose_device, require_cuda
+from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.errors import UsageError
 
 
@@ -16,7 +16,7 @@ def refusal(device: str, int8_dtype: str | None = None) -> str:
         if device == "cuda":
             require_cuda()
         if int8_dtype:
-            Kernels(choose_hardware(device, int8_dtype)).choose("int8")
+            KernelSelector(choose_device(device, int8_dtype)).choose("int8")
     except UsageError as error:
         return str(error)
     return ""

@@ -13,8 +13,8 @@ from caption_assets.errors import UsageError, describe
 
 
 @dataclass(frozen=True)
-class Hardware:
-    """The defaults are the plain paths, which work everywhere. `kernels.py` picks faster ones."""
+class KernelConfig:
+    """The defaults are the plain paths, which work everywhere. `selector.py` picks others."""
 
     device: torch.device
     dtype: torch.dtype
@@ -22,7 +22,7 @@ class Hardware:
     quantize: Literal["none", "int8"] = "none"
     pointwise: Literal["plain", "triton"] = "plain"
     tile_attention: Literal["sdpa", "blocked", "cudnn"] = "sdpa"
-    decode_attention: Literal["sdpa", "triton"] = "sdpa"
+    decode_attention: Literal["sdpa", "triton", "embedding-bag"] = "sdpa"
     packed_attention: Literal["sdpa", "varlen", "flash-attn"] = "sdpa"
     copies: Literal["plain", "pinned"] = "plain"
     decode: Literal["eager", "static", "graphs"] = "eager"  # static is graphs, not captured
@@ -52,13 +52,13 @@ class Hardware:
         }
 
 
-def choose_hardware(device: str = "auto", dtype: str = "auto", index: int = 0) -> Hardware:
+def choose_device(device: str = "auto", dtype: str = "auto", index: int = 0) -> KernelConfig:
     """With the plain kernels. `index` is the GPU to use among the visible ones."""
-    chosen = _choose_device(device, index)
+    chosen = _find_device(device, index)
     if dtype == "auto":
         # Never float16: it is very slow on CPUs, and overflows in some models.
         dtype = "bfloat16" if has_fast_bf16(chosen) else "float32"
-    return Hardware(chosen, getattr(torch, dtype))
+    return KernelConfig(chosen, getattr(torch, dtype))
 
 
 def require_cuda(index: int | None = None) -> None:
@@ -95,7 +95,7 @@ def keep_freed_memory() -> None:
         libc.mallopt(top_pad, 64 << 20)  # or a thread's heaps are unmapped whenever they are empty
 
 
-def _choose_device(device: str, index: int) -> torch.device:
+def _find_device(device: str, index: int) -> torch.device:
     available: dict[str, Callable[[], bool]] = {
         "cuda": torch.cuda.is_available,
         "mps": torch.backends.mps.is_available,

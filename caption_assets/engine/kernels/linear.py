@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 
 _MOST_SPLIT_ROWS = 256
 _GELU_LINEAR = torch.tensor(2 * (2 / torch.pi) ** 0.5)
@@ -18,7 +18,7 @@ class Linear:
 
     def __init__(
         self,
-        hardware: Hardware,
+        kernels: KernelConfig,
         weight: Tensor,
         bias: Tensor | None = None,
         *,
@@ -27,9 +27,9 @@ class Linear:
     ) -> None:
         self.parameters = weight.numel()
         self.outputs = len(weight)
-        kernel = "int8" if hardware.quantize == "int8" and not exact else hardware.linear
+        kernel = "int8" if kernels.quantize == "int8" and not exact else kernels.linear
         build = {"onednn": _onednn, "cublaslt": _cublaslt, "int8": _int8}.get(kernel, _plain)
-        self._run = build(hardware, weight, None if bias is None else hardware.place(bias), gelu)
+        self._run = build(kernels, weight, None if bias is None else kernels.place(bias), gelu)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._run(x)
@@ -38,11 +38,11 @@ class Linear:
 Kernel = Callable[[Tensor], Tensor]
 
 
-def product(hardware: Hardware, x: Tensor, weight: Tensor) -> Tensor:
+def product(kernels: KernelConfig, x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, for a weight as it is stored."""
     threads = torch.get_num_threads()
     few = x.numel() <= _MOST_SPLIT_ROWS * x.shape[-1]
-    if hardware.linear != "split" or not few or threads == 1 or len(weight) % threads:
+    if kernels.linear != "split" or not few or threads == 1 or len(weight) % threads:
         return F.linear(x, weight)
     # Each thread reads only its own share of the weight. With few rows, that read is the cost.
     rows = x.flatten(0, -2).expand(threads, -1, -1)
@@ -50,12 +50,12 @@ def product(hardware: Hardware, x: Tensor, weight: Tensor) -> Tensor:
     return shares.transpose(0, 1).reshape(*x.shape[:-1], -1)
 
 
-def _plain(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
-    weight = hardware.place(weight)
+def _plain(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+    weight = kernels.place(weight)
 
     def run(x: Tensor) -> Tensor:
         if x.is_cpu and x.dtype == torch.float32:
-            x = product(hardware, x, weight)
+            x = product(kernels, x, weight)
             x = x if bias is None else x.add_(bias)  # F.linear would first copy it to every row
         else:
             x = F.linear(x, weight, bias)
@@ -64,18 +64,18 @@ def _plain(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: bool) 
     return run
 
 
-def _onednn(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+def _onednn(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
     """The weight is laid out once, and GELU is applied while the output is still in cache."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(hardware.place(weight), 1024)
+    packed = torch.ops.mkldnn._reorder_linear_weight(kernels.place(weight), 1024)
     after, algorithm = ("gelu", "tanh") if gelu else ("none", "")
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, after, [], algorithm)
 
 
-def _cublaslt(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+def _cublaslt(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
     """GELU is applied before the product leaves the registers."""
     if bias is None or not gelu:
-        return _plain(hardware, weight, bias, gelu)
-    columns = hardware.place(weight).T
+        return _plain(kernels, weight, bias, gelu)
+    columns = kernels.place(weight).T
 
     def run(x: Tensor) -> Tensor:
         y = torch._addmm_activation(bias, x.flatten(0, -2), columns, use_gelu=True)
@@ -84,7 +84,7 @@ def _cublaslt(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: boo
     return run
 
 
-def _int8(hardware: Hardware, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+def _int8(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
     """A scale for each output and for each token, so a token never depends on its batch."""
     # Without VNNI, pairs of products are added in 16 bits, which 7-bit weights cannot overflow.
     top = 127 if torch.cpu._is_vnni_supported() else 63

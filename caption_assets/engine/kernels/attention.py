@@ -12,19 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 
 # [queries, heads, head_size], and k and v of [keys, kv_heads, head_size] -> the shape of q
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def tile_attention(hardware: Hardware, qkv: Tensor) -> Tensor:
+def tile_attention(kernels: KernelConfig, qkv: Tensor) -> Tensor:
     """[tiles, patches, 3, heads, head_size] -> [tiles, patches, heads * head_size]"""
-    if hardware.tile_attention == "blocked":
+    if kernels.tile_attention == "blocked":
         return _blocked(qkv)
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
     # cuDNN plans once for each count of tiles, and takes only such heads.
-    cudnn = hardware.tile_attention == "cudnn" and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
+    cudnn = kernels.tile_attention == "cudnn" and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if cudnn else contextlib.nullcontext():
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
@@ -44,17 +44,17 @@ def _blocked(qkv: Tensor) -> Tensor:
 
 
 def packed_attention(
-    hardware: Hardware, queries: Sequence[int], keys: Sequence[int], *, causal: bool
+    kernels: KernelConfig, queries: Sequence[int], keys: Sequence[int], *, causal: bool
 ) -> Attend:
     """Plans attention for segments of these lengths, once for all layers.
 
     With `causal`, a segment's last query is its last key.
     """
-    bucketed = functools.cache(lambda: _bucketed(hardware, queries, keys, causal))
-    if hardware.packed_attention == "sdpa":
+    bucketed = functools.cache(lambda: _bucketed(kernels, queries, keys, causal))
+    if kernels.packed_attention == "sdpa":
         return bucketed()
-    kernel = _flash_attn if hardware.packed_attention == "flash-attn" else _varlen
-    bounds = [hardware.send(torch.tensor(_starts(n), dtype=torch.int32)) for n in (queries, keys)]
+    kernel = _flash_attn if kernels.packed_attention == "flash-attn" else _varlen
+    bounds = [kernels.send(torch.tensor(_starts(n), dtype=torch.int32)) for n in (queries, keys)]
     layout = (*bounds, max(queries), max(keys))
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def _bucketed(
-    hardware: Hardware, queries: Sequence[int], keys: Sequence[int], causal: bool
+    kernels: KernelConfig, queries: Sequence[int], keys: Sequence[int], causal: bool
 ) -> Attend:
     """One SDPA call for each distinct length, with no padding."""
     starts = defaultdict(list)
@@ -112,9 +112,9 @@ def _bucketed(
         mask = None
         if causal and length != key_length:
             mask = torch.ones(length, key_length, dtype=torch.bool).tril(key_length - length)
-            mask = hardware.send(mask)
-        rows = hardware.send(first[:, :1] + torch.arange(length))
-        buckets.append((rows, hardware.send(first[:, 1:] + torch.arange(key_length)), mask))
+            mask = kernels.send(mask)
+        rows = kernels.send(first[:, :1] + torch.arange(length))
+        buckets.append((rows, kernels.send(first[:, 1:] + torch.arange(key_length)), mask))
 
     def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """[segments, length, heads, head_size]"""

@@ -100,44 +100,47 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     _rotate[(tokens,)](x, cos, sin, *sizes, *blocks)
 
 
-@triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["slots", "places"])
+@triton.jit(do_not_specialize_on_alignment=["blocks", "offsets"])
 def _store(
     cache: tl.tensor,
     x: tl.tensor,
-    slots: tl.tensor,
-    places: tl.tensor,
-    capacity: int,
+    blocks: tl.tensor,
+    offsets: tl.tensor,
+    block_size: tl.constexpr,
     token_stride: tl.constexpr,
     heads: tl.constexpr,
     head_size: tl.constexpr,
-    block: tl.constexpr,
+    width: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    at = tl.arange(0, block)
+    at = tl.arange(0, width)
     inside = at < heads * head_size
-    row = (tl.load(slots + token) * heads + at // head_size) * capacity + tl.load(places + token)
+    head = tl.load(blocks + token) * heads + at // head_size
+    row = head * block_size + tl.load(offsets + token)
     values = tl.load(x + token * token_stride + at, inside)
     tl.store(cache + row * head_size + at % head_size, values, inside)
 
 
-def store(cache: Tensor, x: Tensor, slots: Tensor, places: Tensor) -> None:
+def store(cache: Tensor, x: Tensor, blocks: Tensor, offsets: Tensor) -> None:
     tokens, heads, head_size = x.shape
-    assert slots.is_contiguous() and places.is_contiguous()
+    assert cache.is_contiguous() and blocks.is_contiguous() and offsets.is_contiguous()
     sizes = (_token_stride(x), heads, head_size, triton.next_power_of_2(heads * head_size))
-    _store[(tokens,)](cache, x, slots, places, cache.shape[2], *sizes)
+    _store[(tokens,)](cache, x, blocks, offsets, cache.shape[2], *sizes)
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["tables"])
 def _attend(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    tables: tl.tensor,
     places: tl.tensor,
     out: tl.tensor,
-    capacity: int,
+    table_stride: int,
     scale: float,
+    block_size: tl.constexpr,
     token_stride: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
@@ -146,24 +149,26 @@ def _attend(
     head_block: tl.constexpr,
     key_block: tl.constexpr,
 ) -> None:
-    """One slot and KV head. The softmax starts from the new token, and takes the rest in blocks."""
-    slot, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    """One sequence and KV head. The softmax starts from the new token, and then takes the rest."""
+    sequence, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     member, column = tl.arange(0, group_block)[:, None], tl.arange(0, head_block)[None, :]
     in_head = column < head_size
     in_group = (member < group) & in_head
     heads = (kv_head * group + member) * head_size + column
-    queries = tl.load(q + slot * token_stride + heads, in_group, 0.0)
-    new = slot * token_stride + kv_head * head_size + column
+    queries = tl.load(q + sequence * token_stride + heads, in_group, 0.0)
+    new = sequence * token_stride + kv_head * head_size + column
     key, value = tl.load(k + new, in_head, 0.0), tl.load(v + new, in_head, 0.0)
-    place = tl.load(places + slot).to(tl.int32)
-    start = (slot * kv_heads + kv_head) * capacity * head_size + column
+    place = tl.load(places + sequence).to(tl.int32)
+    table = tables + sequence * table_stride
 
     top = tl.sum(queries.to(tl.float32) * key, 1) * scale
     total = tl.full([group_block], 1.0, tl.float32)
     mixed = tl.zeros([group_block, head_block], tl.float32) + value
     for first in range(0, place, key_block):
         rows = first + tl.arange(0, key_block)
-        at, past = start + rows[:, None] * head_size, (rows[:, None] < place) & in_head
+        blocks = tl.load(table + rows // block_size, rows < place, 0)
+        slots = (blocks * kv_heads + kv_head) * block_size + rows % block_size
+        at, past = slots[:, None] * head_size + column, (rows[:, None] < place) & in_head
         scores = tl.dot(queries, tl.trans(tl.load(keys + at, past, 0.0)), input_precision="ieee")
         scores = tl.where(rows[None, :] < place, scores * scale, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
@@ -171,21 +176,27 @@ def _attend(
         seen = tl.load(values + at, past, 0.0)
         mixed = tl.dot(weights.to(seen.dtype), seen, mixed * fade[:, None], input_precision="ieee")
         top, total = higher, total * fade + tl.sum(weights, 1)
-    tl.store(out + slot * kv_heads * group * head_size + heads, mixed / total[:, None], in_group)
-    tl.store(keys + start + place * head_size, key, in_head)
-    tl.store(values + start + place * head_size, value, in_head)
+    mixed /= total[:, None]
+    tl.store(out + sequence * kv_heads * group * head_size + heads, mixed, in_group)
+    block = tl.load(table + place // block_size)
+    slot = (block * kv_heads + kv_head) * block_size + place % block_size
+    tl.store(keys + slot * head_size + column, key, in_head)
+    tl.store(values + slot * head_size + column, value, in_head)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, places: Tensor) -> Tensor:
-    """Stores each slot's new token and attends, reading no more of a slot than is filled."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, tables: Tensor, places: Tensor
+) -> Tensor:
+    """Stores each sequence's new token and attends, reading only the places that are filled."""
     count, kv_heads, head_size = k.shape
     assert _token_stride(q) == _token_stride(k) == _token_stride(v) and places.is_contiguous()
     group = q.shape[1] // kv_heads
     out = q.new_empty((count, q.shape[1] * head_size))
     blocks = (max(_DOT_SIDE, triton.next_power_of_2(n)) for n in (group, head_size))
     sizes = (q.stride(0), kv_heads, group, head_size, *blocks, _KEY_BLOCK_BYTES // q.itemsize)
+    tensors = (q, k, v, keys, values, tables, places, out)
     _attend[(count, kv_heads)](
-        q, k, v, keys, values, places, out, keys.shape[2], head_size**-0.5, *sizes, num_stages=2
+        *tensors, tables.stride(0), head_size**-0.5, keys.shape[2], *sizes, num_stages=2
     )
     return out
 

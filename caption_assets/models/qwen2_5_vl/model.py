@@ -13,11 +13,12 @@ from PIL import Image
 from torch import Tensor
 
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.engine.attention import Attend, packed_attention
-from caption_assets.engine.hardware import Hardware
-from caption_assets.engine.linear import Linear
-from caption_assets.engine.model import Footprint, Prompt
-from caption_assets.engine.pointwise import Rotation, gate
+from caption_assets.engine.kernels.attention import Attend, packed_attention
+from caption_assets.engine.kernels.config import KernelConfig
+from caption_assets.engine.kernels.linear import Linear
+from caption_assets.engine.kernels.pointwise import Rotation, gate
+from caption_assets.engine.model import Footprint, Picture, Prompt
+from caption_assets.errors import UsageError
 from caption_assets.models.chat import Chat
 from caption_assets.models.checkpoint import Checkpoint
 from caption_assets.models.layers import Norm, Weights, rope_frequencies
@@ -39,7 +40,7 @@ class _Layout:
 
 class _Block:
     def __init__(self, weights: Weights, heads: int) -> None:
-        self._hardware = weights.hardware
+        self._kernels = weights.kernels
         self._heads = heads
         self._norm1, self._norm2 = (Norm(weights / name, _EPS) for name in ("norm1", "norm2"))
         self._qkv = weights.linear("attn.qkv")
@@ -50,11 +51,11 @@ class _Block:
         extra = -down.shape[1] % 64
         names = ("gate_proj", "up_proj")
         self._up = Linear(
-            weights.hardware,
+            weights.kernels,
             torch.cat([F.pad(mlp.stored(f"{name}.weight"), (0, 0, 0, extra)) for name in names]),
             torch.cat([F.pad(mlp.stored(f"{name}.bias"), (0, extra)) for name in names]),
         )
-        self._down = Linear(weights.hardware, F.pad(down, (0, extra)), mlp.stored("down_proj.bias"))
+        self._down = Linear(weights.kernels, F.pad(down, (0, extra)), mlp.stored("down_proj.bias"))
         self.parameters = self._qkv.parameters + self._out.parameters + 3 * down.numel()
         self.footprint = 2 * (self._qkv.outputs + self._up.outputs)
 
@@ -62,14 +63,14 @@ class _Block:
         qkv = self._qkv(self._norm1(x, delta)).unflatten(-1, (3 * self._heads, -1))
         rotate(qkv[:, : -self._heads])
         delta = self._out(attend(*qkv.chunk(3, 1)).flatten(1))
-        return self._down(gate(self._hardware, self._up(self._norm2(x, delta))))
+        return self._down(gate(self._kernels, self._up(self._norm2(x, delta))))
 
 
 class QwenTower:
     def __init__(self, weights: Weights, config: Mapping[str, Any], normalize: Normalizer) -> None:
         if config["hidden_act"] != "silu":
             raise weights.checkpoint.unsupported(f"the activation {config['hidden_act']}")
-        self._hardware = hardware = weights.hardware
+        self._kernels = kernels = weights.kernels
         self._normalize = normalize
         self._patch, self._merge = config["patch_size"], config["spatial_merge_size"]
         self.unit = self._patch * self._merge  # pixels along a token's side
@@ -77,7 +78,7 @@ class QwenTower:
         self._full = frozenset(config["fullatt_block_indexes"])
         # A still picture fills both frames of the 3D convolution, so their weights add up.
         kernel = weights.stored("patch_embed.proj.weight").float().sum(2).flatten(1)
-        self._embed = Linear(hardware, kernel, exact=True)
+        self._embed = Linear(kernels, kernel, exact=True)
         heads = config["num_heads"]
         self._blocks = [_Block(weights / f"blocks.{n}", heads) for n in range(config["depth"])]
         self._norm = Norm(weights / "merger.ln_q", _EPS)
@@ -100,9 +101,9 @@ class QwenTower:
 
         wholes = [len(layout.angles) for layout in layouts]
         windows = [size for layout in layouts for size in layout.windows]
-        full = packed_attention(self._hardware, wholes, wholes, causal=False)
-        windowed = packed_attention(self._hardware, windows, windows, causal=False)
-        rotate = Rotation(self._hardware, torch.cat([layout.angles for layout in layouts]))
+        full = packed_attention(self._kernels, wholes, wholes, causal=False)
+        windowed = packed_attention(self._kernels, windows, windows, causal=False)
+        rotate = Rotation(self._kernels, torch.cat([layout.angles for layout in layouts]))
         x, delta = self._embed(torch.cat(patches)), None
         for index, block in enumerate(self._blocks):
             delta = block(x, delta, rotate, full if index in self._full else windowed)
@@ -127,7 +128,7 @@ class QwenTower:
         places = (units[order, None] * self._merge + within).flatten(0, 1)  # [patches, 2]
         angles = (places[:, :, None] * self._frequencies).flatten(1)
         sizes = window.unique(return_counts=True)[1] * self._merge**2
-        send = self._hardware.send
+        send = self._kernels.send
         return _Layout(send(order), send(order.argsort()), send(angles), sizes.tolist())
 
 
@@ -155,10 +156,10 @@ _IMAGE = "<|image_pad|>"
 
 class Qwen:
     banned_ids: frozenset[int] = frozenset()
-    mutual = 0
+    unused_tensors: tuple[str, ...] = ()
 
     def __init__(
-        self, checkpoint: Checkpoint, hardware: Hardware, settings: CaptionerSettings
+        self, checkpoint: Checkpoint, kernels: KernelConfig, settings: CaptionerSettings
     ) -> None:
         # The published checkpoints are flat; later transformers nests the config and the tensors.
         config = checkpoint.json("config.json")
@@ -166,7 +167,7 @@ class Qwen:
         vision = _VISION_DEFAULTS | config["vision_config"]
         if text.get("use_sliding_window"):
             raise checkpoint.unsupported("a sliding window")
-        weights = Weights(checkpoint, hardware)
+        weights = Weights(checkpoint, kernels)
         nested = "model.language_model.embed_tokens.weight" in weights
 
         images = checkpoint.image_settings()
@@ -176,15 +177,14 @@ class Qwen:
         )
         self._least = min(self._most, images.get("min_pixels") or size.get("shortest_edge", 3136))
         self._filter = Image.Resampling(images.get("resample", Image.Resampling.BICUBIC))
-        normalize = Normalizer(hardware, images["image_mean"], images["image_std"])
+        normalize = Normalizer(kernels, images["image_mean"], images["image_std"])
         tower = "model.visual" if "model.visual.merger.ln_q.weight" in weights else "visual"
         self._tower = QwenTower(weights / tower, vision, normalize)
         self.decoder = LlamaDecoder(
             weights, "model.language_model" if nested else "model", text, sections=[16, 24, 24]
         )
-        self._chat = Chat(checkpoint, _IMAGE, settings.system_prompt)
+        self._chat = Chat(checkpoint, _IMAGE)
 
-        self.prefix = self._chat.prefix
         self.patch_size: int = vision["patch_size"]
         self.footprint = Footprint(
             self._tower.footprint, self.decoder.footprint, self.decoder.vocabulary
@@ -192,13 +192,21 @@ class Qwen:
         self.end_ids = checkpoint.end_ids()
         self.max_tokens: int = text["max_position_embeddings"]
 
-    def prepare(self, pixels: Tensor, question: str) -> Prompt:
+    def preprocess(self, pixels: Tensor) -> Picture:
         unit = self._tower.unit
         rows, columns = fit(pixels.shape[1], pixels.shape[2], unit, self._least, self._most)
-        ids = self._chat.encode(_IMAGE * (rows * columns), question)
-        layout = _lay_out(len(ids), ids.index(self._chat.image_id), rows, columns)
         pixels = resample(pixels, rows * unit, columns * unit, self._filter)
-        return Prompt(ids, *layout, pixels[None])
+        return Picture(pixels[None], (rows, columns))
+
+    def lay_out(
+        self, picture: Picture | None, question: str, settings: CaptionerSettings
+    ) -> Prompt:
+        if picture is None:
+            raise UsageError("This model needs a picture. Remove image = false.")
+        rows, columns = picture.grid
+        ids = self._chat.encode(_IMAGE * (rows * columns), question, settings.system_prompt)
+        layout = _lay_out(len(ids), ids.index(self._chat.image_id), rows, columns)
+        return Prompt(ids, *layout, picture)
 
     def text(self, token_ids: list[int]) -> str:
         return self._chat.decode(token_ids)
@@ -206,11 +214,11 @@ class Qwen:
     def encode(self, tiles: list[Tensor]) -> list[Tensor]:
         return self._tower(tiles)
 
-    def join(self, prompt: Prompt, features: list[Tensor]) -> Tensor:
+    def join(self, picture: Picture, features: list[Tensor]) -> Tensor:
         return features[0]
 
-    def vision_flops(self, prompt: Prompt) -> float:
-        return self._tower.flops(*prompt.pixels.shape[2:])
+    def vision_flops(self, picture: Picture) -> float:
+        return self._tower.flops(*picture.tiles.shape[2:])
 
 
 @functools.lru_cache(1024)

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
+from caption_assets.engine.kernels.pointwise import Rotation
 from caption_assets.engine.kv_cache import Attention, CacheShape
-from caption_assets.engine.model import Footprint, Prompt
-from caption_assets.engine.pointwise import Rotation
+from caption_assets.engine.model import DeepStack, Footprint, Picture, Prompt
 from caption_assets.models.checkpoint import Checkpoint
 from caption_assets.models.layers import (
     Norm,
@@ -16,7 +16,7 @@ from caption_assets.models.layers import (
     decoder_flops,
     rope_frequencies,
 )
-from caption_assets.models.moondream_inputs import ANSWER_ID, EDGE_ID, MoondreamInputs
+from caption_assets.models.moondream.inputs import ANSWER_ID, EDGE_ID, MoondreamInputs
 from caption_assets.models.pixels import Normalizer
 from caption_assets.models.siglip import Names, SiglipTower
 
@@ -49,11 +49,11 @@ class _Block:
 
 class PhiDecoder:
     def __init__(self, weights: Weights, *, layers: int, heads: int, kv_heads: int) -> None:
-        self._hardware = weights.hardware
+        self._kernels = weights.kernels
         self._embeddings = weights.tensor("wte")
         self.vocabulary, self._width = self._embeddings.shape
         self.cache_shape = shape = CacheShape(layers, kv_heads, self._width // heads)
-        self._frequencies = rope_frequencies(shape.head_size // 2, THETA, weights.hardware.device)
+        self._frequencies = rope_frequencies(shape.head_size // 2, THETA, weights.kernels.device)
         self._blocks = [_Block(weights / f"blocks.{n}", heads, shape) for n in range(layers)]
         self._norm = Norm(weights / "post_ln", EPS)
         self._head = weights.linear("lm_head", exact=True)
@@ -63,9 +63,14 @@ class PhiDecoder:
         return F.embedding(tokens, self._embeddings)
 
     def __call__(
-        self, x: Tensor, positions: Tensor, attention: Attention, rows: Tensor | None = None
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        rows: Tensor | None = None,
+        deepstack: DeepStack | None = None,
     ) -> Tensor:
-        rotate, delta = Rotation(self._hardware, positions * self._frequencies), None
+        rotate, delta = Rotation(self._kernels, positions * self._frequencies), None
         for layer, block in enumerate(self._blocks):
             delta = block(x, delta, layer, rotate, attention)
         x = self._norm(x, delta)
@@ -92,15 +97,16 @@ _NAMES = Names(
 class Moondream:
     end_ids = frozenset([EDGE_ID])
     banned_ids = frozenset([ANSWER_ID])
+    unused_tensors: tuple[str, ...] = (r"^model\.region\.",)  # for points and boxes
 
     def __init__(
-        self, checkpoint: Checkpoint, hardware: Hardware, settings: CaptionerSettings
+        self, checkpoint: Checkpoint, kernels: KernelConfig, settings: CaptionerSettings
     ) -> None:
         self._inputs = MoondreamInputs(checkpoint, settings)
         vision, text = self._inputs.vision, self._inputs.language
-        weights = Weights(checkpoint, hardware) / "model"
+        weights = Weights(checkpoint, kernels) / "model"
         self.patch_size: int = vision["enc_patch_size"]
-        self._normalize = Normalizer(hardware, [0.5] * 3, [0.5] * 3)
+        self._normalize = Normalizer(kernels, [0.5] * 3, [0.5] * 3)
         self._tower = SiglipTower(
             weights / "vision",
             _NAMES,
@@ -118,15 +124,18 @@ class Moondream:
             kv_heads=text["n_kv_heads"],
         )
 
-        self.prefix: list[int] = []  # even the first token sees the image
-        self.mutual = 1 + self._inputs.grid**2
         self.footprint = Footprint(
             self._tower.footprint, self.decoder.footprint, self.decoder.vocabulary
         )
         self.max_tokens: int = text["max_context"]
 
-    def prepare(self, pixels: Tensor, question: str) -> Prompt:
-        return self._inputs.prepare(pixels, question)
+    def preprocess(self, pixels: Tensor) -> Picture:
+        return self._inputs.preprocess(pixels)
+
+    def lay_out(
+        self, picture: Picture | None, question: str, settings: CaptionerSettings
+    ) -> Prompt:
+        return self._inputs.lay_out(picture, question, settings)
 
     def text(self, token_ids: list[int]) -> str:
         return self._inputs.text(token_ids)
@@ -134,9 +143,9 @@ class Moondream:
     def encode(self, tiles: list[Tensor]) -> list[Tensor]:
         return list(self._tower(self._normalize(tiles)))
 
-    def join(self, prompt: Prompt, features: list[Tensor]) -> Tensor:
-        return self._down(self._up(self._inputs.pair(features, prompt.grid)))
+    def join(self, picture: Picture, features: list[Tensor]) -> Tensor:
+        return self._down(self._up(self._inputs.pair(features, picture.grid)))
 
-    def vision_flops(self, prompt: Prompt) -> float:
+    def vision_flops(self, picture: Picture) -> float:
         connector = 2 * (self._up.parameters + self._down.parameters) * self._inputs.grid**2
-        return len(prompt.pixels) * self._tower.flops + connector
+        return len(picture.tiles) * self._tower.flops + connector

@@ -8,10 +8,11 @@ from PIL import Image
 from torch import Tensor
 
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.engine.model import Prompt
+from caption_assets.engine.model import Picture, Prompt
+from caption_assets.errors import UsageError
 from caption_assets.models.chat import read_tokenizer
 from caption_assets.models.checkpoint import Checkpoint
-from caption_assets.models.moondream_release import require_release, tokenizer_file
+from caption_assets.models.moondream.release import require_release, tokenizer_file
 from caption_assets.models.pixels import resample
 
 # config.json holds only what differs from these, which for the published model is nothing.
@@ -34,18 +35,25 @@ class MoondreamInputs:
         self.vision = _VISION | config.get("vision", {})
         self.language = _TEXT | config.get("text", {})
         self.grid: int = self.vision["crop_size"] // self.vision["enc_patch_size"]
-        self._mode, self._max_crops = settings.mode, settings.max_crops
+        self._max_crops = settings.max_crops
         self._tokenizer = read_tokenizer(checkpoint, tokenizer_file(checkpoint.folder))
 
-    def prepare(self, pixels: Tensor, question: str) -> Prompt:
-        if self._mode in _LENGTH_IDS:
-            task = [1, 32708, 2, _LENGTH_IDS[self._mode], ANSWER_ID]
+    def preprocess(self, pixels: Tensor) -> Picture:
+        return Picture(*self._cut(pixels))
+
+    def lay_out(
+        self, picture: Picture | None, question: str, settings: CaptionerSettings
+    ) -> Prompt:
+        if picture is None:
+            raise UsageError("This model needs a picture. Remove image = false.")
+        if settings.mode in _LENGTH_IDS:
+            task = [1, 32708, 2, _LENGTH_IDS[settings.mode], ANSWER_ID]
         else:
             words = self._tokenizer.encode(question, add_special_tokens=False).ids
             task = [1, 15381, 2, *words, ANSWER_ID, ANSWER_ID]
         ids = [EDGE_ID] * (1 + self.grid**2) + task
         rows, positions = torch.arange(1, 1 + self.grid**2), torch.arange(len(ids))[:, None]
-        return Prompt(ids, rows, positions, *self._cut(pixels))
+        return Prompt(ids, rows, positions, picture, bidirectional_prefix=1 + self.grid**2)
 
     def text(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode([id for id in token_ids if id != EDGE_ID])

@@ -7,8 +7,9 @@ from PIL import Image
 from torch import Tensor
 
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.engine.hardware import Hardware
-from caption_assets.engine.model import Footprint, Prompt
+from caption_assets.engine.kernels.config import KernelConfig
+from caption_assets.engine.model import Footprint, Picture, Prompt
+from caption_assets.errors import UsageError
 from caption_assets.models.chat import Chat
 from caption_assets.models.checkpoint import Checkpoint
 from caption_assets.models.family import plain_prompt
@@ -38,10 +39,10 @@ _IMAGE, _EDGE, _GLOBAL = "<image>", "<fake_token_around_image>", "<global-img>"
 
 class SmolVLM:
     banned_ids: frozenset[int] = frozenset()
-    mutual = 0
+    unused_tensors: tuple[str, ...] = ()
 
     def __init__(
-        self, checkpoint: Checkpoint, hardware: Hardware, settings: CaptionerSettings
+        self, checkpoint: Checkpoint, kernels: KernelConfig, settings: CaptionerSettings
     ) -> None:
         config = checkpoint.json("config.json")
         text = _TEXT_DEFAULTS | config["text_config"]
@@ -50,7 +51,7 @@ class SmolVLM:
         vision = _VISION_DEFAULTS | config["vision_config"]
         if vision["hidden_act"] != "gelu_pytorch_tanh":
             raise checkpoint.unsupported(f"the activation {vision['hidden_act']}")
-        weights = Weights(checkpoint, hardware)
+        weights = Weights(checkpoint, kernels)
         self.patch_size: int = vision["patch_size"]
         self._tower = SiglipTower(
             weights / "model.vision_model",
@@ -69,26 +70,35 @@ class SmolVLM:
         self._tile = images["max_image_size"]["longest_edge"]
         self._longest = min(4096, images["size"]["longest_edge"]) if settings.tiling else self._tile
         self._filter = Image.Resampling(images.get("resample", Image.Resampling.LANCZOS))
-        self._normalize = Normalizer(hardware, images["image_mean"], images["image_std"])
-        self._chat = Chat(checkpoint, _IMAGE, settings.system_prompt)
+        self._normalize = Normalizer(kernels, images["image_mean"], images["image_std"])
+        self._chat = Chat(checkpoint, _IMAGE)
 
-        self.prefix: list[int] = []  # it is one token, which costs less to compute than to gather
         self.footprint = Footprint(
             self._tower.footprint, self.decoder.footprint, self.decoder.vocabulary
         )
         self.end_ids = checkpoint.end_ids()
         self.max_tokens: int = text["max_position_embeddings"]
 
-    def prepare(self, pixels: Tensor, question: str) -> Prompt:
-        pixels, rows, columns = self._cut(pixels)
+    def preprocess(self, pixels: Tensor) -> Picture:
+        tiles, rows, columns = self._cut(pixels)
+        return Picture(tiles, (rows, columns))
+
+    def lay_out(
+        self, picture: Picture | None, question: str, settings: CaptionerSettings
+    ) -> Prompt:
+        if picture is None:
+            raise UsageError("This model needs a picture. Remove image = false.")
+        rows, columns = picture.grid
         tile = _IMAGE * self._tile_tokens
         layout = "".join(
             "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
             + ("\n" if row + 1 < rows else "\n\n")
             for row in range(rows)
         )
-        ids = self._chat.encode(f"{layout}{_EDGE}{_GLOBAL}{tile}{_EDGE}", question)
-        return plain_prompt(ids, self._chat.image_id, pixels)
+        ids = self._chat.encode(
+            f"{layout}{_EDGE}{_GLOBAL}{tile}{_EDGE}", question, settings.system_prompt
+        )
+        return plain_prompt(ids, self._chat.image_id, picture)
 
     def text(self, token_ids: list[int]) -> str:
         return self._chat.decode(token_ids)
@@ -121,9 +131,9 @@ class SmolVLM:
         x = x.view(len(tiles), side, shuffle, side, -1).transpose(2, 3)
         return list(self._connector(x.reshape(len(tiles), side * side, -1)))
 
-    def join(self, prompt: Prompt, features: list[Tensor]) -> Tensor:
+    def join(self, picture: Picture, features: list[Tensor]) -> Tensor:
         return torch.cat(features)
 
-    def vision_flops(self, prompt: Prompt) -> float:
+    def vision_flops(self, picture: Picture) -> float:
         tile = self._tower.flops + 2 * self._connector.parameters * self._tile_tokens
-        return len(prompt.pixels) * tile
+        return len(picture.tiles) * tile

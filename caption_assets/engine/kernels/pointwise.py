@@ -7,19 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from caption_assets.engine.hardware import Hardware
+from caption_assets.engine.kernels.config import KernelConfig
 
 
 @functools.cache
 def triton() -> ModuleType:
     """Imported on first use, as only torch's CUDA builds for Linux bring Triton."""
-    from caption_assets.engine import triton_kernels
+    from caption_assets.engine.kernels import triton_kernels
 
     return triton_kernels
 
 
 def norm(
-    hardware: Hardware,
+    kernels: KernelConfig,
     x: Tensor,
     delta: Tensor | None,
     weight: Tensor,
@@ -27,7 +27,7 @@ def norm(
     eps: float,
 ) -> Tensor:
     """Adds `delta` to `x` in place. Returns its layer norm, or with no bias its RMS norm."""
-    if hardware.pointwise == "triton":
+    if kernels.pointwise == "triton":
         return triton().norm(x, delta, weight, bias, eps)
     if delta is not None:
         x += delta
@@ -36,32 +36,32 @@ def norm(
     return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
-def gate(hardware: Hardware, x: Tensor) -> Tensor:
+def gate(kernels: KernelConfig, x: Tensor) -> Tensor:
     """SwiGLU: [tokens, 2 * width] -> [tokens, width]"""
-    if hardware.pointwise == "triton":
+    if kernels.pointwise == "triton":
         return triton().gate(x)
     gates, values = x.chunk(2, -1)
     return F.silu(gates) * values
 
 
-def store(hardware: Hardware, cache: Tensor, x: Tensor, slots: Tensor, places: Tensor) -> None:
-    """Puts [tokens, heads, head_size] into [slots, heads, capacity, head_size]."""
-    if hardware.pointwise == "triton":
-        triton().store(cache, x, slots, places)
+def store(kernels: KernelConfig, cache: Tensor, x: Tensor, blocks: Tensor, offsets: Tensor) -> None:
+    """Puts [tokens, heads, head_size] into [blocks, heads, block_size, head_size]."""
+    if kernels.pointwise == "triton":
+        triton().store(cache, x, blocks, offsets)
     else:
-        cache[slots, :, places] = x
+        cache[blocks, :, offsets] = x
 
 
 class Rotation:
     """Rotary position embedding by float32 angles of [tokens, pairs]."""
 
-    def __init__(self, hardware: Hardware, angles: Tensor) -> None:
-        self._fused = hardware.pointwise == "triton"
+    def __init__(self, kernels: KernelConfig, angles: Tensor) -> None:
+        self._fused = kernels.pointwise == "triton"
         self._pairs = angles.shape[1]
         cos, sin = angles.cos(), angles.sin()
         if not self._fused:
-            cos = torch.cat([cos, cos], -1)[:, None].to(hardware.dtype)
-            sin = torch.cat([-sin, sin], -1)[:, None].to(hardware.dtype)
+            cos = torch.cat([cos, cos], -1)[:, None].to(kernels.dtype)
+            sin = torch.cat([-sin, sin], -1)[:, None].to(kernels.dtype)
         self._cos, self._sin = cos.contiguous(), sin.contiguous()
 
     def __call__(self, x: Tensor) -> None:
