@@ -47,7 +47,7 @@ def test_results_are_transformers_whatever_the_batch_or_order(
     assert by_id(native, order) == expected
 
 
-def test_a_finished_slot_is_refilled_and_nothing_is_padded(small_smolvlm, monkeypatch):
+def test_a_finished_sequence_is_replaced_and_nothing_is_padded(small_smolvlm, monkeypatch):
     native = load(small_smolvlm, batch_size=4)
     steps, decode = [], EagerDecode.__call__
     monkeypatch.setattr(
@@ -57,17 +57,15 @@ def test_a_finished_slot_is_refilled_and_nothing_is_padded(small_smolvlm, monkey
     requests = [dataclasses.replace(request, prompt="Same length") for request in REQUESTS]
     results = by_id(native, requests).values()
     assert sum(steps) == sum(result.output_tokens - 1 for result in results)
-    assert native.stats.prefill_tokens == sum(
-        r.prompt_tokens - len(native.model.prefix) for r in results
-    )
+    assert native.stats.prefill_tokens == sum(result.prompt_tokens for result in results)
     assert steps == sorted(steps, reverse=True)  # full until the images run out
     assert steps[0] == 4
 
 
-def test_a_small_cache_gives_fewer_slots_and_the_same_results(small_smolvlm):
+def test_a_small_cache_gives_fewer_sequences_and_the_same_results(small_smolvlm):
     expected = by_id(load(small_smolvlm), REQUESTS)
     native = load(small_smolvlm)
-    native.engine.budget = dataclasses.replace(native.engine.budget, cache_bytes=1)
+    native.engine.budget = dataclasses.replace(native.engine.budget, cache_blocks=0)
     assert by_id(native, REQUESTS) == expected
 
 

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 from caption_assets.engine.kernels.attention import packed_attention
 from caption_assets.engine.kernels.config import KernelConfig
+from caption_assets.engine.kernels.paged_attention import decode_attention
 from caption_assets.engine.kernels.selector import KernelSelector
+from caption_assets.engine.kv_cache import CacheShape, KVCache
 
 PLAIN = KernelConfig(torch.device("cpu"), torch.float32)
 
@@ -43,6 +45,28 @@ def test_buckets_give_each_segments_own_attention(segments, causal, kv_heads):
     bounds = ([0, *itertools.accumulate(lengths)] for lengths in (queries, keys))
     got = packed_attention(PLAIN, queries, keys, causal=causal)(q, k, v)
     torch.testing.assert_close(got, by_definition(q, k, v, *bounds, causal))
+
+
+@pytest.mark.parametrize("path", ["sdpa", "embedding-bag"])
+@given(
+    lengths=st.lists(st.integers(1, 20), min_size=1, max_size=6), kv_heads=st.sampled_from([1, 4])
+)
+def test_paged_decode_reads_each_sequences_own_tokens_and_no_stale_ones(path, lengths, kv_heads):
+    torch.manual_seed(0)
+    kernels = dataclasses.replace(PLAIN, decode_attention=path)
+    cache = KVCache(kernels, CacheShape(1, kv_heads, 6), 30, block_size=4)
+    tables = torch.randperm(30).view(6, 5)[: len(lengths)]
+    q, (k, v) = torch.randn(len(lengths), 4, 6), torch.randn(2, sum(lengths), kv_heads, 6)
+    bounds = [0, *itertools.accumulate(lengths)]
+    for stored, tokens in ((cache.keys[0], k), (cache.values[0], v)):
+        stored.fill_(torch.nan)
+        for table, start, length in zip(tables, bounds, lengths, strict=False):
+            for place in range(length - 1):
+                stored[table[place // 4], :, place % 4] = tokens[start + place]
+    last = torch.tensor(bounds[1:]) - 1
+    attention = decode_attention(cache, tables, torch.tensor(lengths) - 1, max(lengths))
+    expected = by_definition(q, k, v, range(len(lengths) + 1), bounds, causal=False)
+    torch.testing.assert_close(attention(0, q, k[last], v[last]), expected.flatten(1))
 
 
 def varlen_2_10(q, k, v, cu_q, cu_k, max_q, max_k, is_causal=False):

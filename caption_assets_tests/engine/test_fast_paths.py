@@ -30,8 +30,12 @@ FAMILIES = ["smolvlm", "qwen", "moondream"]
 
 @pytest.fixture
 def static(monkeypatch):
-    """Offers the fixed-buffer step wherever a GPU would be offered graphs."""
-    choose = KernelSelector.choose_decode
+    """Offers the fixed-buffer step wherever a GPU would be offered graphs, with its attention."""
+
+    def choose(selector, model, path, real=KernelSelector.choose_decode):
+        selector.kernels = dataclasses.replace(selector.kernels, decode_attention="sdpa")
+        real(selector, model, path)
+
     return lambda: monkeypatch.setattr(
         KernelSelector, "choose_decode", lambda selector, model: choose(selector, model, "static")
     )
@@ -110,20 +114,21 @@ def test_the_devices_decoder_is_used_and_passes_on_what_it_cannot_read(small_smo
     assert [results[id] for id in (0, 2, 3)] == [expected[id] for id in (0, 2, 3)]
 
 
-INTERPRETED = """
-import torch
-from caption_assets.engine import kernels
-chosen = kernels.KernelSelector(kernels.KernelConfig(torch.device("cpu"), torch.float32))
-assert chosen.offer("pointwise", "triton", kernels.probe_between_products), chosen.verdicts
-assert chosen.offer("decode_attention", "triton", kernels.probe_cached), chosen.verdicts
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-def test_the_triton_kernels_agree_with_torch_in_the_interpreter(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    subprocess.run([sys.executable, "-c", INTERPRETED], check=True)
+@pytest.mark.parametrize(
+    "check",
+    [
+        "interpret",
+        "compile bfloat16",
+        pytest.param("compile float32", marks=pytest.mark.acceptance),
+    ],
+)
+def test_the_triton_kernels_agree_with_torch_and_compile(monkeypatch, tmp_path, check):
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(check == "interpret")))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    script = "caption_assets_tests.engine.triton_checks"
+    subprocess.run([sys.executable, "-m", script, *check.split()], check=True)
 
 
 def test_sequences_that_are_taken_early_are_all_captioned(small_smolvlm):

@@ -8,6 +8,7 @@ import torch
 from caption_assets.backends.base import Placement, ToScore
 from caption_assets.backends.scorer import SiglipScorer
 from caption_assets.config.schema import CaptionerSettings
+from caption_assets.engine.model import Picture
 from caption_assets_tests.support import checkpoints
 from caption_assets_tests.support.captioning import (
     by_id,
@@ -42,10 +43,12 @@ def test_every_fast_path_passes_its_check_and_keeps_the_logits(small, family, on
     assert (native.provenance["packed_attention"] == "sdpa") == (native.kernels.dtype.itemsize == 4)
     # The device's JPEG decoder smooths colour differently, so the CPU gets the device's pixels.
     prompts = [prompt_of(native, request) for request in REQUESTS[:8]]
-    cpu = load(small(family))
+    cpu, moved = load(small(family)), []
     for prompt, request in zip(prompts, REQUESTS, strict=False):
-        assert (prompt.pixels.cpu().float() - prompt_of(cpu, request).pixels).abs().mean() < 4
-    expected = logits_of(cpu, [dataclasses.replace(p, pixels=p.pixels.cpu()) for p in prompts])
+        tiles = prompt.picture.tiles.cpu()
+        assert (tiles.float() - prompt_of(cpu, request).picture.tiles).abs().mean() < 4
+        moved.append(dataclasses.replace(prompt, picture=Picture(tiles, prompt.picture.grid)))
+    expected = logits_of(cpu, moved)
     assert (logits_of(native, prompts) - expected).norm() / expected.norm() < 0.05
     assert not any(result.error for result in by_id(native, REQUESTS).values())
 
@@ -54,9 +57,7 @@ def test_every_fast_path_passes_its_check_and_keeps_the_logits(small, family, on
 def test_a_real_shortage_shrinks_the_batch(small):
     expected = by_id(load(small("qwen")), REQUESTS)
     native = load(small("qwen"), "cuda", warn=(warnings := []).append)
-    native.engine.budget = dataclasses.replace(
-        native.engine.budget, slots=1 << 23, cache_bytes=1 << 50
-    )
+    native.engine.budget = dataclasses.replace(native.engine.budget, cache_blocks=1 << 25)
     assert by_id(native, REQUESTS) == expected
     assert "Out of memory" in warnings[0]
 

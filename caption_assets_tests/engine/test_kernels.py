@@ -1,5 +1,4 @@
 import itertools
-import random
 import time
 from collections import Counter
 
@@ -12,7 +11,7 @@ from caption_assets.engine.kernels.config import KernelConfig, choose_device
 from caption_assets.engine.kernels.linear import Linear
 from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.engine.lanes import Lanes
-from caption_assets.engine.sampling import Sampler
+from caption_assets.engine.sampling import Completion, SamplingParams, sample
 from caption_assets.errors import UsageError
 from caption_assets.system.prefetch import prefetch
 
@@ -63,17 +62,18 @@ def test_a_missing_device_is_an_error(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("sampler", "expected"),
+    ("temperature", "top_p", "expected"),
     [
-        (Sampler(1.0), [0.1, 0.6, 0.3, 0]),
-        (Sampler(1.0, top_p=0.8), [0, 2 / 3, 1 / 3, 0]),
-        (Sampler(0.5), [1 / 46, 36 / 46, 9 / 46, 0]),
-        (Sampler(1e-30), [0, 1, 0, 0]),
+        (1.0, 1, [0.1, 0.6, 0.3, 0]),
+        (1.0, 0.8, [0, 2 / 3, 1 / 3, 0]),
+        (0.5, 1, [1 / 46, 36 / 46, 9 / 46, 0]),
+        (1e-30, 1, [0, 1, 0, 0]),
     ],
 )
-def test_sampling_follows_the_distribution(sampler, expected):
+def test_sampling_follows_the_distribution(temperature, top_p, expected):
     logits = torch.tensor([[0.1, 0.6, 0.3, 0.0]]).log().expand(4000, -1)
-    counts = Counter(sampler(logits, [random.Random(seed) for seed in range(4000)]))
+    params = SamplingParams(1, frozenset(), temperature, top_p)
+    counts = Counter(sample(logits, [Completion([], params, seed) for seed in range(4000)]))
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
     assert all(expected[token] for token in counts)
 

@@ -6,8 +6,6 @@ import shutil
 
 import pytest
 import torch
-from caption_assets.engine.batch import Batch
-from caption_assets.engine.prefill import Prefiller
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,12 +14,16 @@ from caption_assets.engine.budget import choose_budget
 from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.engine.kv_cache import CacheShape
 from caption_assets.engine.model import Footprint
+from caption_assets.engine.model_runner import ModelRunner
+from caption_assets.engine.sequence import BLOCK_SIZE
 from caption_assets.errors import Unavailable, UsageError
 from caption_assets_tests.support import checkpoints
-from caption_assets_tests.support.captioning import by_id, load, mixed_requests
+from caption_assets_tests.support.captioning import by_id, limit, load, mixed_requests
 
 GPU = KernelConfig(torch.device("cuda"), torch.bfloat16)
 SMOLVLM_2B = Footprint(per_patch=15_520, per_token=57_344, vocabulary=49_280)
+CACHE = CacheShape(24, 32, 64)
+BLOCK_BYTES = BLOCK_SIZE * CACHE.bytes_per_token(GPU.dtype)
 REQUESTS = mixed_requests(16)
 
 
@@ -38,26 +40,28 @@ def failing(patch, owner, name, when):
 
 @given(free=st.integers(100 << 20, 150 << 30), slots=st.none() | st.integers(1, 5000))
 def test_the_budgets_fit_together(free, slots):
-    budget = choose_budget(GPU, SMOLVLM_2B, free, slots)
+    budget = choose_budget(GPU, SMOLVLM_2B, CACHE, free, slots)
     activations = 2 * max(budget.prefill_tokens * 57_344, budget.vision_patches * 15_520)
-    assert budget.cache_bytes + activations + budget.slots * 49_280 * 32 < 0.9 * free
-    assert 1 <= budget.refill <= budget.slots <= (slots or 512)
+    assert (
+        budget.cache_blocks * BLOCK_BYTES + activations + budget.sequences * 49_280 * 32
+        < 0.9 * free
+    )
+    assert 1 <= budget.refill <= budget.sequences <= (slots or 512)
 
 
 @pytest.mark.parametrize(
     ("gigabytes", "least", "most"), [(3, 20, 40), (19, 150, 200), (75, 300, 512)]
 )
 def test_a_larger_card_gets_more_slots(gigabytes, least, most):
-    budget = choose_budget(GPU, SMOLVLM_2B, gigabytes * 10**9)
-    slot_bytes = 320 * CacheShape(24, 32, 64).bytes_per_token(GPU.dtype)
-    assert least <= min(budget.slots, budget.cache_bytes // slot_bytes) <= most
+    budget = choose_budget(GPU, SMOLVLM_2B, CACHE, gigabytes * 10**9)
+    assert least <= min(budget.sequences, budget.cache_blocks * BLOCK_SIZE // 320) <= most
 
 
 def test_a_captioner_measures_what_is_free(small_smolvlm, monkeypatch):
     expected = by_id(roomy := load(small_smolvlm), REQUESTS)
     monkeypatch.setattr(memory, "free_bytes", lambda _: 600_000)
     tight = load(small_smolvlm)
-    assert tight.engine.budget.slots == 2 < roomy.engine.budget.slots
+    assert tight.engine.budget.sequences == 2 < roomy.engine.budget.sequences
     assert by_id(tight, REQUESTS) == expected
 
 
@@ -82,31 +86,65 @@ def test_shortages_at_any_moment_lose_and_change_nothing(small, sampled, seed):
         return len(faults) < 3 and rng.random() < 0.15 and not faults.append(1)
 
     with pytest.MonkeyPatch.context() as patch:
-        for owner, name in [(Prefiller, n) for n in ("new_cache", "see", "read")] + [
-            (Batch, "decode")
-        ]:
-            failing(patch, owner, name, sometimes)
+        for name in ("allocate_cache", "encode_images", "prefill", "decode"):
+            failing(patch, ModelRunner, name, sometimes)
+        failing(patch, generate, "sample", sometimes)
         assert (
             by_id(load(small("qwen"), temperature=0.7, warn=warnings.append), REQUESTS) == sampled
         )
     assert len(warnings) == len(faults) > 0
 
 
+def test_a_shortage_preempts_only_the_newest_and_repeats_no_token(small_smolvlm, monkeypatch):
+    expected, steps = by_id(load(small_smolvlm), REQUESTS), []
+
+    def third_step(_, batch):
+        steps.append([each.id for each in batch])
+        return len(steps) == 3
+
+    failing(monkeypatch, ModelRunner, "decode", third_step)
+    native = load(small_smolvlm, warn=print)
+    assert by_id(native, REQUESTS) == expected
+    kept = len(steps[2]) // 2
+    assert steps[3] == steps[2][:kept]
+    preempted = native.engine.scheduler.preemptions
+    assert preempted == len(steps[2]) - kept
+    # A prefill gives each sequence its first token, and a preempted one its next.
+    tokens = sum(result.output_tokens for result in expected.values())
+    assert native.stats.decode_rows == tokens - len(REQUESTS) - preempted
+
+
+def test_a_longer_prompt_joins_the_running_ones(small_smolvlm, monkeypatch):
+    caches = []
+    failing(monkeypatch, ModelRunner, "allocate_cache", lambda *given: caches.append(given))
+    long = dataclasses.replace(REQUESTS[0], id=99, prompt="x " * 600)
+    assert by_id(load(small_smolvlm), [*REQUESTS, long])[99].prompt_tokens > 600
+    assert len(caches) == 1
+
+
+def test_a_cache_that_cannot_be_had_is_halved(small_smolvlm, monkeypatch):
+    expected = by_id(load(small_smolvlm), REQUESTS)
+    failing(monkeypatch, ModelRunner, "allocate_cache", lambda _, blocks, rows: blocks > 20)
+    native = limit(load(small_smolvlm, warn=(warnings := []).append), cache_blocks=80)
+    assert by_id(native, REQUESTS) == expected
+    assert warnings[1:] == ["Out of memory; going on with a cache of 640 tokens."]
+
+
 def test_it_goes_down_to_one_image_and_fails_only_one_that_cannot_fit(small, monkeypatch):
     expected = by_id(load(small("qwen")), REQUESTS)
     huge = dataclasses.replace(mixed_requests(1, sides=(600, 600))[0], id=99)
 
-    def too_much(_, prompts, max_patches):
-        return len(prompts) > 1 or prompts[0].pixels.numel() > 10**6
+    def too_much(_, batch, max_patches):
+        return len(batch) > 1 or batch[0].prompt.picture.tiles.numel() > 10**6
 
-    failing(monkeypatch, Prefiller, "see", too_much)
+    failing(monkeypatch, ModelRunner, "encode_images", too_much)
     results = by_id(load(small("qwen"), warn=print), [*REQUESTS[:5], huge, *REQUESTS[5:]])
     assert "out of memory with this image alone" in results.pop(99).error
     assert results == expected
 
 
 def test_a_lasting_shortage_stops_and_blames_few_images(small_smolvlm, monkeypatch):
-    failing(monkeypatch, Prefiller, "see", lambda *_: True)
+    failing(monkeypatch, ModelRunner, "encode_images", lambda *_: True)
     results = []
     with pytest.raises(Unavailable, match="even one image"):
         results.extend(load(small_smolvlm, warn=print).caption(REQUESTS))
@@ -117,11 +155,11 @@ def test_the_budget_grows_back_after_a_calm_stretch(small_smolvlm, monkeypatch):
     expected = by_id(load(small_smolvlm), REQUESTS)
     monkeypatch.setattr(generate, "_REVIEW_EVERY", 3)
     faults = iter([True])
-    failing(monkeypatch, Batch, "decode", lambda _: next(faults, False))
+    failing(monkeypatch, ModelRunner, "decode", lambda *_: next(faults, False))
     native = load(small_smolvlm, batch_size=4, warn=(warnings := []).append)
     assert by_id(native, REQUESTS) == expected
     assert warnings == ["Out of memory; going on with 2 images at a time."]
-    assert native.engine.budget.slots == 4
+    assert native.engine.budget.sequences == 4
 
 
 def test_transformers_halves_its_batch_too(small_smolvlm, monkeypatch):
