@@ -1,77 +1,69 @@
 """The models known by name, and the families that the native engine runs. Imports no torch."""
 
+import importlib
 import json
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from caption_assets.errors import UsageError
-from caption_assets.models.moondream import release as moondream_release
+from caption_assets.models.entry import Entry, ModelConfig, Preset
 
 if TYPE_CHECKING:
     from caption_assets.models.family import Family
 
-MOONDREAM = "moondream1"  # as Moondream2's config.json has it
+# Each is a folder here, whose `FAMILY` describes it.
+_FOLDERS = (
+    "smolvlm",
+    "qwen2_5_vl",
+    "moondream",
+)
+_ENTRIES: list[Entry] = [importlib.import_module(f"{__package__}.{n}").FAMILY for n in _FOLDERS]
+FAMILIES = {kind: entry for entry in _ENTRIES for kind in entry.model_types}
+PRESETS = {name: preset for entry in _ENTRIES for name, preset in entry.presets.items()}
+
+MOONDREAM = PRESETS["moondream2"].model_type
 ENDPOINT = "endpoint"  # stands for the model_type of a served model
-
-
-@dataclass(frozen=True)
-class Preset:
-    hub_id: str
-    model_type: str
-    licence: str
-    notice: str | None = None  # shown when it is first used
-
-
-PRESETS = {
-    "smolvlm2-256m": Preset("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "smolvlm", "Apache-2.0"),
-    "smolvlm2-500m": Preset("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", "smolvlm", "Apache-2.0"),
-    "smolvlm2-2.2b": Preset("HuggingFaceTB/SmolVLM2-2.2B-Instruct", "smolvlm", "Apache-2.0"),
-    "qwen2.5-vl-3b": Preset(
-        "Qwen/Qwen2.5-VL-3B-Instruct",
-        "qwen2_5_vl",
-        "Qwen Research, non-commercial",
-        "Qwen2.5-VL-3B is under the Qwen Research licence, which allows only non-commercial use.",
-    ),
-    "moondream2": Preset(moondream_release.REPOSITORY, MOONDREAM, "Apache-2.0"),
-}
 
 
 def preset_of(hub_id: str) -> Preset | None:
     return next((each for each in PRESETS.values() if each.hub_id.lower() == hub_id.lower()), None)
 
 
-@dataclass(frozen=True)
-class Entry:
-    factory: str
-    options: tuple[str, ...]  # those of the keys that only some families have
-
-
-# By the `model_type` in config.json.
-FAMILIES = {
-    "smolvlm": Entry("caption_assets.models.smolvlm.model:SmolVLM", ("tiling",)),
-    "qwen2_5_vl": Entry("caption_assets.models.qwen2_5_vl.model:Qwen", ("pixel_budget",)),
-    MOONDREAM: Entry("caption_assets.models.moondream.model:Moondream", ("mode", "max_crops")),
-}
-
-
-def model_type(folder: Path) -> str:
+def read_config(folder: Path) -> dict[str, Any]:
+    """Its config.json, which has a model_type."""
     try:
-        return str(json.loads((folder / "config.json").read_bytes())["model_type"])
+        config = json.loads((folder / "config.json").read_bytes())
+        return config | {"model_type": str(config["model_type"])}
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(
             f"{folder} is not a model: it needs a config.json that gives a model_type."
         ) from None
 
 
+def model_type(folder: Path) -> str:
+    return read_config(folder)["model_type"]
+
+
+def native_refusal(config: ModelConfig) -> str | None:
+    """Why the native engine cannot run the model of this config.json, or None if it can.
+
+    A clause, such as "the native engine does not support quantised weights".
+    """
+    kind = config.get("model_type")
+    if kind not in FAMILIES:
+        feature: str | None = f"the model type {kind}"
+    elif config.get("quantization_config"):
+        feature = "quantised weights"
+    else:
+        feature = FAMILIES[kind].unsupported(config)
+    return feature and f"the native engine does not support {feature}"
+
+
 def family(folder: Path) -> Callable[..., "Family"]:
     """The native implementation of the model in a folder."""
-    kind = model_type(folder)
-    if kind not in FAMILIES:
-        raise UsageError(
-            f"The native engine runs SmolVLM2, Qwen2.5-VL and Moondream2, and {folder} is {kind}. "
-            "Run it with --engine transformers."
-        )
-    return pkgutil.resolve_name(FAMILIES[kind].factory)
+    config = read_config(folder)
+    if reason := native_refusal(config):
+        raise UsageError(f"Cannot load {folder}: {reason}. Run it with --engine transformers.")
+    return pkgutil.resolve_name(FAMILIES[config["model_type"]].factory)

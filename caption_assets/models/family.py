@@ -1,4 +1,4 @@
-"""What a model family provides. Its constructor takes (checkpoint, hardware, settings)."""
+"""What a model family provides. Its constructor takes (checkpoint, kernels, settings)."""
 
 import functools
 from typing import Protocol
@@ -8,6 +8,9 @@ from torch import Tensor
 
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.engine.model import Model, Picture, Prompt
+
+# Constants that old releases of transformers saved with the weights.
+OLD_BUFFERS: tuple[str, ...] = (r"\.inv_freq$", r"\.position_ids$")
 
 
 class Family(Model, Protocol):
@@ -25,13 +28,13 @@ class Family(Model, Protocol):
         """The tokens as text, without special ones but those that mark reasoning."""
 
 
-def plain_prompt(token_ids: list[int], image_id: int, picture: Picture | None) -> Prompt:
+def plain_prompt(token_ids: list[int], image_id: int | None, picture: Picture | None) -> Prompt:
     """With positions that count the tokens, and the image wherever `image_id` is."""
     return Prompt(token_ids, *_plain_layout(tuple(token_ids), image_id), picture)
 
 
 @functools.lru_cache(1024)
-def _plain_layout(token_ids: tuple[int, ...], image_id: int) -> tuple[Tensor, Tensor]:
+def _plain_layout(token_ids: tuple[int, ...], image_id: int | None) -> tuple[Tensor, Tensor]:
     """Remembered, as each torch call in a loader thread passes the GIL around."""
-    rows = (torch.tensor(token_ids) == image_id).nonzero()[:, 0]
-    return rows, torch.arange(len(token_ids))[:, None]
+    rows = [row for row, id in enumerate(token_ids) if id == image_id]
+    return torch.tensor(rows, dtype=torch.long), torch.arange(len(token_ids))[:, None]

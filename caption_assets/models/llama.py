@@ -1,6 +1,7 @@
-"""A Llama-style text decoder over tokens laid end to end."""
+"""A Llama-style text decoder over tokens laid end to end. Qwen's are such decoders too."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,21 +9,57 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from caption_assets.engine.kernels.linear import product
-from caption_assets.engine.kernels.pointwise import Rotation, gate
+from caption_assets.engine.kernels.pointwise import Rotation, gate, norm
 from caption_assets.engine.kv_cache import Attention, CacheShape
 from caption_assets.engine.model import DeepStack
+from caption_assets.models.entry import ModelConfig, rope_settings
 from caption_assets.models.layers import Norm, Weights, decoder_flops, rope_frequencies
+
+# A saved config leaves out the values that equal its class's defaults.
+LLAMA_DEFAULTS: dict[str, Any] = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+}
+QWEN3_DEFAULTS = LLAMA_DEFAULTS | {
+    "num_key_value_heads": 32,
+    "head_dim": 128,
+    "max_position_embeddings": 32_768,
+}
+
+
+class _QueryKeyNorm:
+    """Qwen3's RMS norm of each query and key head, in place and in two kernels."""
+
+    def __init__(self, weights: Weights, heads: int, kv_heads: int, eps: float) -> None:
+        self._kernels, self._eps = weights.kernels, eps
+        q, k = weights.tensor("q_norm.weight"), weights.tensor("k_norm.weight")
+        self._ones = torch.ones_like(q)
+        self._gains = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])
+
+    def __call__(self, qkv: Tensor) -> None:
+        # The kernel takes no strided slice. Normalising the values in vain costs less than a copy.
+        normed = norm(self._kernels, qkv, None, self._ones, None, self._eps)
+        heads = len(self._gains)
+        torch.mul(normed[:, :heads], self._gains, out=qkv[:, :heads])
 
 
 class _Block:
-    def __init__(self, weights: Weights, heads: int, shape: CacheShape, eps: float) -> None:
+    def __init__(
+        self, weights: Weights, heads: int, shape: CacheShape, eps: float, qk_norm: bool
+    ) -> None:
         self._kernels = weights.kernels
         self._heads = heads
         self._shape = shape
         self._norm1 = Norm(weights / "input_layernorm", eps)
         self._norm2 = Norm(weights / "post_attention_layernorm", eps)
-        self._qkv = (weights / "self_attn").linear("q_proj", "k_proj", "v_proj")
-        self._out = weights.linear("self_attn.o_proj")
+        attention = weights / "self_attn"
+        self._qkv = attention.linear("q_proj", "k_proj", "v_proj")
+        self._qk_norm = _QueryKeyNorm(attention, heads, shape.kv_heads, eps) if qk_norm else None
+        self._out = attention.linear("o_proj")
         self._up = (weights / "mlp").linear("gate_proj", "up_proj")
         self._down = weights.linear("mlp.down_proj", exact=True)  # its inputs have huge outliers
         self.parameters = sum(x.parameters for x in (self._qkv, self._out, self._up, self._down))
@@ -34,6 +71,8 @@ class _Block:
         """Updates `x` in place, but for the last sum, whose term it returns."""
         kv_heads = self._shape.kv_heads
         qkv = self._qkv(self._norm1(x, delta)).unflatten(-1, (-1, self._shape.head_size))
+        if self._qk_norm:
+            self._qk_norm(qkv)
         rotate(qkv[:, :-kv_heads])
         delta = self._out(attention(layer, *torch.split(qkv, [self._heads, kv_heads, kv_heads], 1)))
         return self._down(gate(self._kernels, self._up(self._norm2(x, delta))))
@@ -41,34 +80,42 @@ class _Block:
 
 class LlamaDecoder:
     def __init__(
-        self, root: Weights, name: str, config: Mapping[str, Any], sections: list[int] | None = None
+        self,
+        root: Weights,
+        name: str,
+        config: ModelConfig,
+        *,
+        axes: Sequence[int] = (),
+        qk_norm: bool = False,
     ) -> None:
-        """`sections` turns M-RoPE on: how many frequencies follow each axis of the positions."""
+        """`axes` turns M-RoPE on: which axis of the positions each frequency follows.
+
+        `entry.unsupported_in_decoder` names the configs that this cannot follow.
+        """
         weights, self._kernels = root / name, root.kernels
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "mrope"):
-            raise weights.checkpoint.unsupported(f"RoPE of type {kind}")
-        if (activation := config.get("hidden_act", "silu")) != "silu":
-            raise weights.checkpoint.unsupported(f"the activation {activation}")
         heads, eps = config["num_attention_heads"], config["rms_norm_eps"]
         self.cache_shape = shape = CacheShape(
             layers=config["num_hidden_layers"],
             kv_heads=config.get("num_key_value_heads") or heads,
             head_size=config.get("head_dim") or config["hidden_size"] // heads,
         )
+        self.max_tokens: int = config["max_position_embeddings"]
+        rope = rope_settings(config)
         self._frequencies = rope_frequencies(
-            shape.head_size,
-            rope.get("rope_theta") or config["rope_theta"],
-            weights.kernels.device,
+            shape.head_size, rope["rope_theta"], root.kernels.device
         )
-        counts = rope.get("mrope_section", sections) if sections else []
-        self._axes = root.kernels.integers([a for a, n in enumerate(counts) for _ in range(n)])
+        if rope["rope_type"] == "llama3":
+            self._frequencies = _slow_long_waves(self._frequencies, rope, self.max_tokens)
+        self._axes = root.kernels.integers(list(axes))
         self._embeddings = weights.tensor("embed_tokens.weight")
         self._blocks = [
-            _Block(weights / f"layers.{index}", heads, shape, eps) for index in range(shape.layers)
+            _Block(weights / f"layers.{index}", heads, shape, eps, qk_norm)
+            for index in range(shape.layers)
         ]
         self._norm = Norm(weights / "norm", eps)
-        self._head = root.linear("lm_head", exact=True) if "lm_head.weight" in root else None
+        # As in transformers, a head that was saved counts, whatever the config says.
+        tied = "lm_head.weight" not in root and _may_tie(root.checkpoint.json("config.json"))
+        self._head = None if tied else root.linear("lm_head", exact=True)
         self._attention_width = shape.layers * heads * shape.head_size
         self.vocabulary = len(self._embeddings)
         self.footprint = self._blocks[0].footprint
@@ -99,3 +146,19 @@ class LlamaDecoder:
         body = len(self._blocks) * self._blocks[0].parameters
         sizes = (body, self._embeddings.numel(), self._attention_width)
         return decoder_flops(*sizes, prompt_tokens, output_tokens)
+
+
+def _slow_long_waves(frequencies: Tensor, rope: ModelConfig, max_tokens: int) -> Tensor:
+    """Llama 3.1's scaling, by how often a wave turns within the context of its first training."""
+    context = rope.get("original_max_position_embeddings", max_tokens)
+    few, many = rope["low_freq_factor"], rope["high_freq_factor"]
+    turns = frequencies * (context / (2 * math.pi))
+    kept = ((turns - few) / (many - few)).nan_to_num().clamp(0, 1)
+    return torch.lerp(frequencies / rope["factor"], frequencies, kept)
+
+
+def _may_tie(config: ModelConfig) -> bool:
+    """Unless the config denies it. It may say so at either level; old ones leave out a yes."""
+    levels = (config, config.get("text_config") or {})
+    said = [level["tie_word_embeddings"] for level in levels if "tie_word_embeddings" in level]
+    return any(said) or not said

@@ -9,12 +9,11 @@ from torch import Tensor
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.engine.model import Footprint, Picture, Prompt
-from caption_assets.errors import UsageError
 from caption_assets.models.chat import Chat
 from caption_assets.models.checkpoint import Checkpoint
-from caption_assets.models.family import plain_prompt
+from caption_assets.models.family import OLD_BUFFERS, plain_prompt
 from caption_assets.models.layers import Weights
-from caption_assets.models.llama import LlamaDecoder
+from caption_assets.models.llama import LLAMA_DEFAULTS, LlamaDecoder
 from caption_assets.models.pixels import Normalizer, resample
 from caption_assets.models.siglip import Names, SiglipTower
 
@@ -23,34 +22,21 @@ _VISION_DEFAULTS = {
     "num_hidden_layers": 12,
     "num_attention_heads": 16,
     "patch_size": 32,
-    "hidden_act": "gelu_pytorch_tanh",
     "layer_norm_eps": 1e-6,
-}
-_TEXT_DEFAULTS = {
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
 }
 _IMAGE, _EDGE, _GLOBAL = "<image>", "<fake_token_around_image>", "<global-img>"
 
 
 class SmolVLM:
     banned_ids: frozenset[int] = frozenset()
-    unused_tensors: tuple[str, ...] = ()
+    unused_tensors = OLD_BUFFERS
 
     def __init__(
         self, checkpoint: Checkpoint, kernels: KernelConfig, settings: CaptionerSettings
     ) -> None:
         config = checkpoint.json("config.json")
-        text = _TEXT_DEFAULTS | config["text_config"]
-        if text.get("model_type", "llama") != "llama":
-            raise checkpoint.unsupported(f"a {text['model_type']} decoder")
+        text = LLAMA_DEFAULTS | config["text_config"]
         vision = _VISION_DEFAULTS | config["vision_config"]
-        if vision["hidden_act"] != "gelu_pytorch_tanh":
-            raise checkpoint.unsupported(f"the activation {vision['hidden_act']}")
         weights = Weights(checkpoint, kernels)
         self.patch_size: int = vision["patch_size"]
         self._tower = SiglipTower(
@@ -77,7 +63,7 @@ class SmolVLM:
             self._tower.footprint, self.decoder.footprint, self.decoder.vocabulary
         )
         self.end_ids = checkpoint.end_ids()
-        self.max_tokens: int = text["max_position_embeddings"]
+        self.max_tokens = self.decoder.max_tokens
 
     def preprocess(self, pixels: Tensor) -> Picture:
         tiles, rows, columns = self._cut(pixels)
@@ -86,22 +72,22 @@ class SmolVLM:
     def lay_out(
         self, picture: Picture | None, question: str, settings: CaptionerSettings
     ) -> Prompt:
-        if picture is None:
-            raise UsageError("This model needs a picture. Remove image = false.")
-        rows, columns = picture.grid
-        tile = _IMAGE * self._tile_tokens
-        layout = "".join(
-            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
-            + ("\n" if row + 1 < rows else "\n\n")
-            for row in range(rows)
-        )
-        ids = self._chat.encode(
-            f"{layout}{_EDGE}{_GLOBAL}{tile}{_EDGE}", question, settings.system_prompt
-        )
+        image = self._spell(*picture.grid) if picture else None
+        ids = self._chat.encode(image, question, settings.system_prompt)
         return plain_prompt(ids, self._chat.image_id, picture)
 
     def text(self, token_ids: list[int]) -> str:
         return self._chat.decode(token_ids)
+
+    def _spell(self, rows: int, columns: int) -> str:
+        """The tokens of the grid's tiles, and then those of the whole picture."""
+        tile = _IMAGE * self._tile_tokens
+        grid = "".join(
+            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            + ("\n" if row + 1 < rows else "\n\n")
+            for row in range(rows)
+        )
+        return f"{grid}{_EDGE}{_GLOBAL}{tile}{_EDGE}"
 
     def _cut(self, pixels: Tensor) -> tuple[Tensor, int, int]:
         """The grid's tiles and then the whole picture as a tile; the grid's rows and columns."""
