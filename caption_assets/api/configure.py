@@ -1,6 +1,7 @@
 """Creates or edits a project's `captions.toml`. A wrong call changes nothing."""
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -67,7 +68,19 @@ def draft(folder: Path, flags: Overrides) -> Draft:
         locate=lambda path: locate(path, folder),
         identify=lambda model: ModelName.parse(model, folder).name,
     )
+    if before is None:
+        _stop_loops(document, Project(folder, validate(document, "the flags")))
     return Draft(Project(folder, validate(document, "the flags")), tomlkit.dumps(document), before)
+
+
+def _stop_loops(document: tomlkit.TOMLDocument, new: Project) -> None:
+    """Turns it on for a new project's local models, unless its store has captions made without."""
+    local = [ModelName.of(c, new.folder).kind in ("hub", "folder") for c in new.config.captioners]
+    entries = list(itertools.compress(document.get("captioners", []), local))
+    specs = Workspace(new).store.specs("captions").values() if entries else []
+    if not specs or any(spec and spec.get("stop_loops") for spec in specs):
+        for entry in entries:
+            entry.setdefault("stop_loops", True)
 
 
 def unsaved_project(folder: Path, flags: Overrides) -> Project:

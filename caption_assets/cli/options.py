@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from caption_assets.models.catalog import PRESETS
+
 # The headings in the help of `run`, `prepare` and `ui`, each with its parameters in order. The
 # first fits on one screen, and also gets the flags that are not named here.
 HELP_GROUPS = {
@@ -13,7 +15,8 @@ HELP_GROUPS = {
     "Reading sources": "format image_column label_column text_column image_root annotations "
     "layout encoding subset split revision allow_removals",
     "Choosing and resizing images": "stratify by_container sample_seed crop min_side max_aspect",
-    "Generating captions": "system_prompt first_sentence temperature top_p seed repetition_penalty",
+    "Generating captions": "system_prompt image first_sentence stop_loops temperature top_p seed "
+    "repetition_penalty",
     "Model families": "tiling pixel_budget mode max_crops",
     "Local models": "dtype quantize engine batch_size loader_workers decode_on_device check",
     "Served models": "extra_body api_key_env concurrency timeout",
@@ -98,8 +101,8 @@ Models = Annotated[
     Option(
         "--model",
         metavar="MODEL",
-        help="smolvlm2-256m, smolvlm2-500m, smolvlm2-2.2b, qwen2.5-vl-3b, moondream2, a Hub id, "
-        "folder or served name. Repeatable; replaces the project's list.",
+        help=f"{', '.join(PRESETS)}, a Hub id, folder or served name. "
+        "Repeatable; replaces the project's list.",
     ),
 ]
 Prompt = Annotated[
@@ -113,13 +116,18 @@ FirstSentence = Annotated[
     bool | None,
     Option("--first-sentence/--no-first-sentence", help="Stop at the first sentence's end."),
 ]
+StopLoops = Annotated[
+    bool | None,
+    Option("--stop-loops/--no-stop-loops", help="Cut off a reply that has begun to repeat itself."),
+]
+ShowImage = Annotated[
+    bool | None, Option("--image/--no-image", help="Send the image, or only the prompt.")
+]
 Tiling = Annotated[
     bool | None,
     Option("--tiling/--no-tiling", help="SmolVLM2: enlarged tiles too; up to 17x the work."),
 ]
-PixelBudget = Annotated[
-    int | None, Option(metavar="N", help="Qwen2.5-VL: the most pixels; 784 make a token.")
-]
+PixelBudget = Annotated[int | None, Option(metavar="N", help="Qwen: the most pixels of an image.")]
 Mode = Annotated[
     Literal["auto", "short", "normal", "long", "prompt"] | None,
     Option(help="Moondream2: a caption length, which ignores the prompt, or the prompt."),
@@ -133,7 +141,9 @@ Seed = Annotated[int | None, Option(metavar="N", help="Seeds each image's sampli
 RepetitionPenalty = Annotated[
     float | None, Option(metavar="X", help="1 is none. Default: the checkpoint's.")
 ]
-Quantize = Annotated[Literal["none", "int8"] | None, Option(help="int8 is faster on CPUs.")]
+Quantize = Annotated[
+    Literal["none", "int8", "fp8"] | None, Option(help="int8 is for CPUs, and fp8 for newer GPUs.")
+]
 Dtype = Annotated[str | None, Option(metavar="TYPE", help="auto, float32, bfloat16 or float16.")]
 Engine = Annotated[
     Literal["auto", "native", "transformers"] | None,

@@ -49,6 +49,8 @@ def run(
     system_prompt: options.SystemPrompt = None,
     max_new_tokens: options.MaxNewTokens = None,
     first_sentence: options.FirstSentence = None,
+    stop_loops: options.StopLoops = None,
+    image: options.ShowImage = None,
     tiling: options.Tiling = None,
     pixel_budget: options.PixelBudget = None,
     mode: options.Mode = None,

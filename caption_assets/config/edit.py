@@ -30,7 +30,10 @@ PATH_KEYS = ("labels", "image_root", "annotations")  # of a source, beside its `
 
 # What the user asks of a model, as opposed to how one model is run. A new captioner takes these
 # from the first one, so that models are compared on the same task.
-_TASK_KEYS = ("prompt", "fallback_prompt", "system_prompt", "max_new_tokens", "first_sentence")
+_TASK_KEYS = (
+    *("prompt", "fallback_prompt", "system_prompt"),
+    *("max_new_tokens", "first_sentence", "stop_loops"),
+)
 _RUNNING_KEYS = (
     *("dtype", "engine", "batch_size", "loader_workers", "decode_on_device", "check"),
     *("api_key_env", "concurrency", "timeout"),

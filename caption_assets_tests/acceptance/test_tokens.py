@@ -6,7 +6,7 @@ import pytest
 
 from caption_assets.backends.base import Request
 from caption_assets.sources.labels import read_labels
-from caption_assets_tests.support.captioning import by_id, load
+from caption_assets_tests.support.captioning import by_id, limit, load
 from caption_assets_tests.support.data import IMAGENET_PROMPT, real_model, resized, shared
 
 pytestmark = pytest.mark.acceptance
@@ -39,6 +39,25 @@ def test_fp32_tokens_equal_transformers_whatever_the_batch_or_order():
         )
     alone = by_id(load(real_model(), batch_size=1, max_new_tokens=40), requests[:4])
     assert alone == {id: expected[id] for id in alone}
+
+
+def test_fp32_tokens_equal_transformers_with_shared_prefixes_and_preemption():
+    prompts = ["Describe this image in detail.", "What is in the background?", "Write a story."]
+    requests = [
+        Request(3 * photo.id + n, photo.image, prompt)
+        for photo in real_requests(3)
+        for n, prompt in enumerate(prompts)
+    ]
+    expected = by_id(load(real_model(), engine="transformers", max_new_tokens=64), requests)
+    shared = load(real_model(), max_new_tokens=64)
+    assert by_id(shared, requests) == expected
+    assert shared.stats.pictures == 3
+    assert shared.stats.prefill_tokens < sum(r.prompt_tokens for r in expected.values()) / 2
+
+    tight = limit(load(real_model(), max_new_tokens=64), cache_blocks=12)
+    tight.engine.scheduler._likely_reply = lambda: 1  # so it admits more than can end
+    assert by_id(tight, requests) == expected
+    assert tight.engine.scheduler.preemptions >= 3
 
 
 def test_fp32_tokens_equal_transformers_with_tiling():
