@@ -159,9 +159,11 @@ class ChatClient:
         blind = _NO_VISION.search(fault.body if status == 500 and not has_captioned else words)
         if status in (404, 405) or 300 <= status < 400 or blind or _WRONG_MODEL.search(words):
             choices = f" It lists {', '.join(self.models()[:10])}." if self.models() else ""
+            text_only = " For a step that reads only text, set image = false." if blind else ""
             return UsageError(
                 f"{self.url} does not caption with {self._settings.model!r} ({fault}).{choices} "
                 "Check --model, and that --endpoint is the base URL, which usually ends in /v1."
+                + text_only
             )
         if re.search("unsupported_(value|parameter)", words):
             return UsageError(
@@ -188,8 +190,10 @@ def request_body(
     model: str, settings: CaptionerSettings, request: Request, without: Collection[str]
 ) -> dict[str, Any]:
     """`without` are fields that the server refuses. In place of max_tokens goes its newer name."""
-    image = {"url": f"data:image/jpeg;base64,{base64.b64encode(request.image).decode()}"}
-    content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": request.prompt}]
+    content: str | list[dict[str, Any]] = request.prompt  # a text model's server may take no parts
+    if settings.image:
+        image = {"url": f"data:image/jpeg;base64,{base64.b64encode(request.image).decode()}"}
+        content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": content}]
     messages: list[dict[str, Any]] = [{"role": "user", "content": content}]
     if settings.system_prompt:
         messages.insert(0, {"role": "system", "content": settings.system_prompt})

@@ -150,7 +150,8 @@ class EndpointCaptioner:
         if self._exhausted > max(_OUTAGE_IMAGES, self._settings.concurrency):
             fix = "Run again later."
             if not self._accepted:
-                fix = "Check in its log that the model is loaded and takes images, and run again."
+                sees = " and takes images" if self._settings.image else ""
+                fix = f"Check in its log that the model is loaded{sees}, and run again."
             raise Unavailable(f"{self._client.url} keeps failing ({reason}). {fix}")
         return Result(request.id, error=reason)
 

@@ -15,7 +15,7 @@ from caption_assets.models.options import effective
 
 ENGINES = {
     "native": "caption_assets.backends.native:NativeCaptioner",
-    "transformers": "caption_assets.backends.transformers_backend:TransformersCaptioner",
+    "transformers": "caption_assets.backends.fallback.captioner:TransformersCaptioner",
     "endpoint": "caption_assets.backends.endpoint:EndpointCaptioner",
 }
 _SCORER = "caption_assets.backends.scorer:SiglipScorer"

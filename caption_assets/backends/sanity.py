@@ -1,4 +1,4 @@
-"""Asks a freshly loaded model about a drawn picture. Broken numerics write nonsense, not errors."""
+"""Asks a freshly loaded model an easy question. Broken numerics write nonsense, not errors."""
 
 import io
 import re
@@ -17,6 +17,8 @@ _TOKENS = 32
 _SANE = re.compile(
     r"\b(red|orange|circles?|circular|round|dot|dis[ck]|ball|sphere|oval|japan(ese)?)\b", re.I
 )
+_TEXT_QUESTION = "What is the capital of France?"
+_SANE_TEXT = re.compile(r"\bparis\b", re.I)
 Enough = Callable[[str], bool]
 
 
@@ -39,13 +41,18 @@ def test_picture() -> bytes:
 def require_sanity(
     captioner: Answerer, settings: CaptionerSettings, warn: Callable[[str], None]
 ) -> None:
-    """Reasoning that names the circle is sane too, so the whole reply is judged."""
-    result = captioner.ask(test_picture(), _QUESTION, _TOKENS, _is_sane, settings)
+    """Reasoning that names the answer is sane too, so the whole reply is judged."""
+    question, sane = (_QUESTION, _SANE) if settings.image else (_TEXT_QUESTION, _SANE_TEXT)
+    result = captioner.ask(
+        test_picture(), question, _TOKENS, lambda text: bool(sane.search(text)), settings
+    )
     if result.error:
-        raise UsageError(f"{settings.name} cannot caption a test picture: {result.error}.")
-    if _is_sane(reply := result.caption or ""):
+        task = "caption a test picture" if settings.image else "answer a test question"
+        raise UsageError(f"{settings.name} cannot {task}: {result.error}.")
+    if sane.search(reply := result.caption or ""):
         return
-    said = f"was shown a red circle and said {(clean_reply(reply) or reply)[:200]!r}"
+    asked = "shown a red circle" if settings.image else "asked for the capital of France"
+    said = f"was {asked} and said {(clean_reply(reply) or reply)[:200]!r}"
     if settings.system_prompt or (reply.strip() and not clean_reply(reply)):
         warn(f"It {said}. Unless its system_prompt or reasoning explains that, check the captions.")
     else:
@@ -53,7 +60,3 @@ def require_sanity(
             f"{settings.name} {said}, so it gets no images. Try --dtype float32, --quantize none "
             "or --engine transformers. If the model is meant to answer like that, use --no-check."
         )
-
-
-def _is_sane(text: str) -> bool:
-    return bool(_SANE.search(text))

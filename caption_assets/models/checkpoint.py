@@ -1,4 +1,4 @@
-"""Reads a model folder's JSON files and tensors."""
+"""Reads a model folder's JSON files and tensors, with its LoRA adapter merged."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from caption_assets.errors import UsageError
+from caption_assets.models.lora import open_lora
 
 
 class Checkpoint:
@@ -26,6 +27,17 @@ class Checkpoint:
                     self._files |= dict.fromkeys(file.keys(), folder / name)
             except (OSError, SafetensorError) as error:
                 raise self.damaged(f"cannot read {name} ({error})") from None
+        self._lora = open_lora(folder, self._files, self._tied())
+
+    def _tied(self) -> list[str]:
+        """The embedding and the head, if they are one tensor."""
+        config = self.json("config.json")
+        ends = [name for name in self._files if re.search(r"(embed_tokens|lm_head)\.weight", name)]
+        said = config.get(
+            "tie_word_embeddings", config.get("text_config", {}).get("tie_word_embeddings")
+        )
+        has_head = any("lm_head" in name for name in ends)
+        return [] if has_head and not said else [*ends, "lm_head.weight"]
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -36,7 +48,10 @@ class Checkpoint:
         self._used.add(name)
         # Mapped anew for each tensor: pages of a mapping that stays open count as our memory.
         with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
+            tensor = file.get_tensor(name)
+        return (
+            self._lora.merge(name, tensor) if self._lora and name in self._lora.targets else tensor
+        )
 
     def require_all_used(self, unneeded: Iterable[str] = ()) -> None:
         """Refuses tensors that were never read: the model that was built is not the one saved.
@@ -50,12 +65,7 @@ class Checkpoint:
             raise self.unsupported(f"the tensor {left[0]}{more}")
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
-        try:
-            return json.loads((self.folder / name).read_bytes())
-        except (OSError, ValueError) as error:
-            if isinstance(error, FileNotFoundError) and not required:
-                return {}
-            raise self.damaged(f"cannot read {name} ({error})") from None
+        return _read_json(self.folder, name, required=required)
 
     def image_settings(self) -> dict[str, Any]:
         processor = self.json("processor_config.json", required=False)
@@ -65,21 +75,51 @@ class Checkpoint:
         return self.json("generation_config.json", required=False).get("repetition_penalty") or 1.0
 
     def end_ids(self) -> frozenset[int]:
-        """The tokens that end a reply."""
-        config = self.json("config.json")
-        generation = self.json("generation_config.json", required=False)
-        for settings in (generation, config, config.get("text_config", {})):
-            if (ids := settings.get("eos_token_id")) is not None:
-                return frozenset(ids if isinstance(ids, list) else [ids])
+        if ids := end_ids(self.folder):
+            return ids
         raise self.damaged("no eos_token_id is given")
 
     def damaged(self, reason: str) -> UsageError:
-        return UsageError(
-            f"The model in {self.folder} is incomplete: {reason}. Download or save it again."
-        )
+        return _damaged(self.folder, reason)
 
     def unsupported(self, feature: str) -> UsageError:
         return UsageError(
             f"The native engine does not support {feature}, which the model in {self.folder} "
             "uses. Run it with --engine transformers."
         )
+
+
+def end_ids(folder: Path) -> frozenset[int]:
+    """The tokens that end a reply.
+
+    A generation_config.json that its maker wrote has them all. Without one, config.json may give
+    only the end of a document, and the tokenizer the end of a turn, as Qwen3.5's do.
+    """
+    config = _read_json(folder, "config.json", required=True)
+    generation = _read_json(folder, "generation_config.json")
+    ids: set[int] = set()
+    for settings in (generation, config, config.get("text_config") or {}):
+        if (given := settings.get("eos_token_id")) is not None:
+            ids.update(given if isinstance(given, list) else [given])
+        if ids and settings is generation and not generation.get("_from_model_config"):
+            return frozenset(ids)
+    tokenizer = _read_json(folder, "tokenizer_config.json")
+    named = filter(None, (tokenizer.get("eos_token"), tokenizer.get("eot_token")))
+    spellings = {token["content"] if isinstance(token, dict) else token for token in named}
+    added = _read_json(folder, "tokenizer.json").get("added_tokens") or [
+        {"id": int(id), **token} for id, token in tokenizer.get("added_tokens_decoder", {}).items()
+    ]
+    return frozenset(ids | {token["id"] for token in added if token["content"] in spellings})
+
+
+def _read_json(folder: Path, name: str, *, required: bool = False) -> dict[str, Any]:
+    try:
+        return json.loads((folder / name).read_bytes())
+    except (OSError, ValueError) as error:
+        if isinstance(error, FileNotFoundError) and not required:
+            return {}
+        raise _damaged(folder, f"cannot read {name} ({error})") from None
+
+
+def _damaged(folder: Path, reason: str) -> UsageError:
+    return UsageError(f"The model in {folder} is incomplete: {reason}. Download or save it again.")

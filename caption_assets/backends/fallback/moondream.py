@@ -1,6 +1,7 @@
 """Moondream2 from transformers' SigLIP and Phi, as transformers has no class for it."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from caption_assets import images
 from caption_assets.backends.base import Request
-from caption_assets.backends.transformers_model import NO_REMOTE_CODE
-from caption_assets.config import schema
+from caption_assets.backends.fallback.inputs import Inputs, Preprocessor
+from caption_assets.config.schema import CaptionerSettings
 from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.models import pixels
 from caption_assets.models.checkpoint import Checkpoint
@@ -33,14 +35,51 @@ _RENAMES = (
 )
 
 
-class StockMoondream:
+class MoondreamPreprocessor(Preprocessor):
+    def __init__(self, folder: str, settings: CaptionerSettings) -> None:
+        self._settings = settings
+        self.inputs = MoondreamInputs(Checkpoint(Path(folder)), settings)
+
+    def __call__(self, batch: list[Request]) -> Inputs:
+        """Padding goes between the image and the text, so that all images start at 0."""
+        decoded = (pixels.to_tensor(images.decode(request.image)) for request in batch)
+        pictures = list(map(self.inputs.preprocess, decoded))
+        prompts = [
+            self.inputs.lay_out(picture, request.prompt, request.settings or self._settings)
+            for picture, request in zip(pictures, batch, strict=True)
+        ]
+        longest, front = max(len(p.token_ids) for p in prompts), 1 + self.inputs.grid**2
+        ids = torch.full((len(batch), longest), EDGE_ID)
+        mask = torch.ones_like(ids)
+        for row, prompt in enumerate(prompts):
+            start = front + longest - len(prompt.token_ids)
+            ids[row, start:] = torch.tensor(prompt.token_ids[front:])
+            mask[row, front:start] = 0
+        return {
+            "input_ids": ids,
+            "attention_mask": mask,
+            "tiles": torch.stack([tile for picture in pictures for tile in picture.tiles]),
+            "crops": [(len(picture.tiles), picture.grid) for picture in pictures],
+        }
+
+    def require_settings(self, settings: CaptionerSettings) -> None:
+        if not settings.image:
+            self.inputs.lay_out(None, "", settings)  # which refuses that
+
+    def text(self, token_ids: list[int]) -> str:
+        return self.inputs.text(token_ids)
+
+
+class MoondreamWrapper:
     def __init__(
-        self, folder: str, kernels: KernelConfig, settings: schema.CaptionerSettings
+        self,
+        folder: str,
+        kernels: KernelConfig,
+        preprocessor: MoondreamPreprocessor,
+        warn: Callable[[str], None],
     ) -> None:
         checkpoint = Checkpoint(Path(folder))
-        self._kernels = kernels
-        self._settings = settings
-        self._inputs = MoondreamInputs(checkpoint, settings)
+        self._inputs = preprocessor.inputs
         self._normalize = pixels.Normalizer(kernels, [0.5] * 3, [0.5] * 3)
         vision, text = self._inputs.vision, self._inputs.language
         weights = Weights(checkpoint, kernels) / "model"
@@ -74,33 +113,14 @@ class StockMoondream:
         )
         self.end_ids, self.pad_id, self.banned_ids = [EDGE_ID], EDGE_ID, [ANSWER_ID]
         self.max_tokens: int = text["max_context"]
-        self.ignored: list[str] = []
-
-    def inputs(self, batch: list[Request]) -> Any:
-        """Padding goes between the image and the text, so that all images start at 0."""
-        pictures = [self._inputs.preprocess(pixels.decode(self._kernels, r.image)) for r in batch]
-        prompts = [
-            self._inputs.lay_out(picture, request.prompt, request.settings or self._settings)
-            for picture, request in zip(pictures, batch, strict=True)
-        ]
-        longest, front = max(len(p.token_ids) for p in prompts), 1 + self._inputs.grid**2
-        ids = torch.full((len(batch), longest), EDGE_ID)
-        mask = torch.ones_like(ids)
-        for row, prompt in enumerate(prompts):
-            start = front + longest - len(prompt.token_ids)
-            ids[row, start:] = torch.tensor(prompt.token_ids[front:])
-            mask[row, front:start] = 0
-        send = self._kernels.send
-        return {"input_ids": send(ids), "attention_mask": send(mask), "pictures": pictures}
 
     @torch.inference_mode()
-    def arguments(self, inputs: Any) -> Any:
+    def arguments(self, inputs: Inputs) -> Inputs:
         """Runs the first token and the image, which all see each other, into the cache."""
-        ids, pictures = inputs["input_ids"], inputs["pictures"]
-        tiles = [self._kernels.send(tile) for picture in pictures for tile in picture.tiles]
-        features = self.tower(self._normalize(tiles)).last_hidden_state
-        each = features.split([len(picture.tiles) for picture in pictures])
-        pairs = [self._inputs.pair(list(f), p.grid) for f, p in zip(each, pictures, strict=True)]
+        ids, crops = inputs["input_ids"], inputs["crops"]
+        features = self.tower(self._normalize(list(inputs["tiles"]))).last_hidden_state
+        each = features.split([count for count, _ in crops])
+        pairs = [self._inputs.pair(list(f), grid) for f, (_, grid) in zip(each, crops, strict=True)]
         hidden = F.gelu(F.linear(torch.stack(pairs), *self._up), approximate="tanh")
         first = self.model.get_input_embeddings()(ids[:, :1])
         x = torch.cat([first, F.linear(hidden, *self._down)], 1)
@@ -111,9 +131,6 @@ class StockMoondream:
             "attention_mask": inputs["attention_mask"],
             "cache": cache.past_key_values,
         }
-
-    def text(self, token_ids: list[int]) -> str:
-        return self._inputs.text(token_ids)
 
 
 def _build(model_class: Any, config: Any, weights: Weights) -> Any:
@@ -131,6 +148,6 @@ def _build(model_class: Any, config: Any, weights: Weights) -> Any:
         state[key] = tensor.reshape(blank.shape)
     kernels = weights.kernels
     model = model_class.from_pretrained(
-        None, config=config, state_dict=state, dtype=kernels.dtype, **NO_REMOTE_CODE
+        None, config=config, state_dict=state, dtype=kernels.dtype, use_kernels=False
     )
     return model.to(kernels.device).eval()
