@@ -65,7 +65,7 @@ class Decoding:
         if completion.error:
             return Result(id, error=completion.error)
         output = completion.output
-        counts = len(completion.token_ids) - len(output), len(output)
+        counts = completion.length - len(output), len(output)
         reply = self._text(output).strip()
         return Result(id, reply, completion.finish_reason, *counts, tuple(output))
 

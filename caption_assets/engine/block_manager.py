@@ -69,7 +69,7 @@ class BlockManager:
 
         The match's source may be handed out again, so copy from it before anything is written.
         """
-        if match.source in self._idle:
+        if match.source is not None and match.source in self._idle:
             self._idle.move_to_end(match.source)
         for block in match.blocks:
             self._idle.pop(block, None)

@@ -186,7 +186,7 @@ class Engine:
                 "that use it, or choose a smaller size or model, and run again."
             )
         waiting.remove(sequence)
-        sequence.error = "out of memory with this image alone; use a smaller size or model"
+        sequence.fail("out of memory with this image alone; use a smaller size or model")
         if self._larger:  # the fault was this image's
             self.budget, self._larger = self._larger[0], []
         return sequence

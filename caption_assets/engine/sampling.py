@@ -40,31 +40,31 @@ class Completion:
     def __init__(self, prompt_ids: list[int], params: SamplingParams, seed: int = 0) -> None:
         self.params = params
         self.token_ids = array("q", prompt_ids)  # and the reply's
+        self.length = len(prompt_ids)  # of both. Attributes, as each step reads them for each row
+        self.finished = False
         self.output: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
         self._random = random.Random(seed) if params.temperature else None
-        self._next_draw()
-
-    @property
-    def finished(self) -> bool:
-        return self.finish_reason is not None or self.error is not None
+        # In (0, 1]. It is kept until a token comes of it, so a repeated step picks the same.
+        self.draw = 1 - self._random.random() if self._random else 1.0
 
     def append(self, token: int) -> None:
         if token == OVERFLOW:
-            self.error = OVERFLOW_ERROR
+            self.fail(OVERFLOW_ERROR)
             return
-        self.output.append(token)
+        params, output = self.params, self.output
+        output.append(token)
         self.token_ids.append(token)
-        self._next_draw()
-        params = self.params
-        self.finish_reason = "stop" if token in params.end_ids else params.stop(self.output)
-        if not self.finish_reason and len(self.output) >= params.max_new_tokens:
-            self.finish_reason = "length"
+        self.length += 1
+        if self._random:
+            self.draw = 1 - self._random.random()
+        reason: FinishReason | None = "stop" if token in params.end_ids else params.stop(output)
+        if reason or len(output) >= params.max_new_tokens:
+            self.finish_reason, self.finished = reason or "length", True
 
-    def _next_draw(self) -> None:
-        """In (0, 1]. It is kept until a token comes of it, so a repeated step picks the same."""
-        self.draw = 1 - self._random.random() if self._random else 1.0
+    def fail(self, error: str) -> None:
+        self.error, self.finished = error, True
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ class RepetitionPenalty:
     penalty: float
 
     def __call__(self, logits: Tensor, completions: list[Completion]) -> None:
-        seen = np.empty((len(completions), max(len(c.token_ids) for c in completions)), np.int64)
+        seen = np.empty((len(completions), max(c.length for c in completions)), np.int64)
         for row, completion in zip(seen, completions, strict=True):
-            count = len(completion.token_ids)
+            count = completion.length
             row[:count], row[count:] = completion.token_ids, completion.token_ids[0]
         tokens = torch.from_numpy(seen).to(logits.device)
         scores = logits.gather(1, tokens)

@@ -43,12 +43,13 @@ class Scheduler:
         running, budget = len(self.running), self.budget
         if not running:
             return budget.sequences
+        least = min(budget.refill, running)
         if self._room is None:
             self._room = budget.sequences - running
-            if self._room > 0:
+            if self._room >= least:
                 spare = self._spare_blocks(self._likely_reply())
                 self._room = min(self._room, spare * running // (self.blocks.blocks - spare))
-        return self._room if self._room >= min(budget.refill, max(1, running)) else 0
+        return self._room if self._room >= least else 0
 
     def schedule_prefill(self) -> list[Sequence]:
         """Gives blocks to the waiting sequences that fit one pass. One over a budget goes alone.
@@ -58,7 +59,7 @@ class Scheduler:
         """
         budget, blocks, reply = self.budget, self.blocks, self._likely_reply()
         batch: list[Sequence] = []
-        spare, tokens = self._spare_blocks(reply), 0
+        spare, tokens, tiles = self._spare_blocks(reply), 0, 0
         pictures: set[Picture] = set()
         looks: set[bytes | None] = set()
         for sequence in self.waiting:
@@ -73,13 +74,13 @@ class Scheduler:
             cost = blocks.cost(match, self._likely_length(sequence, reply))
             if cost > spare and (batch or self.running):
                 break
-            tiles = sum(len(each.tiles) for each in pictures | {picture} if each)
-            more = sequence.length - match.tokens
-            if batch and (tokens + more > budget.prefill_tokens or tiles > budget.prefill_tiles):
+            tokens += sequence.length - match.tokens
+            tiles += picture.tiles.shape[0] if picture and picture not in pictures else 0
+            if batch and (tokens > budget.prefill_tokens or tiles > budget.prefill_tiles):
                 break
             sequence.cached, sequence.block_table = match, blocks.allocate(match, sequence.length)
             batch.append(sequence)
-            spare, tokens = spare - cost, tokens + more
+            spare -= cost
             if picture:
                 pictures.add(picture)
                 looks.add(sequence.look)

@@ -34,10 +34,6 @@ class Sequence(Completion):
         self.cached = Match()  # what its latest prefill did not have to compute
 
     @property
-    def length(self) -> int:
-        return len(self.token_ids)
-
-    @property
     def look(self) -> bytes | None:
         """Equal for the prompts that are the same up to the end of their picture."""
         return next((digest for length, digest in self.prefixes if length == self.image_end), None)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from caption_assets.engine.scheduler import pack
 from caption_assets.errors import UsageError, describe
 from caption_assets.export import base
+from caption_assets.export.packing import pack
 from caption_assets.export.samples import Sample
 from caption_assets.system.prefetch import batches
 
@@ -31,7 +31,7 @@ _WINDOW, _WINDOW_BYTES = 512, 256 << 20  # samples that are packed together
 class _Item:
     sample: Sample
     length: int
-    tiles: int = 1
+    images: int = 1
 
 
 def write_conversations(

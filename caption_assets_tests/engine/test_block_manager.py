@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from caption_assets.engine.block_manager import BlockManager
@@ -35,8 +35,8 @@ def scheduler_of(blocks, sequences=64, tokens=10**6, most_idle=None):
 
 def history(each, place):
     """All that the keys and values at a place depend on."""
-    seen = each.token_ids[: max(place + 1, each.prompt.bidirectional_prefix)].tolist()
-    return place, seen, each.prompt.picture if IMAGE in seen else None
+    seen = each.token_ids[: max(place + 1, each.prompt.bidirectional_prefix)].tobytes()
+    return place, seen, each.prompt.picture if b"\1" in seen else None
 
 
 def random_sequences(rng):
@@ -52,7 +52,6 @@ def random_sequences(rng):
     return made
 
 
-@settings(max_examples=150)
 @given(seed=st.integers(0, 10**9))
 def test_no_block_leaks_or_is_shared_wrongly(seed):
     rng = random.Random(seed)

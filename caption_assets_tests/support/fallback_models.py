@@ -152,9 +152,14 @@ def florence2(folder):
     processor = tf.Florence2Processor(pixels, tokenizer)
     _save(folder, tf.Florence2ForConditionalGeneration, config, processor)
     tf.GenerationConfig(
-        **{"bos_token_id": 0, "forced_bos_token_id": 0, "pad_token_id": 1},
-        **{"eos_token_id": 2, "forced_eos_token_id": 2, "decoder_start_token_id": 2},
-        **{"num_beams": 3, "no_repeat_ngram_size": 3},
+        bos_token_id=0,
+        forced_bos_token_id=0,
+        pad_token_id=1,
+        eos_token_id=2,
+        forced_eos_token_id=2,
+        decoder_start_token_id=2,
+        num_beams=3,
+        no_repeat_ngram_size=3,
     ).save_pretrained(folder)
 
 
