@@ -67,7 +67,12 @@ def test_no_block_leaks_or_is_shared_wrongly(seed):
         return cache[each.block_table[place // BLOCK_SIZE]], place % BLOCK_SIZE
 
     while scheduler.waiting or scheduler.running:
+        if idle := list(scheduler.blocks._idle):  # so that any block of a prefix may go first
+            scheduler.blocks._idle.move_to_end(rng.choice(idle), last=False)
+            if rng.random() < 0.5:
+                scheduler.blocks._evict()
         prefilled = scheduler.schedule_prefill()
+        assert not any(0 < s.cached.tokens < s.prompt.bidirectional_prefix for s in prefilled)
         batch = prefilled or scheduler.schedule_decode()
         assert batch
         copies = [
