@@ -11,14 +11,29 @@ _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version, f
 
 def require_quantize(quantize: str, device: str, dtype: str) -> None:
     """It is in the fingerprint, so captions made without it must never be stored under it."""
-    if device in ("cuda", "mps"):
+    if quantize == "int8" and device in ("cuda", "mps"):
         raise UsageError(
             f"quantize = int8 runs only on a CPU, and the device is {device}. "
             "Give --quantize none, or --device cpu."
         )
-    if dtype == "float16":
+    if quantize == "fp8" and device in ("cpu", "mps"):
         raise UsageError(
-            "quantize = int8 does not run in float16. Give --quantize none, or --dtype auto."
+            f"quantize = fp8 runs only on an NVIDIA GPU, and the device is {device}. "
+            f"Give --quantize none{', or --quantize int8' if device == 'cpu' else ''}."
+        )
+    # With a scale for each token, bfloat16 is the one output that every torch gives on every GPU.
+    if dtype in {"int8": ["float16"], "fp8": ["float16", "float32"]}.get(quantize, []):
+        raise UsageError(
+            f"quantize = {quantize} does not run in {dtype}. Give --quantize none, or --dtype auto."
+        )
+
+
+def require_fp8(gpu: str, capability: tuple[int, int]) -> None:
+    if capability < (8, 9):
+        raise UsageError(
+            "quantize = fp8 needs an Ada, Hopper or newer GPU (compute capability 8.9), and "
+            f"{gpu} has {capability[0]}.{capability[1]}. Give --quantize none, or leave this GPU "
+            "out of CUDA_VISIBLE_DEVICES."
         )
 
 

@@ -3,13 +3,21 @@
 import ctypes
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 import torch
 
-from caption_assets.engine.requirements import OR_THE_CPU, cuda_advice, require_kernels
+from caption_assets.engine.requirements import OR_THE_CPU, cuda_advice, require_fp8, require_kernels
 from caption_assets.errors import UsageError, describe
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kernel: str  # a field of KernelConfig
+    path: str
+    used: bool
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -19,7 +27,9 @@ class KernelConfig:
     device: torch.device
     dtype: torch.dtype
     linear: Literal["plain", "split", "onednn", "cublaslt"] = "plain"
-    quantize: Literal["none", "int8"] = "none"
+    quantize: Literal["none", "int8", "fp8"] = "none"
+    int8_tower: Literal["torch", "openvino"] = "torch"  # what a SigLIP tower chose in int8
+    fp8_rounding: Literal["plain", "triton"] = "plain"
     pointwise: Literal["plain", "triton"] = "plain"
     tile_attention: Literal["sdpa", "blocked", "cudnn"] = "sdpa"
     decode_attention: Literal["sdpa", "triton", "embedding-bag"] = "sdpa"
@@ -27,6 +37,8 @@ class KernelConfig:
     copies: Literal["plain", "pinned"] = "plain"
     decode: Literal["eager", "static", "graphs"] = "eager"  # static is graphs, not captured
     images: Literal["host", "device"] = "host"  # where JPEGs are decoded and resized
+    # Tells the selector of a path that only a model can check, as that needs its weights.
+    report: Callable[[Verdict], None] = field(default=lambda _: None, compare=False, repr=False)
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of a weight that owns its memory, on the device and in the dtype."""
@@ -47,8 +59,9 @@ class KernelConfig:
 
     def describe(self) -> dict[str, str]:
         return {
-            field.name: str(getattr(self, field.name)).removeprefix("torch.")
-            for field in fields(self)
+            each.name: str(getattr(self, each.name)).removeprefix("torch.")
+            for each in fields(self)
+            if each.compare
         }
 
 
@@ -61,7 +74,7 @@ def choose_device(device: str = "auto", dtype: str = "auto", index: int = 0) -> 
     return KernelConfig(chosen, getattr(torch, dtype))
 
 
-def require_cuda(index: int | None = None) -> None:
+def require_cuda(index: int | None = None, quantize: str = "none") -> None:
     """That this build of torch can compute on the GPU, or with no `index` on all visible ones."""
     if not torch.cuda.is_available():
         reason = ""
@@ -75,6 +88,8 @@ def require_cuda(index: int | None = None) -> None:
     for gpu in range(count) if index is None else [index % count]:
         name, capability = torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)
         require_kernels(name, capability, torch.cuda.get_arch_list())
+        if quantize == "fp8":
+            require_fp8(name, capability)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from caption_assets.engine.kernels.config import KernelConfig
+from caption_assets.engine.kernels.fp8 import fits_fp8, fp8_product
+from caption_assets.engine.kernels.int8 import int8_product
 
 _MOST_SPLIT_ROWS = 256
 _GELU_LINEAR = torch.tensor(2 * (2 / torch.pi) ** 0.5)
@@ -27,8 +29,11 @@ class Linear:
     ) -> None:
         self.parameters = weight.numel()
         self.outputs = len(weight)
-        kernel = "int8" if kernels.quantize == "int8" and not exact else kernels.linear
-        build = {"onednn": _onednn, "cublaslt": _cublaslt, "int8": _int8}.get(kernel, _plain)
+        build = {"onednn": _onednn, "cublaslt": _cublaslt}.get(kernels.linear, _plain)
+        if kernels.quantize == "int8" and not exact:
+            build = _int8
+        elif kernels.quantize == "fp8" and not exact and fits_fp8(weight):
+            build = _fp8
         self._run = build(kernels, weight, None if bias is None else kernels.place(bias), gelu)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -85,25 +90,13 @@ def _cublaslt(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: 
 
 
 def _int8(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
-    """A scale for each output and for each token, so a token never depends on its batch."""
-    # Without VNNI, pairs of products are added in 16 bits, which 7-bit weights cannot overflow.
-    top = 127 if torch.cpu._is_vnni_supported() else 63
-    weight = weight.float()
-    scales = weight.abs().amax(1).clamp_(min=1e-12) / top
-    rounded = (weight / scales[:, None]).round_().to(torch.int8)
-    packed = torch.ops.onednn.qlinear_prepack(rounded, [1024, rounded.shape[1]])
-    zeros = torch.zeros(len(scales), dtype=torch.long)
+    run = int8_product(weight, bias)
+    return (lambda x: _gelu(run(x))) if gelu else run
 
-    def run(x: Tensor) -> Tensor:
-        gains = 126 / x.abs().amax(-1, keepdim=True).clamp_(min=1e-12)  # bf16 may round 127 up
-        unsigned = (x * gains).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
-        y = torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, 128, packed, scales, zeros, None, 1.0, 0, x.dtype, "none", [], ""
-        )
-        y = y.div_(gains) if bias is None else torch.addcdiv(bias, y, gains, out=y)
-        return _gelu(y) if gelu else y
 
-    return run
+def _fp8(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+    run = fp8_product(kernels, weight, bias)
+    return (lambda x: _gelu(run(x))) if gelu else run
 
 
 def _gelu(x: Tensor) -> Tensor:

@@ -6,11 +6,10 @@ import importlib.util
 import platform
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
-from caption_assets.engine.kernels.config import KernelConfig, has_fast_bf16
+from caption_assets.engine.kernels.config import KernelConfig, Verdict, has_fast_bf16
 from caption_assets.engine.kernels.linear import Linear
 from caption_assets.engine.kernels.probes import (
     Probe,
@@ -23,8 +22,9 @@ from caption_assets.engine.kernels.probes import (
     probe_packed,
     probe_tiles,
 )
+from caption_assets.engine.kernels.quantize_probes import probe_fp8, probe_fp8_rounding
 from caption_assets.engine.model import Model
-from caption_assets.engine.requirements import require_quantize
+from caption_assets.engine.requirements import require_fp8, require_quantize
 from caption_assets.errors import UsageError, describe
 
 
@@ -43,39 +43,35 @@ def product_seconds(kernels: KernelConfig, rows: int) -> float:
 _MIN_GAIN = 1.1
 
 
-@dataclass(frozen=True)
-class Verdict:
-    kernel: str  # a field of KernelConfig
-    path: str
-    used: bool
-    reason: str
-
-
 class KernelSelector:
     """`kernels` starts plain and gains the paths that pass. `verdicts` says why."""
 
     def __init__(self, kernels: KernelConfig, warn: Callable[[str], None] = lambda _: None) -> None:
-        self.kernels = kernels
+        self.kernels = dataclasses.replace(kernels, report=self._record)
         self.verdicts: list[Verdict] = []
         self._warn = warn
 
     def choose(self, quantize: str = "none", attention: str = "auto") -> None:
-        """All that must be settled before the weights are loaded. int8 is used or refused."""
+        """All that must be settled before the weights are loaded. `quantize` is used or refused."""
         device = self.kernels.device.type
-        if quantize == "int8":
-            require_quantize(quantize, device, self.kernels.describe()["dtype"])
+        require_quantize(quantize, device, self.kernels.describe()["dtype"])
         if device == "cpu":
             self._choose_for_cpu()
         elif device == "cuda":
             self._choose_for_cuda(attention)
-        if quantize == "int8" and not self.offer_int8():
+        if quantize != "none" and not self.offer_quantize(quantize):
             raise UsageError(
-                f"quantize = int8 does not work on this CPU: {self.verdicts[-1].reason}. "
-                "Give --quantize none."
+                f"quantize = {quantize} does not work on this {'CPU' if device == 'cpu' else 'GPU'}"
+                f": {self.verdicts[-1].reason}. Give --quantize none."
             )
 
-    def offer_int8(self) -> bool:
-        return self.offer("quantize", "int8", probe_linear, 0.05, timed_rows=512)
+    def offer_quantize(self, quantize: str) -> bool:
+        if quantize == "int8":
+            return self.offer("quantize", "int8", probe_linear, 0.05, timed_rows=512)
+        capability = torch.cuda.get_device_capability(self.kernels.device)
+        require_fp8(torch.cuda.get_device_name(self.kernels.device), capability)
+        self._offer_triton("fp8_rounding", probe_fp8_rounding, capability)
+        return self.offer("quantize", "fp8", probe_fp8, 0.08)  # rounding alone makes 4%
 
     def choose_decode(self, model: Model, path: str = "graphs") -> None:
         if self.kernels.device.type == "cuda" or path == "static":
@@ -177,6 +173,14 @@ class KernelSelector:
                 self._skip("packed_attention", path, f"{module} is not installed")
             elif self.offer("packed_attention", path, probe_packed):
                 return
+
+    def _record(self, verdict: Verdict) -> None:
+        if not verdict.used:
+            self._drop(verdict.kernel, verdict.path, verdict.reason)
+            return
+        chosen: dict = {verdict.kernel: verdict.path}
+        self.kernels = dataclasses.replace(self.kernels, **chosen)
+        self.verdicts.append(verdict)
 
     def _skip(self, kernel: str, path: str, reason: str) -> None:
         self.verdicts.append(Verdict(kernel, path, False, reason))

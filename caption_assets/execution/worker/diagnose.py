@@ -8,9 +8,10 @@ import torch
 
 from caption_assets.backends.native import probe_images
 from caption_assets.engine import memory
-from caption_assets.engine.kernels.config import choose_device
+from caption_assets.engine.kernels.config import Verdict, choose_device
+from caption_assets.engine.kernels.int8_tower import probe_openvino
 from caption_assets.engine.kernels.selector import KernelSelector
-from caption_assets.errors import describe
+from caption_assets.errors import UsageError, describe
 
 
 def diagnose() -> dict[str, Any]:
@@ -29,12 +30,16 @@ def _examine(kind: str, index: int) -> dict[str, Any]:
     kernels = choose_device(kind, "auto", index)
     selector = KernelSelector(kernels)
     selector.choose()
-    if kind == "cpu":
-        selector.offer_int8()
+    if kind == "cpu" and selector.offer_quantize("int8"):
+        probe_openvino(selector.kernels)
     name = torch.backends.cpu.get_cpu_capability() if kind == "cpu" else "Apple GPU"
     if kind == "cuda":
         name = torch.cuda.get_device_name(index)
         selector.offer("images", "device", probe_images, 0.03)
+        try:
+            selector.offer_quantize("fp8")
+        except UsageError:
+            selector.verdicts.append(Verdict("quantize", "fp8", False, "it needs Ada or newer"))
     return {
         "device": str(kernels.device),
         "name": name,
