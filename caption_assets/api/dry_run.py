@@ -5,7 +5,7 @@ import functools
 import json
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +17,13 @@ from caption_assets.project import Project
 from caption_assets.steps.progress import Failures, Progress
 from caption_assets.steps.scan.scan import scan
 from caption_assets.steps.workspace import Workspace
+from caption_assets.store.edits import save_subset
+from caption_assets.store.fingerprints import image_id
+from caption_assets.store.store import Store
 from caption_assets.tables.build import build_tables
 from caption_assets.tables.query import records
+
+_SOURCE = "sample"
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,23 @@ class Stopwatch(Progress):
         self._listener.advance(images)
 
 
+def sample_key(index: int) -> str:
+    """Keys sort as the samples do, so that neighbours reach the model side by side."""
+    return f"{index:08}.jpg"
+
+
 @contextlib.contextmanager
 def dry_run(
-    workspace: Workspace, samples: list[Sample], progress: Progress, steps: Collection[str] = ()
+    workspace: Workspace,
+    samples: list[Sample],
+    progress: Progress,
+    steps: Collection[str] = (),
+    limits: Mapping[str, int] | None = None,
 ) -> Iterator[Workspace]:
-    """Yields the finished project, on this machine. An image's key is `<its index>.jpg`.
+    """Yields the finished project, on this machine.
 
     It has the captioners that the samples have prompts for, and of plug-ins' steps only `steps`.
+    A captioner named in `limits` gets only so many of the samples.
     """
     config = workspace.config
     captioners = [
@@ -77,17 +92,24 @@ def dry_run(
         (images := Path(name, "images")).mkdir()
         with (images / "metadata.jsonl").open("w") as rows:
             for index, sample in enumerate(samples):
-                (images / f"{index}.jpg").write_bytes(sample.jpeg)
+                (images / sample_key(index)).write_bytes(sample.jpeg)
                 prompts = {f"prompt_{name}": text for name, text in sample.prompts.items()}
-                print(json.dumps({"file_name": f"{index}.jpg", **prompts}), file=rows)
+                print(json.dumps({"file_name": sample_key(index), **prompts}), file=rows)
         scorer = workspace.scorer and _anchored(workspace, workspace.scorer)
+        store = Store(str(Path(name, "project", "store")))
+        subsets = {
+            captioner: save_subset(store, {image_id(_SOURCE, sample_key(i)): "" for i in range(n)})
+            for captioner, n in (limits or {}).items()
+        }
         changes = {
             "store": "store",
             "shard_size": max(len(samples), 1),
-            "sources": [SourceSettings(name="sample", path=str(images), format="folder")],
+            "sources": [SourceSettings(name=_SOURCE, path=str(images), format="folder")],
             "select": type(config.select)(),
             "resize": config.resize.model_copy(update={"min_side": 0, "max_aspect": 0}),
-            "captioners": [_prompted(workspace, captioner, samples) for captioner in captioners],
+            "captioners": [
+                _prompted(workspace, c, samples, subsets.get(c.name)) for c in captioners
+            ],
             "compute": config.compute.model_copy(update={"launcher": "local"}),
             "score": config.score.model_copy(
                 update={"enabled": bool(scorer), "model": scorer.model if scorer else "-"}
@@ -119,7 +141,7 @@ def _anchored(workspace: Workspace, captioner: CaptionerSettings) -> CaptionerSe
 
 
 def _prompted(
-    workspace: Workspace, captioner: CaptionerSettings, samples: list[Sample]
+    workspace: Workspace, captioner: CaptionerSettings, samples: list[Sample], only: str | None
 ) -> CaptionerSettings:
     prompts = {sample.prompts[captioner.name] for sample in samples}
     # Left as it is where it can be, since Moondream2's mode follows the prompt.
@@ -128,4 +150,4 @@ def _prompted(
         if prompts == {captioner.prompt}
         else f"{{metadata.prompt_{captioner.name}}}"
     )
-    return _anchored(workspace, captioner).model_copy(update={"prompt": prompt, "only": None})
+    return _anchored(workspace, captioner).model_copy(update={"prompt": prompt, "only": only})

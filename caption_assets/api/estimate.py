@@ -1,5 +1,6 @@
 """What is left to do, priced from a sample that is run on this machine."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from caption_assets.steps.progress import Progress
 from caption_assets.steps.resize import Resize
 from caption_assets.steps.scan.changes import Changes, compare
 from caption_assets.steps.scan.sample import draw, prompt_values
+from caption_assets.steps.sharing import sharing_a_model
 from caption_assets.steps.workspace import Workspace
 from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.system.processes import usable_cores
@@ -78,14 +80,18 @@ def estimate(
     progress.begin("Counting what is left")
     with announcing_waits(progress.note):
         left, steps, size = _left(graph, progress), list[StepEstimate](), 0
+        launches = _launches(workspace, left, progress)
         if any(left.images.values()):
-            steps, size = _measure(
-                workspace, left, count or (2048 * here if cards else 32), gpus / here, progress
-            )
+            count = count or (2048 * here if cards else 32)
+            steps, size = _measure(workspace, left, launches, count, gpus / here, progress)
     miscount = left.error * left.unlisted / max(1, left.images[graph[Resize.name]])
     seconds = sum(step.seconds for step in steps) + _START_SECONDS * bool(steps)
     if len(steps) > 1 and (cards or all(c.endpoint for c in workspace.config.captioners)):
-        seconds -= min(steps[0].seconds, steps[1].seconds)  # resizing runs beside the first model
+        together = next((each for each in launches if steps[1].name in each), {})
+        first_model = [step for step in steps[2:] if step.name in together] + steps[1:2]
+        seconds -= min(
+            steps[0].seconds, sum(s.seconds for s in first_model)
+        )  # it resizes meanwhile
     slack = sum(step.seconds * min(_MOST_ERROR, step.error + miscount) for step in steps)
     hours = [max(0, seconds + sign * slack) / 3600 for sign in (-1, 0, 1)]
     disk = sum(step.images * step.bytes_per_image for step in steps)
@@ -128,8 +134,24 @@ def _unlisted(found: list[Changes], limit: int) -> tuple[int, float]:
     return max(0, expected - done), max([_LEAST_COUNT_ERROR, *(s.error() for s in samples)])
 
 
+def _launches(workspace: Workspace, left: _Left, progress: Progress) -> list[dict[str, int]]:
+    """For each model that a run would load, how many images its captioners have left, by name."""
+    waiting = {s.captioner: n for s, n in left.images.items() if n and isinstance(s, Generate)}
+    launches = []
+    while waiting:
+        first, *others = waiting
+        together = sharing_a_model(workspace, first, others, progress.note) if others else [first]
+        launches.append({each.name: waiting.pop(each) for each in together})
+    return launches
+
+
 def _measure(
-    workspace: Workspace, left: _Left, count: int, scale: float, progress: Progress
+    workspace: Workspace,
+    left: _Left,
+    launches: list[dict[str, int]],
+    count: int,
+    scale: float,
+    progress: Progress,
 ) -> tuple[list[StepEstimate], int]:
     """`scale` is how many times this machine's GPUs the estimate is for."""
     progress.begin("Drawing the sample")
@@ -149,7 +171,14 @@ def _measure(
         for _, member, row in sample
     ]
     size, clock = len(samples), Stopwatch(progress)
-    with dry_run(workspace, samples, clock, [step.name for step in steps]) as staged:
+    # A captioner with little left shares few of the others' pictures, so it must in the sample too.
+    limits = {
+        name: math.ceil(size * images / most)
+        for launch in launches
+        for name, images in launch.items()
+        if images < (most := max(launch.values()))
+    }
+    with dry_run(workspace, samples, clock, [step.name for step in steps], limits) as staged:
         files, staged_steps = staged.files.walk(), Graph(staged)
         rows = records(staged.project, "from captions where seconds is not null")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from caption_assets import prompts
-from caption_assets.api.dry_run import Sample, dry_run
+from caption_assets.api.dry_run import Sample, dry_run, sample_key
 from caption_assets.api.report import require_writable, thumbnail, write_page
 from caption_assets.api.results import TrialCaption, TrialColumn, TrialResult
 from caption_assets.sources.base import printable
@@ -44,8 +44,8 @@ def trial(
                 for c in captioners
             },
         )
-        for variant in variants
         for _, member, row in sample
+        for variant in variants  # side by side, so that the model looks at the picture once
     ]
     with dry_run(workspace, takes, progress) as staged:
         results = {(r["captioner"], r["key"]): r for r in records(staged.project, "from captions")}
@@ -54,7 +54,10 @@ def trial(
         _column(
             c.name,
             variant[c.name],
-            [(key, results[c.name, f"{n * len(keys) + i}.jpg"]) for i, key in enumerate(keys)],
+            [
+                (key, results[c.name, sample_key(i * len(variants) + n)])
+                for i, key in enumerate(keys)
+            ],
         )
         for c in captioners
         for n, variant in enumerate(variants)

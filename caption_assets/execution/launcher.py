@@ -13,11 +13,12 @@ from typing import Generic, Protocol, Self, TypeVar
 
 from caption_assets.config.schema import Compute
 from caption_assets.errors import UsageError, describe
-from caption_assets.execution.worker.events import FATAL, Event, error_event
+from caption_assets.execution.worker.events import Event, error_event
 from caption_assets.system.packages import install_command
 
 Inbox = deque[str]  # a task's work, as a line of JSON for each shard and then `NO_MORE_WORK`
 NO_MORE_WORK = ""
+DROP = "drop "  # and a captioner's name: a line that may come at any time, as that one has stopped
 Polls = Generator[list[Event], None, None]
 # Can be pickled. Each poll returns soon with what has happened, and closing it stops the work.
 Task = Callable[[Inbox], Polls]
@@ -127,7 +128,7 @@ class Launchers:
 
 
 class Fleet(Generic[T]):
-    """One step's launches, each with a `T` of the step's. Leaving the block stops them all."""
+    """A dispatcher's launches, each with a `T` of its own. Leaving the block stops them all."""
 
     def __init__(self, launchers: Launchers, compute: Compute) -> None:
         self._connect = functools.partial(launchers.get, compute)  # not until it is needed
@@ -172,11 +173,9 @@ class Fleet(Generic[T]):
         next(launch for launch, each in self._running.items() if each is mine).send(line)
 
     def poll(self) -> Iterator[tuple[T, Event]]:
-        """What has happened since the last call. Raises what another launch would not cure."""
+        """What has happened since the last call."""
         for launch, mine in list(self._running.items()):
             for event in launch.poll():
-                if event.kind in FATAL:
-                    raise FATAL[event.kind](event.message)
                 if event.kind == "ended":
                     launch.close()
                     del self._running[launch]

@@ -12,7 +12,7 @@ import psutil
 
 from caption_assets.config.schema import Compute
 from caption_assets.execution.devices import Layout, lay_out, take_gpus
-from caption_assets.execution.launcher import NO_MORE_WORK, Inbox, Polls
+from caption_assets.execution.launcher import DROP, NO_MORE_WORK, Inbox, Polls
 from caption_assets.execution.worker.events import Event, EventReader
 from caption_assets.execution.worker.job import Job, WorkQueue
 from caption_assets.models.locate import ModelName
@@ -33,6 +33,8 @@ def run_on_node(job: Job, compute: Compute, model: ModelName, version: str, inbo
             while inbox:
                 if (line := inbox.popleft()) == NO_MORE_WORK:
                     torchrun.work.close()
+                elif line.startswith(DROP):
+                    torchrun.work.drop(line.removeprefix(DROP))
                 else:
                     torchrun.work.put(line)
             yield torchrun.poll()

@@ -111,13 +111,13 @@ class _Round:
             yield from self._release(key)
         with contextlib.ExitStack() as stack:
             running: dict[Step, Outcomes] = {}
-            unstarted, waits = list(self._queues), pauses()
+            unstarted, waits = dict(self._queues), pauses()
             while unstarted or running:
                 for step in list(unstarted):
-                    if not (step.uses_model and any(each.uses_model for each in running)):
-                        outcomes = step.run(self._queues[step], self._run)
+                    must_wait = step.uses_model and any(each.uses_model for each in running)
+                    if step in unstarted and not must_wait:
+                        outcomes = step.run_with_others(unstarted, self._run)
                         running[step] = stack.enter_context(contextlib.closing(outcomes))
-                        unstarted.remove(step)
                 idle = True
                 for step, outcomes in list(running.items()):
                     try:

@@ -257,6 +257,10 @@ class Step:
             yield outcome
         progress.end()
 
+    def run_with_others(self, waiting: dict["Step", ShardQueue], run: Run) -> Outcomes:
+        """Takes itself out of the steps that wait for their turn, with any that it runs with."""
+        return self.run(waiting.pop(self), run)
+
     def update(self, shard: Shard) -> None:
         """Makes the shard's result and stores it."""
         footer = {"inputs": self._input_versions(self.states(shard))}

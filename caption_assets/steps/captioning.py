@@ -1,16 +1,18 @@
 """One run of a captioner: renders each request, reuses what it can, and has the rest made."""
 
 import contextlib
-from collections import defaultdict
+import functools
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from caption_assets import prompts
+from caption_assets.config.schema import CaptionerSettings
 from caption_assets.execution.worker.job import ShardWork
 from caption_assets.models.options import effective, ignored_options
-from caption_assets.steps.base import Outcomes, Run, ShardQueue
-from caption_assets.steps.dispatch import ModelDispatcher
+from caption_assets.steps.base import Run, ShardQueue
 from caption_assets.steps.flags import GarbageWatch
+from caption_assets.steps.planner import ModelPlanner
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.resize import usable_rows
 from caption_assets.steps.reuse import Key, ReuseIndex
@@ -36,101 +38,140 @@ class Wanted(NamedTuple):
         return self.content_hash, self.prompt
 
 
-class Captioning(ModelDispatcher):
+Sender = tuple[str, str]  # a captioner's name and a shard's key
+
+
+@dataclass
+class Requests:
+    """The stored and the sent requests of captioners that give one result for one `Key`."""
+
+    folders: set[str]  # that the index covers
+    index: ReuseIndex
+    senders: dict[Key, Sender] = field(default_factory=dict)  # of those that are with the model
+    sent: dict[Sender, list[Key]] = field(default_factory=dict)  # the same, by sender
+
+
+class CaptionPlanner(ModelPlanner):
     """Of several images with one picture and prompt, only the first is sent to the model.
 
     The shards of the others wait for it, and are then planned again, which copies its result.
+    That holds across the captioners of a launch too.
     """
 
     kind = "caption"
-    _step: "Generate"
+    step: "Generate"
 
-    def __init__(self, step: "Generate", queue: ShardQueue, run: Run) -> None:
+    def __init__(
+        self, step: "Generate", queue: ShardQueue, run: Run, requests: dict[str, Requests]
+    ) -> None:
+        """The planners of a launch share `requests`, and fill it by the hash of `model_work`."""
         super().__init__(step, queue, run, step.captioner)
-        self._garbage = GarbageWatch(self._workspace.config.flags)
+        self._all_requests = requests
+        self._garbage = GarbageWatch(self.workspace.config.flags)
         self._reused = 0
         self._attempts_at_start: dict[str, dict[str, int]] = {}  # by shard and image id
         self._looked_up: dict[str, tuple[dict[int, Wanted], dict[Key, Row]]] = {}  # by shard
-        self._sent: dict[Key, str] = {}  # the shard of each request that is with the model
-        self._sent_by_shard: dict[str, list[Key]] = defaultdict(list)
         self._failed: dict[Key, Row] = {}  # in this run; identical requests fail with them
-        self._waits_for: dict[str, set[str]] = {}  # the shards that each is to copy from
+        self._waits_for: dict[str, set[Sender]] = {}  # by shard, whose results it is to copy
         self._parked: set[str] = set()  # shards that lack only such copies
 
-    def run(self) -> Outcomes:
-        yield from super().run()
+    @functools.cached_property
+    def settings(self) -> CaptionerSettings:
+        """Pins the model first, and says what is amiss in the settings."""
+        captioner, note = self.captioner, self.progress.note
+        model_type = self.workspace.pin(captioner, note).model_type
+        for text in (
+            *ignored_options(captioner, model_type),
+            *prompts.misspellings(captioner.prompt),
+        ):
+            note(text)
+        return effective(captioner, model_type)
+
+    def end(self) -> None:
+        super().end()
         if self._reused:
             reused = f"{self._reused:,} captions of identical images and prompts"
-            self._progress.note(f"{self._name}: reused {reused}")
+            self.progress.note(f"{self.name}: reused {reused}")
 
-    def _work_is_certain(self) -> bool:
+    def take_ready(self) -> None:
+        """Also the parked shards whose results have come."""
+        super().take_ready()
+        ready = {
+            k for k in self._parked if self._requests.sent.keys().isdisjoint(self._waits_for[k])
+        }
+        self._parked -= ready
+        self.unplanned |= ready
+
+    def work_is_certain(self) -> bool:
         """With nothing to reuse, the model can load while the first shard is resized."""
-        self._index = self._open_index(next(iter(self._shards.values())))
-        return self._compute.launcher == "local" and self._index.is_empty
+        return self.compute.launcher == "local" and self._requests.index.is_empty
 
-    def _before_planning(self, shards: list[Shard]) -> None:
-        index = self._index = self._index or self._open_index(shards[0])
-        wanted = {}
+    def before_planning(self, shards: list[Shard]) -> None:
+        index, wanted = self._requests.index, {}
         with contextlib.suppress(OSError):  # `_missing` tries again, and reports the error
             for shard in shards:
                 wanted[shard.key] = self._wanted(shard)
             found = index.find({each.key for rows in wanted.values() for each in rows.values()})
             self._looked_up = {key: (rows, found) for key, rows in wanted.items()}
 
-    def _open_index(self, shard: Shard) -> ReuseIndex:
-        """Pins the model first, and says what is amiss in the settings and the store."""
-        workspace, captioner, note = self._workspace, self._captioner, self._progress.note
-        model_type = workspace.pin(captioner, note).model_type
-        self._settings = effective(captioner, model_type)
-        for text in (
-            *ignored_options(captioner, model_type),
-            *prompts.misspellings(captioner.prompt),
-        ):
-            note(text)
+    @functools.cached_property
+    def _requests(self) -> Requests:
+        """Says what is amiss in the store."""
+        workspace, captioner = self.workspace, self.captioner
+        assert self.settings  # which pins the model
         specs = workspace.store.specs("captions")
         for name, spec in specs.items():
             if spec is None and workspace.files.names(f"captions/{name}"):
-                note(
+                self.progress.note(
                     f"captions/{name} in the store has lost its spec.json, so its captions are "
                     "not reused. One run with the settings that made them writes it again."
                 )
-        work = model_work(workspace.spec(captioner, shard.source) or {})
-        folders = {name for name, spec in specs.items() if spec and model_work(spec) == work}
-        folders |= {fingerprint(workspace.spec(captioner, source)) for source in workspace.sources}
-        path = workspace.project.reuse_indexes / f"{fingerprint(work)}.sqlite"
-        return ReuseIndex(path, workspace.files, ShardCaptions, folders, ["content_hash", "prompt"])
+        own = [workspace.spec(captioner, source) or {} for source in workspace.sources]
+        work = model_work(own[0])
+        if (name := fingerprint(work)) not in self._all_requests:
+            folders = {each for each, spec in specs.items() if spec and model_work(spec) == work}
+            path, columns = (
+                workspace.project.reuse_indexes / f"{name}.sqlite",
+                ["content_hash", "prompt"],
+            )
+            index = ReuseIndex(path, workspace.files, ShardCaptions, folders, columns)
+            self._all_requests[name] = Requests(folders, index)
+        requests = self._all_requests[name]
+        requests.folders.update(map(fingerprint, own))
+        self._index = requests.index
+        return requests
 
     def _captions(self, shard: Shard) -> ShardCaptions:
-        captions = self._workspace.captions(self._captioner, shard)
+        captions = self.workspace.captions(self.captioner, shard)
         assert captions is not None  # the model is pinned
         return captions
 
     def _wanted(self, shard: Shard) -> dict[int, Wanted]:
         """By row. An image that has failed gets one more try in each run."""
-        if self._step.states(shard)[self._step.name].current:
+        if self.step.states(shard)[self.step.name].current:
             return {}
         stored = self._captions(shard).read().rows
         failed = {id: row["attempts"] for id, row in stored.items() if row["status"] != "ok"}
         crashed = {id for id in failed if stored[id]["crashed"]}
         at_start = self._attempts_at_start.setdefault(shard.key, failed)
-        most = self._compute.max_attempts if self._run.automatic else float("inf")
-        settled = (stored.keys() - failed.keys()) | self._workspace.decisions.excluded(shard)
+        most = self.compute.max_attempts if self._run.automatic else float("inf")
+        settled = (stored.keys() - failed.keys()) | self.workspace.decisions.excluded(shard)
         settled |= {id for id, n in failed.items() if n > at_start.get(id, 0) or n >= most}
         rendered = self._render_prompts(shard)
         return {
             row: Wanted(id, content, rendered[row], failed.get(id, 0), id in crashed)
-            for row, (id, content) in usable_rows(self._workspace, shard, self._captioner).items()
+            for row, (id, content) in usable_rows(self.workspace, shard, self.captioner).items()
             if id not in settled
         }
 
     def _render_prompts(self, shard: Shard) -> list[str]:
-        template, fallback = self._settings.prompt, self._settings.fallback_prompt
+        template, fallback = self.settings.prompt, self.settings.fallback_prompt
         columns = sorted({name.partition(".")[0] for name in prompts.placeholders(template)})
         if not columns:
             return [template] * shard.size
-        values = self._workspace.files.read_table(shard_file(shard.key), columns).to_pydict()
+        values = self.workspace.files.read_table(shard_file(shard.key), columns).to_pydict()
         if "label" in values:
-            names = self._workspace.labels[shard.source]
+            names = self.workspace.labels[shard.source]
             values["label"] = [names.get(label, label) for label in values["label"]]
         rows = list(zip(*values.values(), strict=True))
         rendered = {
@@ -140,15 +181,16 @@ class Captioning(ModelDispatcher):
         return [rendered[row] for row in rows]
 
     def _missing(self, shard: Shard) -> ShardWork:
-        workspace, captions = self._workspace, self._captions(shard)
-        workspace.store.save_spec("captions", workspace.spec(self._captioner, shard.source) or {})
+        workspace, captions = self.workspace, self._captions(shard)
+        workspace.store.save_spec("captions", workspace.spec(self.captioner, shard.source) or {})
+        requests, sender = self._requests, (self.name, shard.key)
         left, self._waits_for[shard.key] = {}, set()
         for row, wanted in self._copy_stored(shard).items():
-            if wanted.key in self._sent:
-                self._waits_for[shard.key].add(self._sent[wanted.key])
+            if wanted.key in requests.senders:
+                self._waits_for[shard.key].add(requests.senders[wanted.key])
                 continue
-            left[row], self._sent[wanted.key] = wanted, shard.key
-            self._sent_by_shard[shard.key].append(wanted.key)
+            left[row], requests.senders[wanted.key] = wanted, sender
+            requests.sent.setdefault(sender, []).append(wanted.key)
             if wanted.crashed:
                 self._policy.distrust(shard.key, row)
         numbers: dict[str, int] = {}
@@ -164,12 +206,11 @@ class Captioning(ModelDispatcher):
 
     def _copy_stored(self, shard: Shard) -> dict[int, Wanted]:
         """Gives the shard the results of identical requests. Returns what it still wants."""
-        assert self._index
         if shard.key in self._looked_up:
             wanted, found = self._looked_up.pop(shard.key)
         else:
             wanted = self._wanted(shard)
-            found = self._index.find({each.key for each in wanted.values()})
+            found = self._requests.index.find({each.key for each in wanted.values()})
         copies = {}
         for row, each in wanted.items():
             untimed = {"image_id": each.image_id, "seconds": None, "wait_seconds": None}
@@ -183,11 +224,10 @@ class Captioning(ModelDispatcher):
             self._reused += sum(row["status"] == "ok" for row in copies.values())
         return {row: each for row, each in wanted.items() if row not in copies}
 
-    def _committed(self, file: str) -> None:
-        super()._committed(file)
-        if self._workspace.config.checks.stop_on_garbage:
+    def committed(self, file: str) -> None:
+        if self.workspace.config.checks.stop_on_garbage:
             with contextlib.suppress(OSError):  # the fold reports it
-                self._garbage.judge(self._workspace.files.read_table(file))
+                self._garbage.judge(self.workspace.files.read_table(file))
 
     def _isolate(self, shard: Shard, row: int, error: str) -> bool:
         if (wanted := self._wanted(shard).get(row)) is None:
@@ -197,38 +237,35 @@ class Captioning(ModelDispatcher):
             "status": "failed",
             "error": error,
             "crashed": True,
-            "attempts": max(wanted.attempts + 1, self._compute.max_attempts),
+            "attempts": max(wanted.attempts + 1, self.compute.max_attempts),
         }
         self._captions(shard).append([failed], {})
         return not wanted.crashed
 
-    def _work_done(self, key: str) -> Iterator[Outcome]:
+    def work_done(self, key: str) -> Iterator[Outcome]:
         if self._waits_for.get(key):
             self._parked.add(key)
-            self._released(key)
+            self.released(key)
         else:
             outcome = self._outcome(key)
-            self._released(key, all_ok=not outcome.error)
+            self.released(key, all_ok=not outcome.error)
             yield outcome
 
-    def _released(self, key: str, all_ok: bool = False) -> None:
-        """Makes the shard's results known, and plans again the shards that waited for them."""
-        assert self._index
-        captions, sent = self._captions(self._shards[key]), set(self._sent_by_shard.pop(key, ()))
-        self._index.add(captions)
+    def released(self, key: str, all_ok: bool = False) -> None:
+        """Makes the shard's results known to the shards that wait for them."""
+        if self._index is None:  # it stopped before it planned anything
+            return
+        requests, captions = self._requests, self._captions(self.shards[key])
+        sent = requests.sent.pop((self.name, key), [])
+        requests.index.add(captions)
         for each in sent:
-            del self._sent[each]
+            del requests.senders[each]
         if sent and not all_ok:
             at_start = self._attempts_at_start[key]
             with contextlib.suppress(OSError):  # then the copies go to the model themselves
                 for id, row in captions.read().rows.items():
                     if row["status"] != "ok" and row["attempts"] > at_start.get(id, 0):
                         self._failed[row["content_hash"], row["prompt"]] = row
-        ready = {
-            each for each in self._parked if self._waits_for[each].isdisjoint(self._sent_by_shard)
-        }
-        self._parked -= ready
-        self._unplanned |= ready
 
     def _finish(self, shard: Shard) -> Outcome:
-        return self._step.fold(shard)
+        return self.step.fold(shard)

@@ -35,7 +35,7 @@ MOST_ISOLATED = 10  # in one shard, or in a row with no result between them
 
 @dataclass
 class LaunchRecord:
-    """What one launch was given, and what its events have said."""
+    """What one launch was given for one step, and what its events have said."""
 
     left: dict[str, int] = field(default_factory=dict)  # images, by shard
     committed: int = 0
@@ -51,14 +51,23 @@ class LaunchRecord:
         """How many images it is still working on."""
         return sum(count for shard, count in self.left.items() if shard not in self.errors)
 
+    @property
+    def in_flight(self) -> list[Event]:
+        return [
+            claim for held in self.claims.values() for claim in held if claim.shard in self.left
+        ]
+
+    @property
+    def began(self) -> bool:
+        """Whether the launch got as far as an image."""
+        return bool(self.committed or self.in_flight)
+
     def update(self, event: Event) -> None:
         if event.kind in ("claimed", "trying"):
-            held = self.claims[event.pid]
-            if held and held[-1].kind == "trying":
-                held.pop()  # it came through
-            held.append(event)
-        elif event.kind == "committed":
-            self.committed += event.count
+            self.claims[event.pid].append(event)
+        elif event.kind in ("committed", "skipped"):
+            if event.kind == "committed":
+                self.committed += event.count
             self.left[event.shard] -= event.count
             if not self.left[event.shard]:
                 del self.left[event.shard]
@@ -103,9 +112,12 @@ class FaultPolicy:
         """For an image that was isolated in an earlier run."""
         self._strikes[shard][row] = self._max_attempts
 
-    def judge(self, record: LaunchRecord) -> Verdict:
-        """For a launch that has ended with work left."""
-        claims = [c for held in record.claims.values() for c in held if c.shard in record.left]
+    def judge(self, record: LaunchRecord, others_began: bool = False) -> Verdict:
+        """For a launch that has ended with work left.
+
+        With `others_began`, it got as far as an image of another captioner that shares it.
+        """
+        claims, began = record.in_flight, record.began or others_began
         for claim in claims:
             self._strikes[claim.shard].update(range(claim.row, claim.row + max(1, claim.count)))
         if record.committed:
@@ -120,7 +132,6 @@ class FaultPolicy:
                 self._attempts[shard] += 1
                 count = self._attempts[shard]
             else:
-                began = record.committed or claims
                 count = self._fruitless[shard] = 0 if began else self._fruitless[shard] + 1
                 verdict.never_starts |= count >= self._max_attempts
             if count >= self._max_attempts or shard in record.damaged:

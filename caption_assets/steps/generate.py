@@ -24,9 +24,11 @@ from caption_assets.steps.base import (
     Step,
     StepState,
 )
-from caption_assets.steps.captioning import Captioning
+from caption_assets.steps.captioning import CaptionPlanner, Requests
+from caption_assets.steps.dispatch import ModelDispatcher
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.resize import Resize, usable_ids, usable_rows
+from caption_assets.steps.sharing import sharing_a_model
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
 from caption_assets.store.captions import Stored, cleaned, least_attempts
@@ -204,7 +206,25 @@ class Generate(Step):
         return "they have no caption yet"
 
     def run(self, queue: ShardQueue, run: Run) -> Outcomes:
-        return Captioning(self, queue, run).run()
+        return self.run_with_others({self: queue}, run)
+
+    def run_with_others(self, waiting: dict[Step, ShardQueue], run: Run) -> Outcomes:
+        """In one launch with the captioners that have work for the same model."""
+        steps = {step.captioner: step for step in waiting if isinstance(step, Generate)}
+        together = [self.captioner]
+        if len(steps) > 1 and self._has_work(waiting[self]):
+            others = [c for c, s in steps.items() if s is not self and s._has_work(waiting[s])]
+            together = sharing_a_model(self.workspace, self.captioner, others, run.progress.note)
+        requests: dict[str, Requests] = {}
+        planners = [
+            CaptionPlanner(step, waiting.pop(step), run, requests)
+            for step in map(steps.__getitem__, together)
+        ]
+        return ModelDispatcher(planners, run).run()
+
+    def _has_work(self, queue: ShardQueue) -> bool:
+        shards = queue.coming.values()
+        return any(self.images_left({shard: self.states(shard)[self.name]}) for shard in shards)
 
     def fold(self, shard: Shard) -> Outcome:
         """Turns the chunks of a shard that has all its rows into its file, and describes it."""

@@ -18,9 +18,9 @@ import pyarrow.compute as pc
 
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import describe
-from caption_assets.execution.launcher import NO_MORE_WORK, Fleet, Inbox, Polls, Task
+from caption_assets.execution.launcher import NO_MORE_WORK, Inbox, Polls, Task
 from caption_assets.execution.worker.events import Event
-from caption_assets.execution.worker.job import ShardWork
+from caption_assets.execution.worker.job import ShardWork, decode_work
 from caption_assets.steps.base import (
     Check,
     Finding,
@@ -34,6 +34,7 @@ from caption_assets.steps.base import (
     live_rows,
 )
 from caption_assets.steps.dispatch import Dispatcher
+from caption_assets.steps.planner import Planner
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.resize_pool import resize_all
 from caption_assets.steps.workspace import Workspace
@@ -94,7 +95,8 @@ class Resize(Step):
         no later step may start on the shard, or it could caption an image that is excluded.
         """
         shards, awaited, held = dict(queue.coming), self.workspace.decisions.awaited, []
-        with closing(_Resizing(self, queue, run, self.label).run()) as outcomes:
+        planner = _ResizePlanner(self, queue, run, self.label)
+        with closing(_ResizeDispatcher([planner], run).run()) as outcomes:
             for outcome in outcomes:
                 if (
                     outcome
@@ -174,25 +176,30 @@ def usable_ids(
     return [id for id, _ in usable_rows(workspace, shard, captioner).values()]
 
 
-class _Resizing(Dispatcher):
+class _ResizePlanner(Planner):
+    def _missing(self, shard: Shard) -> ShardWork:
+        """A shard is resized whole, so its `rows` only count its images."""
+        resized = self.workspace.files.footer(self.step.file(shard))
+        rows = [] if resized else [(0, shard.live)]
+        return ShardWork(
+            key=shard.key, owner=self.name, fingerprint=self.workspace.resize, rows=rows
+        )
+
+    def _finish(self, shard: Shard) -> Outcome:
+        return self.step.describe(shard)
+
+
+class _ResizeDispatcher(Dispatcher[_ResizePlanner]):
     uses_gpus = False
     progress_event = "progress"
     written_by_launches = "resized/"
 
-    def _missing(self, shard: Shard) -> ShardWork:
-        """A shard is resized whole, so its `rows` only count its images."""
-        resized = self._workspace.files.footer(self._step.file(shard))
-        rows = [] if resized else [(0, shard.live)]
-        return ShardWork(key=shard.key, fingerprint=self._workspace.resize, rows=rows)
-
-    def _task(self, fleet: Fleet[Any]) -> Task:
-        self._begin_bar()
+    def _task(self, planners: list[_ResizePlanner]) -> Task:
+        [planner] = planners
+        planner.begin_bar()
         local = self._compute.launcher == "local"
         pause, run = self._compute.backoff(1), self._run if local else None
-        return functools.partial(_resize_on_node, self._workspace, self._shards, pause, run)
-
-    def _finish(self, shard: Shard) -> Outcome:
-        return self._step.describe(shard)
+        return functools.partial(_resize_on_node, self._workspace, planner.shards, pause, run)
 
 
 def _resize_on_node(
@@ -233,7 +240,7 @@ def _resize_on_node(
         while more or running:
             while inbox:
                 if more := (line := inbox.popleft()) != NO_MORE_WORK:
-                    shard = shards[ShardWork.model_validate_json(line).key]
+                    shard = shards[decode_work(line)[0].key]
                     running.append(pool.submit(resize, shard))
             while running and running[0].done():
                 running.popleft().result()

@@ -21,6 +21,7 @@ from caption_assets.steps.base import (
 )
 from caption_assets.steps.dispatch import ModelDispatcher
 from caption_assets.steps.generate import Generate, captioning_steps, still_excluded, with_images
+from caption_assets.steps.planner import ModelPlanner
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.resize import Resize, usable_ids, usable_rows
 from caption_assets.steps.reuse import Key, ReuseIndex
@@ -162,7 +163,8 @@ class Score(_ScorerStep):
     def run(self, queue: ShardQueue, run: Run) -> Outcomes:
         """Two outcomes for each shard: of its embeddings, and of its scores."""
         embed, shards = self.upstream[0], dict(queue.coming)
-        with contextlib.closing(_Scoring(self, queue, run).run()) as outcomes:
+        planner = _ScorePlanner(self, queue, run)
+        with contextlib.closing(ModelDispatcher([planner], run).run()) as outcomes:
             for outcome in outcomes:
                 if outcome:
                     shard = shards[outcome.shard]
@@ -175,28 +177,28 @@ class Score(_ScorerStep):
                 yield outcome
 
 
-class _Scoring(ModelDispatcher):
+class _ScorePlanner(ModelPlanner):
     """One run of the scorer. A renamed or copied image takes its twin's embedding and scores."""
 
     kind = "score"
-    _step: Score
+    step: Score
 
     def __init__(self, step: Score, queue: ShardQueue, run: Run) -> None:
         super().__init__(step, queue, run, step.scorer)
         self._isolated: set[tuple[str, int]] = set()
 
     def _scores(self, shard: Shard) -> ShardScores:
-        scores = self._workspace.scores(shard)
+        scores = self.workspace.scores(shard)
         assert scores is not None  # the model is pinned
         return scores
 
     def _is_current(self, shard: Shard) -> bool:
-        return self._step.states(shard)[self._step.name].current
+        return self.step.states(shard)[self.step.name].current
 
-    def _before_planning(self, shards: list[Shard]) -> None:
-        workspace = self._workspace
+    def before_planning(self, shards: list[Shard]) -> None:
+        workspace = self.workspace
         if self._index is None:
-            workspace.pin(self._captioner, self._progress.note)
+            workspace.pin(self.captioner, self.progress.note)
             workspace.store.save_spec("scores", workspace.score_spec() or {})
             folder = self._scores(shards[0]).fingerprint
             path = workspace.project.reuse_indexes / f"{folder}.sqlite"
@@ -210,15 +212,15 @@ class _Scoring(ModelDispatcher):
     def _unembedded(self, shard: Shard) -> dict[str, Key]:
         """By id, the reuse key of each image of the shard that has no embedding yet."""
         with contextlib.suppress(OSError):  # `_missing` reports it
-            settled = self._scores(shard).read().rows.keys() | self._workspace.decisions.excluded(
+            settled = self._scores(shard).read().rows.keys() | self.workspace.decisions.excluded(
                 shard
             )
-            images = usable_rows(self._workspace, shard).values()
+            images = usable_rows(self.workspace, shard).values()
             return {id: (content,) for id, content in images if id not in settled}
         return {}
 
     def _missing(self, shard: Shard) -> ShardWork:
-        workspace, scores = self._workspace, self._scores(shard)
+        workspace, scores = self.workspace, self._scores(shard)
         if self._is_current(shard):
             return self._work(shard, scores.fingerprint, [])
         captions = {
@@ -240,7 +242,7 @@ class _Scoring(ModelDispatcher):
         )
 
     def _isolate(self, shard: Shard, row: int, error: str) -> bool:
-        id, content = usable_rows(self._workspace, shard)[row]
+        id, content = usable_rows(self.workspace, shard)[row]
         old = self._scores(shard).read().rows.get(id, {})
         failed = {
             **old,
@@ -248,7 +250,7 @@ class _Scoring(ModelDispatcher):
             "content_hash": content,
             "status": "failed",
             "error": error,
-            "attempts": self._compute.max_attempts,
+            "attempts": self.compute.max_attempts,
             "crashed": True,
         }
         self._scores(shard).append([failed], {})
@@ -256,10 +258,10 @@ class _Scoring(ModelDispatcher):
         return not old.get("crashed")
 
     def _finish(self, shard: Shard) -> Outcome:
-        step, scores = self._step, self._scores(shard)
+        step, scores = self.step, self._scores(shard)
         if not (states := step.states(shard))[step.name].current:
-            excluded = self._workspace.decisions.excluded(shard)
-            ids = [id for id in usable_ids(self._workspace, shard) if id not in excluded]
+            excluded = self.workspace.decisions.excluded(shard)
+            ids = [id for id in usable_ids(self.workspace, shard) if id not in excluded]
             inputs = step.texts_version(shard, states, with_images(step.captioners, states))
             scores.fold(ids, scores.read(), inputs=inputs, skipped=sorted(excluded))
             if self._index:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from caption_assets.backends.base import Result, Scored
+from caption_assets.errors import Unavailable, UsageError
 
 MODEL = "python:caption_assets_tests.support.fakes:Echo"
 OTHER_MODEL = "python:caption_assets_tests.support.fakes:Shout"
@@ -109,6 +110,36 @@ class Shout(Echo):
 
     def applies(self, rule, request):
         return False
+
+
+class SharedEcho(Echo):
+    """Stands in for the native engine, and so serves several captioners."""
+
+    def __init__(self, model, settings, placement):
+        super().__init__(model, settings, placement)
+        self.settings, self.failures = settings, 0
+        if self.applies("unloadable", settings):
+            raise UsageError("it does not load like that")
+        if self.applies("break_with", settings):
+            raise RuntimeError("these settings are cursed")
+
+    def require_settings(self, settings):
+        if self.applies("unfit", settings):
+            raise UsageError(f"{settings.name} is unfit")
+        if self.applies("trip", settings):
+            raise ValueError("the template tripped")
+
+    def ask(self, image, question, limit, enough, settings):
+        return Result(0, "Blah." if self.applies("babble", settings) else "A red circle.")
+
+    def reply(self, request):
+        return f"{(request.settings or self.settings).max_new_tokens} {super().reply(request)}"
+
+    def answer(self, request):
+        if self.applies("exhaust", request) and self.failures:
+            raise Unavailable("it is out of memory again")
+        self.failures = self.applies("exhaust", request)
+        return Result(request.id, error="no memory") if self.failures else super().answer(request)
 
 
 class Instant0:

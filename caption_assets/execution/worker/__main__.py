@@ -14,7 +14,8 @@ from typing import Any
 
 from caption_assets import __version__
 from caption_assets.backends.base import Placement, valid_text
-from caption_assets.backends.load import load_captioner, load_scorer
+from caption_assets.backends.load import load_model, load_scorer
+from caption_assets.errors import Unavailable
 from caption_assets.execution.worker.committer import Committer
 from caption_assets.execution.worker.events import Event, EventWriter, error_event
 from caption_assets.execution.worker.feed import CaptionFeed, ScoreFeed, engine_stats
@@ -52,7 +53,7 @@ def die_with_parents(last_words: Callable[[], None]) -> None:
 
 
 _KINDS: dict[str, tuple[Any, Any, type[ShardCaptions]]] = {
-    "caption": (load_captioner, CaptionFeed, ShardCaptions),
+    "caption": (load_model, CaptionFeed, ShardCaptions),
     "score": (load_scorer, ScoreFeed, ShardScores),
 }
 
@@ -67,6 +68,7 @@ class Rank:
         self._abort = abort
         self._events = EventWriter(folder, index)
         self._committer: Committer | None = None
+        self._feed: CaptionFeed | ScoreFeed | None = None
 
     def run(self) -> int:
         """Returns the exit code."""
@@ -76,7 +78,9 @@ class Rank:
         except Exception as error:
             with contextlib.suppress(OSError):  # first, as the event may end the launch
                 traceback.print_exc()
-            self._events.send(error_event(error))
+            # An engine gives up after failures in a row, which may be one captioner's doing.
+            owner = self._feed.failing if self._feed and isinstance(error, Unavailable) else ""
+            self._events.send(error_event(error, owner))
             return 1
         self._events.send(Event("stopped"))
         return 0
@@ -89,14 +93,16 @@ class Rank:
 
     def _work(self, job: Job) -> None:
         files, events, rank = Files(job.store), self._events, self._index
-        load, feed, rows = _KINDS[job.kind]
+        load, make_feed, rows = _KINDS[job.kind]
         self._committer = committer = Committer(files, events, rows, self._abort)
         committer.start(rank)
         with contextlib.closing(committer):
             placement = Placement(
                 job.device, rank, job.threads, job.sharing, self._warn, self._alive
             )
-            model = load(job.model, job.settings, placement)
+            model = load(job.model, job.load_settings, placement)
+            self._feed = feed = make_feed(job, files, events, committer)
+            feed.check(model)
             committer.provenance = {
                 **model.provenance,
                 "workers": str(job.ranks),
@@ -106,8 +112,8 @@ class Rank:
                 committer.pulse = lambda: sum(stats.seconds.values())
             events.send(Event("loaded", details=dict(committer.provenance)))
             self._log(f"loaded {job.model}: {committer.provenance}")
-            feed(job, files, events, committer).serve(model, WorkQueue(self._folder))
-        self._log(f"finished {committer.count:,} images")
+            feed.serve(model, WorkQueue(self._folder))
+        self._log(f"finished {committer.count:,} results")
 
     def _log(self, message: str) -> None:
         print(f"rank {self._index}: {message}", flush=True)

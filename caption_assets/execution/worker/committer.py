@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from caption_assets.backends.base import valid_text
 from caption_assets.errors import DiskFull, describe
 from caption_assets.execution.worker.events import Event, EventWriter, error_event
+from caption_assets.execution.worker.job import ShardWork
 from caption_assets.store.captions import Row, ShardCaptions
 from caption_assets.store.files import DamagedFile, Files
 
@@ -29,12 +30,12 @@ class Committer:
         self._closed = False
         self._kind = kind
         self._provenance: Mapping[str, str] = {}
-        self.broken: set[str] = set()  # shards that cannot be read or written in this launch
+        self._broken: set[tuple[str, str]] = set()  # by owner and shard
         self.pulse: Callable[[], object] = lambda: None  # differs whenever the model has computed
         self.count = 0
         self._files = files
         self._events = events
-        self._rows: dict[tuple[str, str], list[Row]] = {}
+        self._rows: dict[tuple[str, str], tuple[ShardWork, list[Row]]] = {}  # the same
         self._added, self._due = 0, threading.Event()
         self._adding = threading.Lock()
         self._writing = threading.Lock()
@@ -57,33 +58,41 @@ class Committer:
         self._due.set()
         self.flush()
 
-    def add(self, fingerprint: str, shard: str, row: Row) -> None:
+    def add(self, work: ShardWork, row: Row) -> None:
         with self._adding:
-            self._rows.setdefault((fingerprint, shard), []).append(row)
+            self._rows.setdefault((work.owner, work.key), (work, []))[1].append(row)
             self._added += 1
         if self._added == _FIRST_ROWS:
             self._due.set()
 
-    def give_up(self, shard: str, error: Exception) -> None:
-        self.broken.add(shard)
+    def give_up(self, work: ShardWork, error: Exception) -> None:
+        """For work that cannot be read or written in this launch."""
+        self._broken.add((work.owner, work.key))
         damaged = error.name if isinstance(error, DamagedFile) else ""
-        self._events.send(Event("shard_error", shard, message=describe(error), file=damaged))
+        self._events.send(
+            Event("shard_error", work.key, message=describe(error), file=damaged, owner=work.owner)
+        )
+
+    def gave_up(self, work: ShardWork) -> bool:
+        return (work.owner, work.key) in self._broken
 
     def flush(self) -> None:
         with self._writing:
             with self._adding:
                 batches, self._rows = self._rows, {}
-            for (fingerprint, shard), rows in batches.items():
-                captions = self._kind(self._files, fingerprint, shard)
+            for work, rows in batches.values():
+                captions = self._kind(self._files, work.fingerprint, work.key)
                 try:
                     name = captions.append(rows, self.provenance)
                 except DiskFull:
                     raise
                 except Exception as error:
-                    self.give_up(shard, error)
+                    self.give_up(work, error)
                 else:
                     self.count += len(rows)
-                    self._events.send(Event("committed", shard, len(rows), file=name))
+                    self._events.send(
+                        Event("committed", work.key, len(rows), file=name, owner=work.owner)
+                    )
 
     def _keep_flushing(self, rank: int) -> None:
         pulse, logged, counted = None, time.monotonic(), 0
@@ -99,7 +108,7 @@ class Committer:
                     rate = (self.count - counted) / seconds
                     logged, counted = logged + seconds, self.count
                     with contextlib.suppress(OSError):
-                        print(f"rank {rank}: {counted:,} images, {rate:.2f}/s", flush=True)
+                        print(f"rank {rank}: {counted:,} results, {rate:.2f}/s", flush=True)
         except BaseException as error:
             try:
                 self._events.send(error_event(error))

@@ -17,8 +17,9 @@ Kind = Literal[
     "claimed",  # `count` rows from `row` on
     "trying",  # one row, with nothing else in flight
     "committed",  # `count` rows, in `file`
+    "skipped",  # `count` rows of a captioner that has stopped
     "progress",  # `count` images are made, and not yet committed
-    "idle",  # it has committed all that it claimed, and waits for more
+    "idle",  # it has committed all that it claimed
     "shard_error",  # with `file` if that is damaged
     "stopped",  # it committed all that it had, and ends through no fault of its own
     "crashed",
@@ -46,12 +47,13 @@ class Event:
     details: dict[str, str] = field(default_factory=dict)
     row: int = 0
     file: str = ""
+    owner: str = ""  # as in `ShardWork`. Empty if it concerns every step of the launch
     pid: int = field(default_factory=os.getpid)
 
 
-def error_event(error: BaseException) -> Event:
+def error_event(error: BaseException, owner: str = "") -> Event:
     kinds = (kind for kind, fatal in FATAL.items() if isinstance(error, fatal))
-    return Event(next(kinds, "crashed"), message=valid_text(describe(error)))
+    return Event(next(kinds, "crashed"), message=valid_text(describe(error)), owner=owner)
 
 
 class EventWriter:

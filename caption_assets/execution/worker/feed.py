@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import itertools
 import numbers
 import time
@@ -17,14 +18,17 @@ from caption_assets.backends.base import (
     Request,
     Result,
     Scorer,
+    SharedCaptioner,
     ToScore,
     token_count,
     valid_text,
 )
-from caption_assets.errors import Unavailable
+from caption_assets.backends.load import require_ready
+from caption_assets.errors import Unavailable, UsageError, describe
 from caption_assets.execution.worker.committer import Committer
-from caption_assets.execution.worker.events import Event, EventWriter
+from caption_assets.execution.worker.events import Event, EventWriter, Kind
 from caption_assets.execution.worker.job import Claim, Job, ShardWork, WorkQueue
+from caption_assets.execution.worker.timesheet import Timesheet
 from caption_assets.replies import clean_reply
 from caption_assets.store.captions import Row
 from caption_assets.store.files import Files
@@ -99,6 +103,7 @@ class Feed(abc.ABC, Generic[Model, Asked]):
     """One rank's loop. A subclass says what a request and a row are for its kind of model."""
 
     def __init__(self, job: Job, files: Files, events: EventWriter, committer: Committer) -> None:
+        self.failing = ""  # the captioner of the latest result, if that was a failure
         self._job = job
         self._files = files
         self._events = events
@@ -108,10 +113,10 @@ class Feed(abc.ABC, Generic[Model, Asked]):
         self._in_flight: dict[int, tuple[ShardWork, Row]] = {}
         self._unanswered: set[int] = set()  # of the requests that the model has taken
         self._last_taken = -1
-        self._noted: set[str] = set()
+        self._noted: set[tuple[str, str]] = set()
+        self._stopped: set[str] = set()  # captioners, by this rank
         self._next_claim: Claim | None = None  # a suspect, at which the last stream ended
         self._stream_ended = False
-        self._failures = Breaker()
         self._strays = Breaker("results belong to no request", "Correct the plug-in and run again.")
 
     @abc.abstractmethod
@@ -121,6 +126,9 @@ class Feed(abc.ABC, Generic[Model, Asked]):
     @abc.abstractmethod
     def _work(self, model: Model, requests: Iterable[Asked]) -> None:
         """Gives the committer a row for each."""
+
+    def check(self, model: Model) -> None:
+        """Refuses a model that has just been loaded, if it cannot do the job."""
 
     def serve(self, model: Model, queue: WorkQueue) -> None:
         """Until the queue is closed and empty.
@@ -133,6 +141,7 @@ class Feed(abc.ABC, Generic[Model, Asked]):
                 self._next_claim, self._stream_ended = None, False
                 self._work(model, self._stream(claim, queue))
                 self._committer.flush()
+                self._events.send(Event("idle"))  # so a later crash is not blamed on these rows
                 if self._unanswered or not self._stream_ended:
                     return  # the model has skipped some, and the parent judges that
 
@@ -151,15 +160,24 @@ class Feed(abc.ABC, Generic[Model, Asked]):
     def _stream(self, first: Claim, queue: WorkQueue) -> Iterator[Asked]:
         claim: Claim | None = first
         while claim and (claim is first or not claim.alone):
-            shard, rows, alone = claim
-            if shard.key not in self._committer.broken:
-                event = Event(
-                    "trying" if alone else "claimed", shard.key, len(rows), row=rows.start
-                )
-                self._events.send(event)
-                yield from self._requests(shard, rows)
-            claim = None if alone else queue.claim(self._job.ranks)
+            if parts := self._accept(claim, queue):
+                yield from self._requests(parts, claim.rows)
+            claim = None if claim.alone else queue.claim(self._job.ranks)
         self._next_claim, self._stream_ended = claim, True
+
+    def _accept(self, claim: Claim, queue: WorkQueue) -> list[ShardWork]:
+        """The parts that are still to be done. Tells the parent what becomes of each."""
+        stopped, accepted = self._stopped.union(queue.dropped if self._job.others else ()), []
+        for part in claim.parts:
+            if self._committer.gave_up(part):
+                continue
+            kind: Kind = "skipped"
+            if part.owner not in stopped:
+                kind = "trying" if claim.alone else "claimed"
+                accepted.append(part)
+            rows = claim.rows
+            self._events.send(Event(kind, part.key, len(rows), row=rows.start, owner=part.owner))
+        return accepted
 
     def _answers(
         self, ask: Callable[[Iterable[Asked]], Iterable[Answer]], requests: Iterable[Asked]
@@ -187,18 +205,20 @@ class Feed(abc.ABC, Generic[Model, Asked]):
                 self._note(f"The plug-in gave {stray}. Yield results with their requests' ids.")
                 self._strays.add(stray)
 
-    def _note(self, message: str) -> None:
+    def _note(self, message: str, owner: str = "") -> None:
         """Tells the user, once."""
-        if message not in self._noted:
-            self._noted.add(message)
-            self._events.send(Event("note", message=message))
+        if (owner, message) not in self._noted:
+            self._noted.add((owner, message))
+            self._events.send(Event("note", message=message, owner=owner))
 
-    def _requests(self, shard: ShardWork, rows: range) -> list[Asked]:
+    def _requests(self, parts: list[ShardWork], rows: range) -> list[Asked]:
+        """Those for one picture are side by side."""
         try:
-            images = zip(rows, self._reader.read(shard.key, rows), strict=True)
-            made = [self._request(shard, index, image) for index, image in images]
+            images = zip(rows, self._reader.read(parts[0].key, rows), strict=True)
+            made = [self._request(part, index, image) for index, image in images for part in parts]
         except OSError as error:
-            self._committer.give_up(shard.key, error)
+            for part in parts:
+                self._committer.give_up(part, error)
             return []
         return [request for request in made if request is not None]
 
@@ -227,20 +247,46 @@ def _checked(result: Result) -> Result:
 
 
 class CaptionFeed(Feed[Captioner, Request]):
+    """Serves the job's captioners. One that is refused or keeps failing stops, and no other."""
+
+    _timesheet: Timesheet  # of the current call of the model
+
+    def __init__(self, job: Job, files: Files, events: EventWriter, committer: Committer) -> None:
+        super().__init__(job, files, events, committer)
+        self._settings = {each.name: each for each in (job.settings, *job.others)}
+        self._failures = {name: Breaker() for name in self._settings}
+
+    def check(self, model: Captioner) -> None:
+        assert isinstance(model, SharedCaptioner) or not self._job.others
+        for name, settings in self._settings.items():
+            warn = functools.partial(self._note, owner=name)
+            with self._stopping_only(name):
+                require_ready(model, self._job.model, settings, warn)
+
+    @contextlib.contextmanager
+    def _stopping_only(self, captioner: str) -> Iterator[None]:
+        """An error in the block stops this captioner. With no other, it ends the rank."""
+        try:
+            yield
+        except Exception as error:
+            if not self._job.others:
+                raise
+            if captioner not in self._stopped:
+                self._stopped.add(captioner)
+                kind: Kind = "refused" if isinstance(error, UsageError) else "unavailable"
+                self._events.send(Event(kind, message=valid_text(describe(error)), owner=captioner))
+
     def _work(self, model: Captioner, requests: Iterable[Request]) -> None:
         stats = engine_stats(model)
         share = 1 / (self._job.ranks * self._job.nodes)
-
-        def clocks() -> tuple[float, float]:
-            return time.monotonic(), stats.seconds["data"] if stats else 0
-
-        last = clocks()
+        self._timesheet = Timesheet(self._settings.values(), lambda: stats.seconds if stats else {})
         for result in self._results(model, requests):
-            now = clocks()
-            seconds, waited = (now[0] - last[0]) * share, (now[1] - last[1]) * share
-            if self._finish(result, seconds, waited if stats else None):
-                self._failures.add(result.error)
-            last = now
+            owner = self._in_flight[result.id][0].owner
+            self.failing = "" if result.error is None else owner
+            seconds, waited = self._timesheet.answered(owner, result.output_tokens)
+            if self._finish(result, seconds * share, waited * share if stats else None):
+                with self._stopping_only(owner):
+                    self._failures[owner].add(result.error)
 
     def _results(self, model: Captioner, requests: Iterable[Request]) -> Iterator[Result]:
         """One that can be stored, for each request that the model takes."""
@@ -249,23 +295,26 @@ class CaptionFeed(Feed[Captioner, Request]):
             if cut and not clean_reply(cut):
                 self._note(
                     "A reply used all its tokens before its caption, as a reasoning model does. "
-                    "Raise max_new_tokens, or turn reasoning off with extra_body or system_prompt."
+                    "Raise max_new_tokens, or turn reasoning off with extra_body or system_prompt.",
+                    self._in_flight[result.id][0].owner,
                 )
             yield result
         while self._unanswered:
             yield Result(self._unanswered.pop(), error="the captioner gave no result for it")
 
     def _request(self, shard: ShardWork, index: int, image: Row) -> Request | None:
-        settings = self._job.settings
+        settings = self._settings[shard.owner]
         prompt = shard.prompts[shard.prompt_of.get(index, 0)]
         content = image["content_hash"]
         # Seeded by content, so a picture gets the same draws wherever and whenever it is run.
         seed = int(fingerprint([settings.seed, content]), 16)
         failed = image["image_id"] in shard.failed
-        request = Request(next(self._ids), image["image"]["bytes"], prompt, seed, failed)
+        own = settings if self._job.others else None
+        request = Request(next(self._ids), image["image"]["bytes"], prompt, seed, failed, own)
         row = {"image_id": image["image_id"], "content_hash": content, "prompt": prompt}
         self._in_flight[request.id] = (shard, row)
         if len(prompt) <= settings.max_prompt_chars:
+            self._timesheet.asked(shard.owner)
             return request
         reason = prompts.prompt_over_limit(len(prompt), settings.max_prompt_chars)
         self._finish(Result(request.id, error=reason), 0.0, None)
@@ -287,7 +336,7 @@ class CaptionFeed(Feed[Captioner, Request]):
             "wait_seconds": waited,
             "engine": self._committer.provenance.get("engine"),
         }
-        self._committer.add(shard.fingerprint, shard.key, row)
+        self._committer.add(shard, row)
         return not earlier
 
 
@@ -319,4 +368,4 @@ class ScoreFeed(Feed[Scorer, ToScore]):
         for result in self._answers(model.score, requests):
             shard, row = self._in_flight.pop(result.id)
             row |= {"embedding": result.embedding, "scores": row["scores"] + result.scores}
-            self._committer.add(shard.fingerprint, shard.key, row)
+            self._committer.add(shard, row)
