@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from caption_assets.api.estimate import Estimate
     from caption_assets.api.status import Status
+    from caption_assets.bench.race import Race
     from caption_assets.steps.workspace import Workspace
     from caption_assets.tables.query import Answer
 
@@ -130,6 +131,48 @@ class CaptionProject:
             from caption_assets.api.estimate import estimate
 
             return estimate(self._unsaved(source, models, settings), images, gpus, price, progress)
+
+    def bench(
+        self,
+        source: AnyPath | None = None,
+        *,
+        models: Sequence[AnyPath] = (),
+        workload: str | None = None,
+        pipeline: bool = False,
+        images: int | None = None,
+        slow_images: int = 3,
+        random_weights: bool = False,
+        sweep: Mapping[str, Sequence[int]] | None = None,
+        endpoint: str | None = None,
+        endpoint_model: str | None = None,
+        quiet: bool = False,
+        **settings: Setting,
+    ) -> list["Race"]:
+        """Times the native engine against transformers, or with `pipeline` against a whole run.
+
+        `workload` is short, long or recipe, and `sweep` is like `{"batch_size": [16, 64]}`. The
+        settings are those of `configure`. They win over the workload's, and are not saved.
+        """
+        images = None if images is None else _integer("images", images, 1)
+        slow_images = _integer("slow_images", slow_images, 0)
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api import bench as api
+            from caption_assets.bench.race import Plan
+            from caption_assets.config.edit import Overrides
+
+            # These describe a further contender, and not the project's captioners.
+            server = {key: settings.pop(key, None) for key in ("api_key_env", "concurrency")}
+            plan = Plan(
+                images=images,
+                slow_images=slow_images,
+                random_weights=bool(random_weights),
+                served=api.served(endpoint, endpoint_model, server),
+                sweeps=api.checked_sweeps({} if sweep is None else sweep),
+                workload=api.named_workload(workload),
+                pipeline=bool(pipeline),
+            )
+            flags = Overrides.parse([] if source is None else [source], models, settings)
+            return api.benchmark(self.folder, flags, plan, progress)
 
     def report(self, out: AnyPath = "report.html", *, quiet: bool = False) -> results.ReportResult:
         """Writes one offline page: charts, the worst captions, and a form for corrections."""

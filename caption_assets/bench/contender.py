@@ -1,6 +1,8 @@
 """Times one contender or the matmul rate, in a process whose peak memory is its own."""
 
+import functools
 import itertools
+import math
 import os
 import resource
 import sys
@@ -13,50 +15,84 @@ import torch
 
 from caption_assets.backends.base import Placement, Request, Result
 from caption_assets.backends.load import load_captioner
-from caption_assets.bench.heat import Measurement, Ready, Trial
+from caption_assets.bench.heat import Asked, Measurement, Ready, Trial
+from caption_assets.bench.marks import marked
 from caption_assets.bench.turns import running_clock
+from caption_assets.config.schema import CaptionerSettings
 from caption_assets.engine.kernels.config import KernelConfig, choose_device
 from caption_assets.engine.kernels.linear import Linear
 from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.errors import Unavailable, UsageError
+from caption_assets.models.catalog import ENDPOINT, model_type
+from caption_assets.models.options import effective
 from caption_assets.replies import clean_reply
+
+_WARM_UP_IMAGES, _PHASE_IMAGES = 1024, 4096  # on a GPU
+_WARM_UP_TOKENS = 8  # on a CPU
+_ROWS_IN_A_STEP = 16  # on a CPU, about so many add as much time as reading the weights takes
+_GENERATE_BATCHES = 8  # on a GPU. Loaders cannot work ahead of the first, so it must weigh little
+
+
+def make_requests(trial: Trial, asked: Asked, mark: str | None = None) -> list[Request]:
+    """An image's are side by side. With `mark`, a cache knows none of them from another pass."""
+    kind = ENDPOINT if trial.settings.endpoint else model_type(Path(trial.model))
+
+    @functools.cache
+    def settings(template: str, tokens: int) -> CaptionerSettings:
+        changes = {"prompt": template, "max_new_tokens": tokens}
+        return effective(trial.settings.model_copy(update=changes), kind)
+
+    requests: list[Request] = []
+    for seed, (file, questions) in enumerate(asked):
+        image = Path(file).read_bytes()
+        image = marked(image, f"{mark} {seed}") if mark else image
+        for template, prompt, tokens in questions:
+            own = settings(template, tokens)
+            requests.append(Request(len(requests), image, prompt, seed, settings=own))
+    return requests
 
 
 def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) -> Measurement:
-    requests = [
-        Request(index, Path(file).read_bytes(), prompt, index)
-        for index, (file, prompt) in enumerate(trial.images)
-    ]
     layout, warnings = trial.layout, list[str]()
     placement = Placement(layout.device, rank, layout.threads, layout.sharing, warnings.append)
     started = time.perf_counter()
     captioner: Any = load_captioner(trial.model, trial.settings, placement)
     load_seconds = time.perf_counter() - started
+    kernels: KernelConfig | None = getattr(captioner, "kernels", None)
 
-    def timed(chosen: list[Request]) -> tuple[list[Result], float]:
+    def timed(requests: list[Request]) -> tuple[list[Result], float]:
         started = time.perf_counter()
-        results = sorted(captioner.caption(chosen), key=lambda result: result.id)
+        results = sorted(captioner.caption(requests), key=lambda result: result.id)
         if error := next((result.error for result in results if result.error), None):
             raise UsageError(f"An image failed: {error}")
         return results, time.perf_counter() - started
 
-    kernels: KernelConfig | None = getattr(captioner, "kernels", None)
     accelerated = kernels is not None and kernels.device.type != "cpu"
-    few = requests[: 1024 if accelerated else 1]
-    if accelerated and trial.settings.engine == "transformers":
+    asked, few = trial.images, trial.images[:_WARM_UP_IMAGES]
+    if not accelerated:
+        [(file, questions)] = asked[:1]
+        few = [(file, [q._replace(tokens=min(q.tokens, _WARM_UP_TOKENS)) for q in questions])]
+    elif trial.settings.engine == "transformers":
         # Its batches are independent, so a few of them give its rate.
-        batch = trial.settings.batch_size or 1
-        few, requests = requests[:batch], requests[: 3 * batch]
-    _, warm_up_seconds = timed(few)
-    seconds = warm_up_seconds
-    if kernels and not accelerated and len(requests) > 4:
-        _, seconds = timed(few)  # it sizes the turns, and a first call may be far slower
+        batch = -(-(trial.settings.batch_size or 1) // len(asked[0][1]))  # in images
+        few, asked = asked[:batch], asked[: _GENERATE_BATCHES * batch]
+    _, warm_up_seconds = timed(make_requests(trial, few, "warm-up"))
+    expected = warm_up_seconds * len(asked) / len(few)
+    if kernels and not accelerated and len(asked) > 4:  # a first call may be far slower
+        captioner.stats.reset()
+        results, seconds = timed(make_requests(trial, few, "sizing"))
+        steps = max(result.output_tokens or 0 for result in results) - 1
+        decode = captioner.stats.seconds["decode"]
+        batch = int(captioner.provenance["batch_size"])
+        expected = (seconds - decode) * len(asked)
+        expected += decode / max(1, steps) * _decode_cost(asked, batch, trial.reply_tokens)
+    requests = make_requests(trial, asked)
     device = kernels.device.type if kernels else None
-    wait_for_start(Ready(expected_seconds=seconds * len(requests) / len(few), device=device))
+    wait_for_start(Ready(expected_seconds=expected, device=device))
     if kernels:
         captioner.stats.reset()
     results, seconds = timed(requests)
-    count = len(results)
+    count = len(asked)
     measurement = Measurement(
         name=trial.name,
         images=count,
@@ -76,7 +112,8 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) ->
         return measurement
     if accelerated:  # an exact split by phase makes the host wait, so it gets a pass of its own
         captioner.stats.reset(kernels.synchronize)
-        _, seconds = timed(requests)
+        count = min(count, _PHASE_IMAGES)
+        _, seconds = timed(make_requests(trial, asked[:count], "phases"))
     stats = captioner.stats
     phases = stats.seconds | {"other": seconds - sum(stats.seconds.values())}
     measurement.phase_seconds = {phase: spent / count for phase, spent in phases.items()}
@@ -91,6 +128,12 @@ def measure(trial: Trial, rank: int, wait_for_start: Callable[[Ready], None]) ->
         products = timed_products(KernelConfig(kernels.device, kernels.dtype))
         measurement.matmul_flops = max(f / s for f, s in itertools.islice(products, 20))
     return measurement
+
+
+def _decode_cost(asked: Asked, batch: int, reply_tokens: float) -> float:
+    """Roughly, in a CPU's steps of one sequence. It only sizes the turns."""
+    sequences = sum(len(questions) for _, questions in asked)
+    return reply_tokens * (math.ceil(sequences / batch) + sequences / _ROWS_IN_A_STEP)
 
 
 def peak_memory() -> int:

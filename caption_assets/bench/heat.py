@@ -2,16 +2,19 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from pydantic import BaseModel
 
-from caption_assets.bench.turns import Processes, take_turns
+from caption_assets.bench.turns import Processes, signal_group, take_turns
+from caption_assets.bench.workloads import TYPICAL_TOKENS
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
 from caption_assets.execution.devices import Layout, reserve
@@ -20,12 +23,22 @@ from caption_assets.steps.progress import Progress
 _PROBE_SHARE, _PROBE_LEAST_SECONDS = 0.05, 1.0  # of a heat's time
 
 
+class Question(NamedTuple):
+    template: str  # the captioner's `prompt`
+    prompt: str  # as it reads for this image
+    tokens: int  # its `max_new_tokens`
+
+
+Asked = list[tuple[str, list[Question]]]  # each resized file, and what is asked of it
+
+
 class Trial(BaseModel):
     name: str
     model: str
     settings: CaptionerSettings
-    images: list[tuple[str, str]]  # a resized file and its prompt
+    images: Asked
     layout: Layout
+    reply_tokens: float = TYPICAL_TOKENS  # a guess at their mean, which sizes the turns
     probe_seconds: float = 0.0  # if set, it measures the matmul rate for so long, and no images
 
 
@@ -44,7 +57,7 @@ class Measurement(BaseModel):
     images_per_second: float
     load_seconds: float
     warm_up_seconds: float
-    prompt_tokens: float  # per image
+    prompt_tokens: float  # per image, over all its prompts
     output_tokens: float
     phase_seconds: dict[str, float] | None = None  # per image
     padding_share: float | None = None  # of the prefill's tokens
@@ -55,7 +68,7 @@ class Measurement(BaseModel):
     matmul_flops: float | None = None  # per second: a CPU's mean over the heat, or a GPU's best
     provenance: dict[str, str]
     warnings: list[str]
-    captions: list[str]
+    captions: list[str]  # an image's stand side by side
 
 
 def run_trials(trials: Mapping[str, Trial], progress: Progress) -> dict[str, Measurement]:
@@ -91,6 +104,15 @@ def _room_for_another(sizes: list[int]) -> bool:
     return psutil.virtual_memory().available >= sum(sizes) + 2 * max(sizes)
 
 
+def _memory(pid: int) -> int:
+    """Of a process and its loaders, in bytes. Forked loaders share most of theirs with it."""
+    total = (process := psutil.Process(pid)).memory_info().rss
+    for loader in process.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += loader.memory_full_info().uss
+    return total
+
+
 def _time(
     heat: Mapping[str, "_Contender"], stack: contextlib.ExitStack, progress: Progress
 ) -> dict[str, Measurement]:
@@ -123,7 +145,7 @@ class _Contender(Processes):
         self._ranks = [self._start(rank, stack) for rank in range(trial.layout.ranks)]
         ready = [self._wait_until_warm(rank) for rank in range(trial.layout.ranks)]
         self.device = ready[0].device
-        self.memory = sum(psutil.Process(rank.pid).memory_info().rss for rank in self._ranks)
+        self.memory = sum(_memory(rank.pid) for rank in self._ranks)
         expected = max(each.expected_seconds for each in ready)
         super().__init__(self._ranks, expected, self.device == "cpu", self._folder / "paused")
         for process in self._ranks:
@@ -160,7 +182,7 @@ class _Contender(Processes):
                 process_group=0,
             )
         stack.enter_context(process)
-        stack.callback(process.kill)
+        stack.callback(signal_group, process, signal.SIGKILL)  # its loaders too
         return process
 
     def _wait_until_warm(self, rank: int) -> Ready:

@@ -74,7 +74,10 @@ class Processes:
         self._signal(signal.SIGCONT)
         try:
             for process in self._processes:
-                process.wait(None if seconds is None else started + seconds - time.perf_counter())
+                if process.returncode is None:
+                    left = None if seconds is None else started + seconds - time.perf_counter()
+                    process.wait(left)
+                    _kill_group(process.pid, signal.SIGKILL)  # children that it has left behind
         except subprocess.TimeoutExpired:
             self._signal(signal.SIGSTOP)
         self.seconds += time.perf_counter() - started
@@ -85,10 +88,19 @@ class Processes:
 
     def _signal(self, number: int) -> None:
         for process in self._processes:
-            if process.returncode is None:  # else its id may be another's by now
-                # macOS refuses to signal a group whose only member has just ended.
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, number)
+            signal_group(process, number)
+
+
+def signal_group(process: subprocess.Popen[Any], number: int) -> None:
+    """Signals a process that was started with `process_group=0`, and its children."""
+    if process.returncode is None:  # else its id may be another's by now
+        _kill_group(process.pid, number)
+
+
+def _kill_group(group: int, number: int) -> None:
+    # macOS refuses to signal a group whose only member has just ended.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
 
 
 def running_clock(pause_file: Path) -> Callable[[], float]:

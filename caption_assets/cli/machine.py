@@ -2,27 +2,39 @@
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 import caption_assets
 from caption_assets.cli import options
 from caption_assets.cli.output import Reply, progress_display, say, table
-from caption_assets.errors import UsageError
 
 if TYPE_CHECKING:
     from caption_assets.bench.race import Race
+    from caption_assets.bench.whole_run import PipelineTiming
 
-_ON_REQUEST = {"quantize": "with --quantize int8", "images": "with --decode-on-device"}
+_ON_REQUEST = {"quantize": "with --quantize", "images": "with --decode-on-device"}
 
 
 def bench(
     source: options.Source = None,
     project: options.ProjectFolder = None,
     models: options.Models = None,
+    workload: Annotated[
+        Literal["short", "long", "recipe"] | None,
+        typer.Option(
+            help="256 px and one sentence; 512 px and 200 tokens; or three prompts for each image."
+        ),
+    ] = None,
+    pipeline: Annotated[
+        bool, typer.Option(help="Time a whole run, with scoring, against the engine alone.")
+    ] = False,
     images: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Default: 64, or 4096 on a GPU.")
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="Default: 64. On a GPU 4096, or 32768 with --pipeline."
+        ),
     ] = None,
     slow_images: Annotated[
         int, typer.Option(metavar="N", min=0, help="How many of them A gets; 0 leaves A out.")
@@ -66,18 +78,13 @@ def bench(
     """Time the native engine against transformers, on the same images.
 
     A is what scripts usually do, B batched `generate` on the native engine's input, C the native
-    engine, D that with --quantize, and E the --endpoint. On a CPU they take short turns, so that
-    the host's drift cancels. What no flag sets comes from the project, if there is one. Nothing is
-    saved.
+    engine, D that with --quantize, E the --endpoint, and O is C with one of a recipe's prompts. On
+    a CPU they take short turns, so that the host's drift cancels. What no flag sets comes from the
+    --workload, and then from the project, if there is one. Nothing is saved.
     """
     arguments = options.keywords(locals())
-    with progress_display() as progress:
-        from caption_assets.api.bench import benchmark
-
-        sweeps = dict(map(_parse_sweep, sweep or []))
-        races = benchmark(
-            caption_assets.CaptionProject(project).folder, arguments, sweeps, progress
-        )
+    arguments["sweep"] = dict(map(_parse_sweep, sweep or []))
+    races = caption_assets.CaptionProject(project).bench(**arguments)
 
     def show() -> None:
         for race in races:
@@ -87,15 +94,10 @@ def bench(
 
 
 def _parse_sweep(text: str) -> tuple[str, list[int]]:
-    from caption_assets.bench.race import SWEEPS
-
-    name, _, values = text.replace(" ", "").replace("_", "-").partition("=")
-    if name not in SWEEPS or not re.fullmatch(r"[1-9][0-9]*(,[1-9][0-9]*)*", values):
-        raise UsageError(
-            f"Cannot sweep {text!r}. Name one of {', '.join(SWEEPS)} and its values, "
-            "as in --sweep batch-size=16,64."
-        )
-    return name, [int(value) for value in values.split(",")]
+    """Text that is no list of numbers gives no values, which `bench` refuses."""
+    name, _, values = text.replace(" ", "").partition("=")
+    listed = re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9})*", values)
+    return name, [int(value) for value in values.split(",")] if listed else []
 
 
 def _print_race(race: "Race") -> None:
@@ -106,7 +108,7 @@ def _print_race(race: "Race") -> None:
     def phase(name: str) -> list[str]:
         return row(f"  {name}, ms/image", "phase_seconds", lambda s: f"{s[name] * 1000:,.1f}")
 
-    ours, shares = race.contenders["C"], race.matmul_share
+    ours, shares = race.contenders.get("C") or race.contenders["D"], race.matmul_share
     rows = [
         row("images", "images", str),
         row("images/s", "images_per_second", "{:,.3f}".format),
@@ -126,8 +128,9 @@ def _print_race(race: "Race") -> None:
         row("warm-up, s (not counted)", "warm_up_seconds", "{:.1f}".format),
     ]
     weights = " with random weights" if race.random_weights else ""
+    title = f"{race.workload}: {race.model}" if race.workload else race.model
     say(
-        f"\n{race.model}{weights} on {ours.provenance['device']} in {ours.provenance['dtype']}; "
+        f"\n{title}{weights} on {ours.provenance['device']} in {ours.provenance['dtype']}; "
         f"matmul rate {race.matmul_flops / 1e9:,.0f} GFLOP/s\n"
     )
     titles = [f"{letter}: {m.name}" for letter, m in race.contenders.items()]
@@ -147,7 +150,27 @@ def _print_race(race: "Race") -> None:
                 for p in race.sweep
             ),
         )
-    say("\n" + ", ".join(f"{name} = {ratio:.2f}x" for name, ratio in race.ratios.items()))
+    say()
+    if race.ratios:
+        say(", ".join(f"{name} = {ratio:.2f}x" for name, ratio in race.ratios.items()))
+    if race.recipe_cost:
+        say(f"All of an image's prompts cost {race.recipe_cost:.2f}x the first alone (O/C).")
+    if race.pipeline:
+        _print_pipeline(race.pipeline)
+
+
+def _print_pipeline(run: "PipelineTiming") -> None:
+    say(
+        f"A whole run of {run.images:,} images, with scoring, took {run.seconds:,.1f} s. "
+        f"Its fixed cost is {run.fixed_seconds:,.1f} s."
+    )
+    if run.images_per_second is None:
+        say("The rest is too short to give its rate. Raise --images.")
+    else:
+        say(
+            f"Beyond that it does {run.images_per_second:,.3f} images/s, which is "
+            f"{run.engine_share:.0%} of the engine's rate."
+        )
 
 
 def doctor(project: options.ProjectFolder = None, as_json: options.Json = False) -> Reply:

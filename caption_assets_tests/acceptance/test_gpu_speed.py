@@ -1,4 +1,4 @@
-"""The three large models' speed on a GPU, at 256 px and 25 new tokens."""
+"""The large models' speed on a GPU, with random weights."""
 
 import json
 
@@ -42,3 +42,38 @@ def test_gpu_speed_against_generate_at_its_best(cli, report, figures, model):
 
 def test_gpu_speed_of_moondream2_is_above_generate(cli, report):
     race_of(cli, report, "moondream2")
+
+
+def workload_of(cli, preset, workload, *words):
+    flags = ["--random-weights", "--workload", workload, "--slow-images", 0, *words, "--json"]
+    [race] = json.loads(cli("bench", "--model", preset.lower(), *flags).out)
+    return race
+
+
+@pytest.fixture
+def h100():
+    if "H100" not in torch.cuda.get_device_name():
+        pytest.skip("the targets are an H100's")
+
+
+@pytest.mark.parametrize(
+    ("model", "workload", "least"),
+    [("SmolVLM2-2.2B", "short", 370), ("Qwen3-VL-2B", "short", 600), ("Qwen3-VL-2B", "long", 100)],
+)
+def test_gpu_targets_of_the_workloads(h100, cli, figures, model, workload, least):
+    rate = workload_of(cli, model, workload)["contenders"]["C"]["images_per_second"]
+    figures.show(f"H100, `{workload}`, {model}: images/s", f"{rate:.0f}")
+    assert rate >= least
+
+
+def test_gpu_targets_of_fp8(h100, cli, figures):
+    race = workload_of(cli, "Qwen3-VL-2B", "short", "--quantize", "fp8")
+    assert race["contenders"]["D"]["provenance"]["quantize"] == "fp8"
+    figures.show("H100, `short`, Qwen3-VL-2B: fp8 against bfloat16", f"{race['ratios']['D/C']:.2f}")
+    assert race["ratios"]["D/C"] >= 1.3
+
+
+def test_gpu_targets_of_the_pipeline(h100, cli, figures):
+    share = workload_of(cli, "SmolVLM2-2.2B", "short", "--pipeline")["pipeline"]["engine_share"]
+    figures.show("H100, `--pipeline`, SmolVLM2-2.2B: share of C's rate", f"{share:.0%}")
+    assert share >= 0.9

@@ -88,13 +88,13 @@ def test_on_a_gpu_each_contender_has_left_before_the_next_loads(monkeypatch):
     assert events == ["load B", "end B", "load C", "end C"]
 
 
-# It spins, as torch's threads do, and has a child, as `prepare` does.
+# It spins, as torch's threads do, and has a child that it leaves behind, as a loader may be.
 SPINNER = """
 import pathlib, subprocess, sys, time
 from caption_assets.bench.turns import running_clock
 
 clock = running_clock(pathlib.Path(sys.argv[1]))
-child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+child = subprocess.Popen(["sleep", "300"])
 print(child.pid, flush=True)
 input()
 started = clock()
@@ -130,6 +130,7 @@ def test_between_its_turns_a_process_and_its_clock_stand_still(tmp_path):
         runner.kill()
     assert process.returncode == 0
     assert runner.seconds >= 0.29  # had its clock run on, three turns would have done
+    wait_for(lambda: all(map(gone, family)), 30)
 
 
 def test_no_stopped_process_outlives_a_killed_benchmark(tmp_path):

@@ -8,9 +8,7 @@ import psutil
 import pytest
 
 from caption_assets.bench import heat, turns
-from caption_assets.errors import UsageError
 from caption_assets_tests.support.commands import COMMAND
-from caption_assets_tests.support.sources import write_files
 
 FLAGS = ["--dtype", "float32", "--max-new-tokens", 12, "--prompt", "a {label}"]
 
@@ -29,31 +27,45 @@ def turns_taken(monkeypatch):
     return taken
 
 
+@pytest.fixture
+def small_random(small_smolvlm, monkeypatch):
+    """The flags for random weights, which are then those of a small model."""
+    monkeypatch.setattr("caption_assets.bench.race._random_model", lambda *_: small_smolvlm)
+    return ["--model", "smolvlm2-256m", "--random-weights"]
+
+
 @pytest.mark.slow
 def test_it_races_all_contenders_in_turns_and_saves_nothing(
-    cli, photos, small_smolvlm, server, turns_taken, monkeypatch
+    cli, photos, small_random, server, turns_taken, monkeypatch
 ):
     monkeypatch.setattr(heat, "_room_for_another", lambda _: True)
-    flags = [*FLAGS, "--model", small_smolvlm, "--endpoint", server.url, "--quantize", "int8"]
-    [race] = json.loads(cli("bench", photos, *flags, "--images", 14, "--json").out)
-    a, b, c, d, e = race["contenders"].values()
-    assert [m["images"] for m in (a, b, c, d, e)] == [3, 14, 14, 14, 14]
-    assert a["prompt_tokens"] > b["prompt_tokens"] == c["prompt_tokens"]
+    flags = ["--dtype", "float32", "--prompt", "a {label}", "--workload", "recipe", *small_random]
+    flags += ["--endpoint", server.url, "--quantize", "int8"]
+    [race] = json.loads((ran := cli("bench", photos, *flags, "--images", 14, "--json")).out)
+    a, b, c, d, o, e = race["contenders"].values()
+    assert [m["images"] for m in (a, b, c, d, o, e)] == [3, 14, 14, 14, 14, 14]
+    assert a["prompt_tokens"] > b["prompt_tokens"] == c["prompt_tokens"] > 3 * o["prompt_tokens"]
     assert b["captions"] == c["captions"]
+    assert c["captions"][::3] == o["captions"]
+    assert b["output_tokens"] == c["output_tokens"] < 3 * 25
+    assert "wrote only" in ran.err  # a small model often ends its replies
+    assert race["recipe_cost"] == pytest.approx(o["images_per_second"] / c["images_per_second"])
     assert b["idle_share"] > c["idle_share"] == 0
     assert all(m["phase_seconds"]["vision"] > 0 for m in (a, b, c))
     assert race["ratios"]["C/B"] == pytest.approx(c["images_per_second"] / b["images_per_second"])
     assert d["provenance"]["quantize"] == "int8" or d["warnings"]
     assert e["captions"][0].startswith("Seen: a ")
-    assert len({str(call["body"]) for call in server.calls}) == 14  # of 12 photos
+    assert (
+        len({str(call["body"]) for call in server.calls}) == len(server.calls) == 3 * 15
+    )  # of 12 photos
     assert server.calls[0]["body"]["model"] == "served"
     assert not cli.project.exists()
 
-    one_round = [*(m["name"] for m in (a, b, c, d)), "matmul probe"]
+    one_round = [*(m["name"] for m in (a, b, c, d, o)), "matmul probe"]
     names = [contender.trial.name for contender in turns_taken]
-    assert [name for name in names if name != "endpoint"][:10] == one_round * 2
+    assert [name for name in names if name != "endpoint"][:12] == one_round * 2
     assert names.count("endpoint") == 1
-    for m in (a, b, c, d):  # the others' turns are not on its clock
+    for m in (a, b, c, d, o):  # the others' turns are not on its clock
         own_seconds = turns_taken[names.index(m["name"])].seconds
         assert sum(m["phase_seconds"].values()) * m["images"] <= own_seconds
     assert [m["matmul_flops"] for m in (a, b, c, d, e)] == [race["matmul_flops"]] * 4 + [None]
@@ -107,20 +119,14 @@ def test_random_weights_need_no_download_source_or_pipeline(tmp_path):
     assert race["contenders"]["C"]["flops_per_image"] == pytest.approx(240e9, rel=0.05)
 
 
-def test_random_weights_leave_a_system_prompt_out(cli, photos, monkeypatch):
-    def stop(trials, progress):
-        raise UsageError(f"with {[trial.settings.system_prompt for trial in trials.values()]}")
-
-    write_files(photos.parent, {"model/config.json": '{"model_type": "smolvlm"}'})
-    monkeypatch.setattr(
-        "caption_assets.bench.race._random_model", lambda *_: str(photos.parent / "model")
-    )
-    monkeypatch.setattr("caption_assets.bench.race.run_trials", stop)
-    settings = '[[captioners]]\nname = "m"\nmodel = "smolvlm2-256m"\nsystem_prompt = "Be brief."'
-    write_files(cli.project, {"captions.toml": settings})
-    err = cli("bench", photos, "--random-weights", "--images", 1, code=2).err
-    assert "system_prompt is left out" in err
-    assert "with [None, None, None]" in err
+@pytest.mark.acceptance
+def test_a_whole_run_with_random_weights_needs_no_download(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
+    flags = ["--model", "smolvlm2-256m", "--random-weights", "--workload", "short"]
+    out = cli("bench", *flags, "--pipeline", "--images", 2).out
+    assert "A whole run of 2 images, with scoring, took" in out
+    assert not cli.project.exists()
 
 
 @pytest.mark.parametrize(
@@ -131,6 +137,9 @@ def test_random_weights_leave_a_system_prompt_out(cli, photos, monkeypatch):
         (["--model", "owner/name", "--random-weights"], "needs a preset"),
         (["--quantize", "int8", "--dtype", "float16", "--model", "smolvlm2-256m"], "int8"),
         (["--endpoint", "localhost:8000"], "base URL"),
+        (["--workload", "medium"], "recipe"),
+        (["--pipeline", "--sweep", "gpus=1"], "no --endpoint or --sweep"),
+        (["--pipeline", "--images", 1], "Raise --images"),
     ],
 )
 def test_a_wrong_call_is_explained(cli, photos, words, message):
