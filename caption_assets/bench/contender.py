@@ -30,7 +30,7 @@ from caption_assets.replies import clean_reply
 _WARM_UP_IMAGES, _PHASE_IMAGES = 1024, 4096  # on a GPU
 _WARM_UP_TOKENS = 8  # on a CPU
 _ROWS_IN_A_STEP = 16  # on a CPU, about so many add as much time as reading the weights takes
-_GENERATE_BATCHES = 8  # on a GPU. Loaders cannot work ahead of the first, so it must weigh little
+_GENERATE_BATCHES = 16  # on a GPU. Loaders cannot work ahead of the first, so it must weigh little
 
 
 def make_requests(trial: Trial, asked: Asked, mark: str | None = None) -> list[Request]:
