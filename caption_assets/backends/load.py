@@ -9,9 +9,9 @@ from caption_assets import plugins
 from caption_assets.backends.base import Captioner, Placement, Scorer, SharedCaptioner
 from caption_assets.backends.sanity import Answerer, require_sanity
 from caption_assets.config import schema
-from caption_assets.models.catalog import FAMILIES, model_type
+from caption_assets.models.catalog import model_type
 from caption_assets.models.locate import PLUGIN_PREFIX
-from caption_assets.models.options import effective
+from caption_assets.models.options import choose_engine, effective
 
 ENGINES = {
     "native": "caption_assets.backends.native:NativeCaptioner",
@@ -36,10 +36,8 @@ def load_model(model: str, settings: schema.CaptionerSettings, placement: Placem
         return pkgutil.resolve_name(ENGINES["endpoint"])(model, settings, placement)
     if model.startswith(PLUGIN_PREFIX):
         return _plug_in(model, settings, placement)
-    kind, engine = model_type(Path(model)), settings.engine
-    if engine == "auto":
-        engine = "native" if kind in FAMILIES else "transformers"
-    return pkgutil.resolve_name(ENGINES[engine])(model, effective(settings, kind), placement)
+    backend = pkgutil.resolve_name(ENGINES[choose_engine(Path(model), settings)])
+    return backend(model, effective(settings, model_type(Path(model))), placement)
 
 
 def require_ready(

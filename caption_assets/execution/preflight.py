@@ -1,36 +1,72 @@
 """Refuses what a worker would refuse at load, before any weights are fetched or ranks started."""
 
 import functools
+from pathlib import Path
 
 from caption_assets.config.schema import CaptionerSettings, Compute
 from caption_assets.engine.requirements import OR_THE_CPU, require_quantize
 from caption_assets.errors import UsageError
 from caption_assets.execution.devices import Gpu, lay_out
+from caption_assets.models.catalog import FAMILIES, MOONDREAM, model_type, preset_of, read_config
 from caption_assets.models.locate import ModelName
-from caption_assets.models.options import effective
+from caption_assets.models.options import ScorerSettings, choose_engine, effective
+from caption_assets.models.quantized import quant_method, require_method
 from caption_assets.system.processes import run_module
 
 _ALL_IMAGES = 1 << 30  # so that every GPU gets a rank
+_CHECKER = "caption_assets.execution.worker.preflight"
 
 
 def require_runnable(captioner: CaptionerSettings, model: ModelName, compute: Compute) -> None:
     """A cluster's nodes are out of reach here, so their workers check the rest."""
     if model.kind in ("plugin", "endpoint"):  # neither need use torch
         return
-    int8 = captioner.quantize == "int8"
-    if int8:  # unless this model or engine ignores it, which keeps it out of the fingerprint
-        model_type = model.known_type() or model.resolve().model_type
-        int8 = effective(captioner, model_type).quantize == "int8"
-    if compute.launcher != "local":
-        if int8:
-            require_quantize("int8", _device_of_nodes(compute), captioner.dtype)
+    quantize = captioner.quantize
+    if quantize != "none":  # this model or engine may ignore it, and so does the fingerprint then
+        quantize = effective(captioner, model.known_type() or model.resolve().model_type).quantize
+    local = compute.launcher == "local"
+    layout = lay_out(compute, _ALL_IMAGES) if local else None
+    if quantize != "none":
+        device = layout.device if layout else _device_of_nodes(compute)
+        require_quantize(quantize, device, captioner.dtype)
+    if not model.is_missing():  # which fetching it reports
+        _require_model(captioner, model, local)
+    if layout and quantize == "int8":
+        _ask_torch(layout.gpus, layout.device, quantize, captioner.dtype)
+    elif layout and layout.device == "cuda":
+        _ask_torch(layout.gpus, "cuda", *([quantize] if quantize == "fp8" else []))
+
+
+def _require_model(captioner: CaptionerSettings, model: ModelName, local: bool) -> None:
+    """By its small files. A preset is known to run, and needs none of them."""
+    folder = None
+    if model.kind == "hub" and (preset := preset_of(model.name)):
+        kind = preset.model_type
+    else:
+        kind = model_type(folder := model.fetch_small_files())
+    if isinstance(captioner, ScorerSettings):
+        if kind != "siglip":
+            raise UsageError(
+                f"{captioner.model} is no SigLIP model, so it cannot score. "
+                "Correct `model` under [score], or use --no-score."
+            )
         return
-    layout = lay_out(compute, _ALL_IMAGES)
-    if int8:
-        require_quantize("int8", layout.device, captioner.dtype)
-        _ask_torch(layout.gpus, layout.device, captioner.dtype)
-    elif layout.device == "cuda":
-        _ask_torch(layout.gpus, "cuda")
+    if kind in FAMILIES and captioner.image and not FAMILIES[kind].sees_images:
+        raise UsageError(f"{captioner.model} reads only text. Set image = false for it.")
+    if kind == MOONDREAM and not captioner.image:
+        raise UsageError(f"{captioner.model} needs a picture. Remove image = false.")
+    if folder is None:
+        return
+    try:
+        if choose_engine(folder, captioner) == "native":
+            return
+        if method := quant_method(read_config(folder)):
+            require_method(captioner.model, method, packages=local)
+        # With its weights at hand, a worker says the same as soon.
+        if not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
+            _ask_transformers(folder, effective(captioner, kind), local)
+    except UsageError as error:  # the user knows it by its name, not by its place in a cache
+        raise UsageError(str(error).replace(str(folder), captioner.model)) from None
 
 
 def gpu_problem(compute: Compute) -> str | None:
@@ -53,9 +89,7 @@ def _device_of_nodes(compute: Compute) -> str:
 def _ask_torch(gpus: tuple[Gpu, ...], *arguments: str) -> None:
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)} if gpus else {}
     try:
-        output = run_module(
-            "caption_assets.execution.worker.preflight", *arguments, environment=visible
-        )
+        output = run_module(_CHECKER, *arguments, environment=visible)
         refusal = output.decode().splitlines()[-1]
     except ChildProcessError as error:  # a bad driver can crash it
         refusal = f"torch does not start: {error}. Check the driver, and reinstall torch."
@@ -64,4 +98,15 @@ def _ask_torch(gpus: tuple[Gpu, ...], *arguments: str) -> None:
         names = " and ".join(dict.fromkeys(gpu.name for gpu in gpus))
         raise UsageError(f"nvidia-smi shows {names}, but torch cannot use it. {refusal}")
     if refusal:
+        raise UsageError(refusal)
+
+
+@functools.cache
+def _ask_transformers(folder: Path, settings: CaptionerSettings, local: bool) -> None:
+    arguments = ["model", str(folder), *(["here"] if local else [])]
+    try:
+        output = run_module(_CHECKER, *arguments, input=settings.model_dump_json().encode())
+    except ChildProcessError as error:
+        raise UsageError(f"transformers cannot read {folder}: {error}.") from None
+    if refusal := output.decode().splitlines()[-1]:
         raise UsageError(refusal)

@@ -82,12 +82,13 @@ def join(base: Path, adapter: Path | None) -> Path:
 
 
 def _linked(files: Mapping[str, Path]) -> Path:
-    from huggingface_hub import cached_assets_path
+    from huggingface_hub import constants
 
     state = [(name, str(file), file.stat().st_mtime_ns) for name, file in sorted(files.items())]
     try:
-        folder = cached_assets_path("caption-assets", "adapters") / fingerprint(state)
+        folder = Path(constants.HF_ASSETS_CACHE, "caption-assets", fingerprint(state))
         if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 (draft := Path(scratch, "model", TO_MERGE)).mkdir(parents=True)
                 for name, file in files.items():

@@ -65,7 +65,9 @@ class Lora:
         merged = parts.pop(_WHOLE, stored).float()
         self._require_shape(name, merged.shape, stored.shape)
         for down_name, up_name in _FACTORS:
-            if down_name in parts and up_name in parts:
+            if {down_name, up_name} <= parts.keys() and len(parts[down_name]) == parts[
+                up_name
+            ].shape[1]:
                 down, up = parts.pop(down_name), parts.pop(up_name)
                 change = up.flatten(1) @ down.flatten(1) * self._scale(name, len(down))
                 if "embedding" in down_name:

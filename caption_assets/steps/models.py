@@ -4,6 +4,7 @@ Its folder may be deleted or unmounted, or its plug-in uninstalled. Its results 
 """
 
 import contextlib
+import dataclasses
 import os
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from caption_assets.store.store import Pin, Store
 def identify_model(store: Store, captioner: CaptionerSettings, base: Path) -> ModelName:
     """`colours` and `models/tuned` read as Hub ids once their plug-in or folder is gone."""
     model = ModelName.of(captioner, base)
-    if model.kind != "hub" or captioner.model.lower() in PRESETS or store.pinned(model.pin_key()):
+    if (model.kind == "hub" or model.has_hub_base()) and (pin := store.pinned(model.pin_key())):
+        return dataclasses.replace(model, pinned=pin.version)
+    if model.kind != "hub" or captioner.model.lower() in PRESETS:
         return model
     plugin = ModelName("plugin", captioner.model, captioner.revision)
     if store.pinned(plugin.pin_key()):

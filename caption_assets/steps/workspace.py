@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from caption_assets import replies
 from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
 from caption_assets.models.locate import ModelName
-from caption_assets.models.options import effective
+from caption_assets.models.options import ScorerSettings, effective
 from caption_assets.project import Project
 from caption_assets.sources.base import Findings
 from caption_assets.sources.labels import read_labels
@@ -75,12 +75,12 @@ class Workspace:
 
     @functools.cached_property
     def scorer(self) -> CaptionerSettings | None:
-        """The scoring model, described as a captioner is. None if nothing is scored."""
+        """The scoring model. None if nothing is scored."""
         settings = self.config.score
         local = any(self.model(c).kind in ("hub", "folder") for c in self.config.captioners)
         if not (local if settings.enabled is None else settings.enabled):
             return None
-        return CaptionerSettings(name="scores", **settings.model_dump(exclude={"enabled"}))
+        return ScorerSettings(name="scores", **settings.model_dump(exclude={"enabled"}))
 
     @functools.cached_property
     def merge_version(self) -> str:
@@ -142,6 +142,8 @@ class Workspace:
                 self._pins[captioner] = self.store.pinned(model.pin_key())
             elif model.is_missing():
                 self._pins[captioner] = last_pin(self.store, captioner, model)
+            elif model.has_hub_base():
+                self._pins[captioner] = self.store.pinned(model.pin_key())
             else:
                 return self.pin(captioner)
         return self._pins[captioner]

@@ -17,7 +17,8 @@ import pytest
 
 from caption_assets.backends import endpoint
 from caption_assets.backends.base import Request
-from caption_assets.backends.chat_client import retry_after
+from caption_assets.backends.chat_client import request_body, retry_after
+from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import Unavailable, UsageError
 from caption_assets_tests.support import inline
 from caption_assets_tests.support.captioning import by_id, load
@@ -54,6 +55,14 @@ def test_each_image_is_one_request_and_there_is_no_probe(server):
     assert 0 <= body["seed"] < 2**31
     url = body["messages"][0]["content"][0]["image_url"]["url"]
     assert url == f"data:image/jpeg;base64,{base64.b64encode(b'jpeg').decode()}"
+
+
+def test_a_text_only_step_sends_no_picture():
+    settings = CaptionerSettings(name="a", model="m", image=False, system_prompt="Be brief.")
+    assert request_body("m", settings, requests(1)[0], without=())["messages"] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "p0"},
+    ]
 
 
 def refuse_fields(server, **faults):

@@ -1,11 +1,13 @@
 """Runs any model through transformers: the fallback, and the reference in tests.
 
-transformers, bitsandbytes and gptqmodel download GPU and CPU kernels from the Hub, and run them,
-whenever the `kernels` package is installed. Some of their paths heed no switch, so the package is
-hidden from this process before they can look for it.
+transformers downloads kernels from the Hub, and runs them, if the `kernels` package is installed.
+Its quantisers and its stand-ins for flash-attn do not all heed USE_HUB_KERNELS, so the package is
+also hidden from this process before anything can look for it.
 """
 
+import os
 import sys
 
+os.environ["USE_HUB_KERNELS"] = "NO"
 if "transformers" not in sys.modules:
     sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]

@@ -1,7 +1,6 @@
 """Loads a folder with transformers, which is to fetch nothing and to make up no weights."""
 
 import contextlib
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import transformers
 
 from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.errors import UsageError, describe
+from caption_assets.models import catalog
 from caption_assets.models.lora import open_lora
 from caption_assets.models.quantized import EXPANDED, quant_method, require_method
 
@@ -46,6 +46,11 @@ def read_config(folder: str) -> Any:
     with explaining_failure(folder):
         config = transformers.AutoConfig.from_pretrained(folder, **LOCAL_ONLY)
         _auto_class(config)
+    if config.model_type == "blip" and config.architectures != ["BlipForConditionalGeneration"]:
+        raise UsageError(
+            f"The BLIP model in {folder} is not one for captioning. "
+            "Choose one such as Salesforce/blip-image-captioning-large."
+        )
     config._attn_implementation = config._experts_implementation = None  # may name Hub kernels
     return config
 
@@ -60,22 +65,23 @@ def _auto_class(config: Any) -> Any:
 
 def require_quantizer(folder: str, *, packages: bool = True) -> str | None:
     """The method, if the weights are quantised. transformers would skip an unknown one."""
-    method = quant_method(json.loads((Path(folder) / "config.json").read_bytes()))
-    if method:
-        known = {name.partition("_")[0] for name in _quantizers()} | set(_quantizers())
-        if method not in known:
-            raise UsageError(
-                f"The model in {folder} is quantised with {method}, which transformers cannot "
-                "read. Choose another checkpoint, or serve this one and use --endpoint."
-            )
-        require_method(f"The model in {folder}", method, packages=packages)
+    if not (method := quant_method(catalog.read_config(Path(folder)))):
+        return None
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, get_hf_quantizer
+
+    if method not in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING):
+        raise UsageError(
+            f"The model in {folder} is quantised with {method}, which transformers cannot read. "
+            "Choose another checkpoint, or serve this one and use --endpoint."
+        )
+    require_method(f"The model in {folder}", method, packages=packages)
+    if packages and method not in EXPANDED:
+        with explaining_failure(folder):
+            try:
+                get_hf_quantizer(read_config(folder), None, None, True, {})  # checks its needs
+            except RuntimeError as error:  # such as a GPU
+                raise ValueError(error) from None
     return method
-
-
-def _quantizers() -> list[str]:
-    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
-
-    return list(AUTO_QUANTIZER_MAPPING)
 
 
 def load_pretrained(folder: str, kernels: KernelConfig, warn: Callable[[str], None]) -> Any:

@@ -9,7 +9,6 @@ import torch
 from caption_assets.backends.fallback.inputs import AutoPreprocessor, Inputs
 from caption_assets.backends.fallback.loading import load_pretrained
 from caption_assets.engine.kernels.config import KernelConfig
-from caption_assets.errors import UsageError
 from caption_assets.models.checkpoint import end_ids
 
 
@@ -53,11 +52,6 @@ class BlipWrapper(AutoModelWrapper):
     def __init__(self, folder: str, *arguments: Any) -> None:
         super().__init__(folder, *arguments)
         config = self.model.config
-        if "BlipForConditionalGeneration" not in (config.architectures or ()):
-            raise UsageError(
-                f"The BLIP model in {folder} is not one for captioning. "
-                "Choose one such as Salesforce/blip-image-captioning-large."
-            )
         self._first_id = config.text_config.bos_token_id
         self.end_ids = [config.text_config.sep_token_id]  # its eos_token_id is a word like any
         self.model = self.model.text_decoder
