@@ -58,7 +58,7 @@ def _require_model(captioner: CaptionerSettings, model: ModelName, local: bool) 
     if folder is None:
         return
     try:
-        if choose_engine(folder, captioner) == "native":
+        if choose_engine(folder, captioner) == "native" or kind == MOONDREAM:
             return
         if method := quant_method(read_config(folder)):
             require_method(captioner.model, method, packages=local)

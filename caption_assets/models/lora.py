@@ -65,10 +65,10 @@ class Lora:
         merged = parts.pop(_WHOLE, stored).float()
         self._require_shape(name, merged.shape, stored.shape)
         for down_name, up_name in _FACTORS:
-            if {down_name, up_name} <= parts.keys() and len(parts[down_name]) == parts[
-                up_name
-            ].shape[1]:
+            if {down_name, up_name} <= parts.keys():
                 down, up = parts.pop(down_name), parts.pop(up_name)
+                if len(down) != up.shape[1]:
+                    raise _refusal(f"its two factors for {name} differ in rank")
                 change = up.flatten(1) @ down.flatten(1) * self._scale(name, len(down))
                 if "embedding" in down_name:
                     change = change.T
@@ -78,9 +78,10 @@ class Lora:
                     norms = merged.flatten(1).norm(dim=1)
                     ratios = parts.pop("lora_magnitude_vector").flatten() / norms
                     merged = (merged.flatten(1) * ratios[:, None]).view(merged.shape)
-        if "lora_B.bias" in parts:
-            rank = len(self.targets[name.removesuffix("bias") + "weight"]["lora_A.weight"])
-            merged = merged + parts.pop("lora_B.bias") * self._scale(name, rank)
+        weight = self.targets.get(name.removesuffix("bias") + "weight", {})
+        if "lora_B.bias" in parts and "lora_A.weight" in weight:
+            scale = self._scale(name, len(weight["lora_A.weight"]))
+            merged = merged + parts.pop("lora_B.bias") * scale
         if parts:
             raise _refusal(f"its {min(parts)} for {name} fits nothing else in it")
         return merged

@@ -50,12 +50,9 @@ def test_loaders_change_no_result_and_their_death_loses_none(small_smolvlm, monk
     options = {"engine": "transformers", "batch_size": 4, "loader_workers": 2}
     fallback = load(small_smolvlm, warn=(said := []).append, **options)
     [loader, _] = set(multiprocessing.active_children()) - before
-    here, preprocess = [], fallback.preprocessor
-    monkeypatch.setattr(
-        type(preprocess),
-        "__call__",
-        lambda self, batch, call=type(preprocess).__call__: here.extend(batch) or call(self, batch),
-    )
+    here, kind = [], type(fallback.preprocessor)
+    call = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda own, batch: here.extend(batch) or call(own, batch))
     results = by_id(fallback, requests)
     assert "identify" in results.pop(11).error and expected.pop(11).error
     assert results == expected

@@ -120,7 +120,7 @@ def test_a_template_that_takes_strings_may_place_the_image_itself(saved):
 
 
 TASKS = {
-    "florence2": ["<CAPTION>", "<MORE_DETAILED_CAPTION>", "<OPEN_VOCABULARY_DETECTION>a cat"],
+    "florence2": ["<CAPTION>", "<MORE_DETAILED_CAPTION>", "<REGION_TO_CATEGORY><loc_1><loc_5>"],
     "blip": [None, "A photo of", "a"],
     "paligemma": ["caption en", "answer en what is in the picture?", "ocr"],
 }

@@ -116,7 +116,7 @@ def test_a_tensor_that_would_not_take_effect_is_refused(adapter, small, tmp_path
     for change, message in [
         (lambda t: t.update({key.replace("layers.0", "layers.7"): t.pop(key)}), "has no tensor"),
         (lambda t: t.update({key: t[key][:, :5].clone()}), "and the base model's"),
-        (lambda t: t.update({key: t[key][:3].clone()}), "fits nothing else"),
+        (lambda t: t.update({key: t[key][:3].clone()}), "differ in rank"),
         (lambda t: t.pop(key), "fits nothing else"),
     ]:
         edit_weights(adapter, change)

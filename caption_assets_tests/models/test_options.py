@@ -52,7 +52,7 @@ def test_auto_gives_transformers_a_quantised_checkpoint(small_smolvlm, tmp_path)
     assert captioner.provenance["engine"] == "transformers"
     assert by_id(captioner, REQUESTS) == by_id(load(rounded, engine="native"), REQUESTS)
     assert said == ["Its fp8 weights are expanded at load, so they save no memory."]
-    with pytest.raises(UsageError, match="quantised weights. Run it with --engine transformers"):
+    with pytest.raises(UsageError, match=r"quantised weights\. Run it with --engine transformers"):
         load(folder, engine="native")
     with pytest.raises(UsageError, match="int8 needs the native engine"):
         load(folder, quantize="int8")

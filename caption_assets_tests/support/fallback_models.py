@@ -23,7 +23,8 @@ QWEN3_5_TEMPLATE = """{% for m in messages %}<|im_start|>{{ m.role }}
 # Takes a user's turn in parts, and the system's only as a str.
 GEMMA4_TEMPLATE = """{{ bos_token }}{% for m in messages %}<|turn>{{ m.role }}
 {% if m.role == 'system' or m.content is string %}{{ m.content | trim }}{% else %}
-{% for part in m.content %}{{ '\\n\\n<|image|>\\n\\n' if part.type == 'image' else part.text | trim }}
+{% for part in m.content %}
+{{ '\\n\\n<|image|>\\n\\n' if part.type == 'image' else part.text | trim }}
 {%- endfor %}{% endif %}<turn|>
 {% endfor %}<|turn>model
 {{ '' if enable_thinking else '<|channel>thought\\n<channel|>' }}"""

@@ -247,10 +247,10 @@ class FlorencePreprocessor(TaskPreprocessor):
     def __init__(self, processor: Any, settings: CaptionerSettings) -> None:
         super().__init__(processor, settings)
         self.tokenizer.padding_side = "right"  # its encoder counts positions from the left edge
-        # The other special tokens are an answer's boxes and polygons.
-        self._hidden = {
-            getattr(self.tokenizer, f"{each}_token_id") for each in ("bos", "eos", "pad")
-        }
+        # The other special tokens are tasks, boxes and polygons, in a prompt as in an answer.
+        framing = [getattr(self.tokenizer, f"{n}_token") for n in ("bos", "eos", "pad", "image")]
+        self._special = re.compile("|".join(map(re.escape, framing)))
+        self._hidden = set(self.tokenizer.convert_tokens_to_ids(framing))
 
     def require_settings(self, settings: CaptionerSettings) -> None:
         super().require_settings(settings)
