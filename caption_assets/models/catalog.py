@@ -18,6 +18,9 @@ _FOLDERS = (
     "smolvlm",
     "qwen2_5_vl",
     "moondream",
+    "qwen3_vl",
+    "joycaption",
+    "text_only",
 )
 _ENTRIES: list[Entry] = [importlib.import_module(f"{__package__}.{n}").FAMILY for n in _FOLDERS]
 FAMILIES = {kind: entry for entry in _ENTRIES for kind in entry.model_types}
@@ -46,10 +49,11 @@ def model_type(folder: Path) -> str:
     return read_config(folder)["model_type"]
 
 
-def native_refusal(config: ModelConfig) -> str | None:
+def native_refusal(config: ModelConfig, folder: Path | None = None) -> str | None:
     """Why the native engine cannot run the model of this config.json, or None if it can.
 
-    A clause, such as "the native engine does not support quantised weights".
+    A clause, such as "the native engine does not support quantised weights". With the
+    model's `folder`, which need not hold its weights, its processor is judged too.
     """
     kind = config.get("model_type")
     if kind not in FAMILIES:
@@ -57,13 +61,14 @@ def native_refusal(config: ModelConfig) -> str | None:
     elif config.get("quantization_config"):
         feature = "quantised weights"
     else:
-        feature = FAMILIES[kind].unsupported(config)
+        entry = FAMILIES[kind]
+        feature = entry.unsupported(config) or (entry.unsupported_files(folder) if folder else None)
     return feature and f"the native engine does not support {feature}"
 
 
 def family(folder: Path) -> Callable[..., "Family"]:
     """The native implementation of the model in a folder."""
     config = read_config(folder)
-    if reason := native_refusal(config):
+    if reason := native_refusal(config, folder):
         raise UsageError(f"Cannot load {folder}: {reason}. Run it with --engine transformers.")
     return pkgutil.resolve_name(FAMILIES[config["model_type"]].factory)

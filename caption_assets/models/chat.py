@@ -98,8 +98,7 @@ class Chat:
         self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
         self._hidden = hidden_ids(self._special)
 
-        self.image_token = ""
-        self.image_id: int | None = None
+        self.image_token, self.image_id = "", -1  # no token's, in a model that reads only text
         self._opening: list[int] = []
         if image_token is not None:
             found = [pair for pair in self._special.items() if image_token in pair]

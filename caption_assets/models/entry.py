@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 ModelConfig = Mapping[str, Any]  # a config.json, or a section of one
@@ -23,6 +24,8 @@ class Entry:
     presets: Mapping[str, Preset] = field(default_factory=dict)
     # Names a feature of a config.json that the family lacks, if there is one.
     unsupported: Callable[[ModelConfig], str | None] = lambda _: None
+    # The same for the other settings files in a model's folder, as far as they are there.
+    unsupported_files: Callable[[Path], str | None] = lambda _: None
     sees_images: bool = True
 
 

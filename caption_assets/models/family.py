@@ -28,13 +28,13 @@ class Family(Model, Protocol):
         """The tokens as text, without special ones but those that mark reasoning."""
 
 
-def plain_prompt(token_ids: list[int], image_id: int | None, picture: Picture | None) -> Prompt:
+def plain_prompt(token_ids: list[int], image_id: int, picture: Picture | None) -> Prompt:
     """With positions that count the tokens, and the image wherever `image_id` is."""
     return Prompt(token_ids, *_plain_layout(tuple(token_ids), image_id), picture)
 
 
 @functools.lru_cache(1024)
-def _plain_layout(token_ids: tuple[int, ...], image_id: int | None) -> tuple[Tensor, Tensor]:
+def _plain_layout(token_ids: tuple[int, ...], image_id: int) -> tuple[Tensor, Tensor]:
     """Remembered, as each torch call in a loader thread passes the GIL around."""
     rows = [row for row, id in enumerate(token_ids) if id == image_id]
     return torch.tensor(rows, dtype=torch.long), torch.arange(len(token_ids))[:, None]

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.acceptance
         ("smolvlm2-2.2b", 2_246_784_880, 81),
         ("qwen2.5-vl-3b", 3_754_622_976, 81),
         ("moondream2", pytest.approx(1.87e9, abs=0.005e9), 729),
+        ("qwen3-vl-2b", 2_127_532_032, 64),
     ],
 )
 def test_it_has_the_published_size_and_captions(

@@ -54,3 +54,10 @@ def test_the_reference_is_plain_generate_with_the_checkpoints_defaults(small, na
     reference, requests = load(small(name), engine="transformers"), mixed_requests(8)
     tokens = [result.token_ids for _, result in sorted(by_id(reference, requests).items())]
     assert tokens == [plain_generate(reference, request)[0] for request in requests]
+
+
+@pytest.mark.parametrize("name", ["bench_qwen3_vl", "bench_joycaption"])
+def test_both_engines_read_the_benchmarks_random_weights_alike(small, name):
+    requests = mixed_requests(3)
+    expected = by_id(load(small(name), engine="transformers"), requests)
+    assert by_id(load(small(name), engine="native"), requests) == expected

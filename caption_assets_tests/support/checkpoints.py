@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from caption_assets.bench.random_model import save_random_model
+from caption_assets_tests.support import published
 
 _TWO = {"num_hidden_layers": 2, "intermediate_size": 64}
 _TEXT = {**_TWO, "rope_theta": 130_000, "max_position_embeddings": 2048}
@@ -63,6 +64,21 @@ MOONDREAM = {
     "text": {"dim": 32, "ff_dim": 64, "n_layers": 2, "n_heads": 2, "n_kv_heads": 2},
     "vocabulary": 32768,  # the prompts' tokens are the real ones
 }
+_NARROW = {**_TWO, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+BENCH_QWEN3_VL = {
+    "family": "qwen3_vl",
+    "vision": {**QWEN["vision"], "deepstack_visual_indexes": [0]},
+    "text": _NARROW,
+    "vocabulary": 400,
+    "tied": True,
+}
+BENCH_JOYCAPTION = {**SMOLVLM, "family": "joycaption", "text": _NARROW}
+# These are no geometries: transformers builds and saves them.
+QWEN3_VL = published.save_qwen3_vl
+JOYCAPTION = published.save_joycaption
+LLAMA = published.save_llama
+LLAMA_2 = published.save_llama_2
+QWEN3 = published.save_qwen3
 
 
 def edit_json(file, change):
@@ -80,6 +96,8 @@ def edit_weights(folder, change):
 
 def save(folder, geometry):
     """Its replies end often enough to differ in length."""
+    if callable(geometry):
+        return geometry(folder)
     save_random_model(folder, geometry)
     if geometry["family"] == "moondream":
 

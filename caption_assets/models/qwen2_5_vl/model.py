@@ -91,7 +91,7 @@ class QwenVL:
     ) -> Prompt:
         if picture is None:
             ids = self._chat.encode(None, question, settings.system_prompt)
-            return plain_prompt(ids, None, None)
+            return plain_prompt(ids, self._chat.image_id, None)
         rows, columns = picture.grid
         ids = self._chat.encode(_IMAGE * (rows * columns), question, settings.system_prompt)
         layout = _lay_out(len(ids), ids.index(self._chat.image_id), rows, columns)
