@@ -13,7 +13,8 @@ from caption_assets.engine.kernels.openvino_encoder import OpenVinoEncoder, why_
 from caption_assets.engine.kernels.static_int8 import Block, Layer, Ranges
 from caption_assets.errors import describe
 
-_LEAST_COSINE = 0.95  # to float32, as a mean over tokens
+# To float32, as a mean over tokens. Captions are known to be as good at SmolVLM2-256M's 0.985.
+_LEAST_COSINE = 0.97
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def offer_openvino(
         )
         cosine = F.cosine_similarity(fast(samples[-1:])[0].float(), calibration.expected).mean()
         used, reason = bool(cosine >= _LEAST_COSINE), f"its cosine to float32 is {cosine:.3f}"
+        reason += "" if used else f", and must reach {_LEAST_COSINE}"
     except Exception as failure:  # it can fail in any way, from import to launch
         used, reason = False, f"it failed ({describe(failure)[:300]})"
     kernels.report(Verdict("int8_tower", "openvino", used, reason))

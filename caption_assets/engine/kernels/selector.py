@@ -41,6 +41,7 @@ def product_seconds(kernels: KernelConfig, rows: int) -> float:
 
 
 _MIN_GAIN = 1.1
+_MIN_INT8_GAIN = 0.9  # of a lone product; a tower's are fused, and gain more
 
 
 class KernelSelector:
@@ -113,7 +114,7 @@ class KernelSelector:
         if timed_rows:
             seconds = [product_seconds(each, timed_rows) for each in (self.kernels, fast)]
             reason = f"it is {seconds[0] / seconds[1]:.1f} times as fast here"
-            if seconds[0] < _MIN_GAIN * seconds[1]:
+            if seconds[0] < (_MIN_INT8_GAIN if kernel == "quantize" else _MIN_GAIN) * seconds[1]:
                 if kernel != "quantize":
                     self._skip(kernel, path, reason)
                     return False
