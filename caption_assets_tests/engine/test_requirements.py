@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from caption_assets.engine.kernels import linear
-from caption_assets.engine.kernels.config import KernelConfig, choose_device, require_cuda
+from caption_assets.engine.kernels.config import KernelConfig, choose_device
 from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.errors import UsageError
 from caption_assets_tests.support.captioning import load
@@ -73,15 +73,11 @@ def test_quantising_is_refused_where_it_has_no_kernel(quantize, device, dtype):
         KernelSelector(KernelConfig(torch.device(device), dtype)).choose(quantize)
 
 
-def test_fp8_is_refused_if_any_gpu_is_older_than_ada(monkeypatch):
-    capabilities = [(8, 9), (8, 6)]
-    for name, answer in {"is_available": True, "device_count": 2, "get_arch_list": CUDA_13}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: f"Card {index}")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
-    require_cuda(0, "fp8")
-    with pytest.raises(UsageError, match=r"fp8 needs an Ada.*Card 1 has 8\.6.*--quantize none"):
-        require_cuda(quantize="fp8")
+def test_fp8_is_refused_on_a_gpu_older_than_ada(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Card")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    with pytest.raises(UsageError, match=r"fp8 needs an Ada.*Card has 8\.6.*--quantize none"):
+        KernelSelector(KernelConfig(torch.device("cuda"), torch.bfloat16)).offer_quantize("fp8")
 
 
 def test_int8_that_fails_its_check_is_refused(small_smolvlm, monkeypatch):

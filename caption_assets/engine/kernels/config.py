@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from caption_assets.engine.requirements import OR_THE_CPU, cuda_advice, require_fp8, require_kernels
+from caption_assets.engine.requirements import OR_THE_CPU, cuda_advice, require_kernels
 from caption_assets.errors import UsageError, describe
 
 
@@ -74,7 +74,7 @@ def choose_device(device: str = "auto", dtype: str = "auto", index: int = 0) -> 
     return KernelConfig(chosen, getattr(torch, dtype))
 
 
-def require_cuda(index: int | None = None, quantize: str = "none") -> None:
+def require_cuda(index: int | None = None) -> None:
     """That this build of torch can compute on the GPU, or with no `index` on all visible ones."""
     if not torch.cuda.is_available():
         reason = ""
@@ -88,8 +88,6 @@ def require_cuda(index: int | None = None, quantize: str = "none") -> None:
     for gpu in range(count) if index is None else [index % count]:
         name, capability = torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)
         require_kernels(name, capability, torch.cuda.get_arch_list())
-        if quantize == "fp8":
-            require_fp8(name, capability)
 
 
 def has_fast_bf16(device: torch.device) -> bool:
