@@ -63,7 +63,8 @@ class StockTower(torch.nn.Module):
 
     def forward(self, tile):
         embeddings = self.tower.embeddings
-        x = embeddings.patch_embedding(tile).flatten(2).mT + embeddings.position_embedding.weight
+        x = embeddings.patch_embedding(tile).flatten(2).transpose(1, 2)
+        x = x + embeddings.position_embedding.weight
         return self.tower.post_layernorm(self.tower.encoder(x).last_hidden_state)
 
 
