@@ -238,6 +238,14 @@ def test_try_and_estimate_load_once_and_look_once(configure, run, cli, photos, c
     assert Counter(looks(call["image"] for call in control.take("calls"))) == {3: 2, 2: 6}
 
 
+def test_the_real_engine_encodes_each_picture_once(configure, monkeypatch):
+    counters, real = [], feed.engine_stats
+    monkeypatch.setattr(feed, "engine_stats", lambda m: counters.append(real(m)) or counters[-1])
+    assert inline.run(folder := configure(THREE), monkeypatch) == []
+    assert dict(table(folder, COUNTS)) == {"a ok": 12, "b ok": 12, "c ok": 12}
+    assert counters[-1].pictures == 12
+
+
 @pytest.mark.slow
 def test_real_ranks_load_once_and_write_what_separate_runs_do(configure, cli, monkeypatch, photos):
     own = {

@@ -257,7 +257,7 @@ class CaptionFeed(Feed[Captioner, Request]):
         self._failures = {name: Breaker() for name in self._settings}
 
     def check(self, model: Captioner) -> None:
-        assert isinstance(model, SharedCaptioner) or not self._job.others
+        assert not self._job.others or isinstance(model, SharedCaptioner)
         for name, settings in self._settings.items():
             warn = functools.partial(self._note, owner=name)
             with self._stopping_only(name):
@@ -272,9 +272,9 @@ class CaptionFeed(Feed[Captioner, Request]):
             if not self._job.others:
                 raise
             if captioner not in self._stopped:
-                self._stopped.add(captioner)
                 kind: Kind = "refused" if isinstance(error, UsageError) else "unavailable"
                 self._events.send(Event(kind, message=valid_text(describe(error)), owner=captioner))
+                self._stopped.add(captioner)  # now, so the parent hears why before a row is skipped
 
     def _work(self, model: Captioner, requests: Iterable[Request]) -> None:
         stats = engine_stats(model)
