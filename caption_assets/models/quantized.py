@@ -5,8 +5,9 @@ from typing import Any
 
 from caption_assets.errors import UsageError
 
-# transformers has kernels for these only on the Hub. They are expanded to the dtype at load.
-EXPANDED = frozenset({"fp8", "mxfp8", "mxfp4", "metal"})
+# Expanded to the dtype at load. transformers has kernels for the first four only on the Hub. The
+# last would expand itself in the first forward pass, but `generate` runs the tower before that.
+EXPANDED = frozenset({"fp8", "mxfp8", "mxfp4", "metal", "compressed-tensors"})
 _HUB_KERNELS_ONLY = frozenset({"eetq", "nvfp4"})
 # By module. All need accelerate too, and for the rarer methods transformers names the package.
 _MODULES = {

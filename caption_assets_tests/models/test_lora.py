@@ -57,8 +57,10 @@ def fetched(folder):
         ("smolvlm", {"target_modules": ["embed_tokens", "patch_embedding", "lm_head"]}),
         ("smolvlm", {"target_modules": ["fc1"], "lora_bias": True, "modules_to_save": ["lm_head"]}),
         ("smolvlm", {"bias": "all", "use_rslora": True}),
-        # These two checkpoints name their tensors otherwise than transformers its modules.
+        ("qwen3_vl", {"target_modules": "all-linear"}),
+        # These checkpoints name their tensors otherwise than transformers its modules.
         ("qwen", {"target_modules": "all-linear", "alpha_pattern": {"0.mlp.up_proj": 40}}),
+        ("joycaption", {"target_modules": ["q_proj", "fc2", "linear_1"]}),
         ("llava", {"target_modules": "all-linear", "rank_pattern": {"v_proj": 2}}),
     ],
 )
