@@ -85,7 +85,7 @@ class AutoPreprocessor(Preprocessor):
         self.tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
         tokenizer.padding_side = "left"
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        self._image_processor = getattr(processor, "image_processor", None)
+        self._image_processor: Any = getattr(processor, "image_processor", None)
         self.ignored = _configure(self._image_processor, settings)
         self._options: dict[str, Any] = {"padding": True}
         if hasattr(self._image_processor, "crop_to_patches"):

@@ -34,7 +34,7 @@ class AutoModelWrapper:
     ) -> None:
         self.model = load_pretrained(folder, kernels, warn)
         tower = self.model.get_encoder(modality="image")
-        self.tower = None if tower is self.model else tower
+        self.tower: Any = None if tower is self.model else tower
         tokenizer = preprocessor.tokenizer
         self.end_ids = sorted(end_ids(Path(folder)) or {tokenizer.eos_token_id} - {None})
         self.pad_id: int = tokenizer.pad_token_id
