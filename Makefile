@@ -5,12 +5,15 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo picture test quick acceptance oldest lock lint format
+# Tests start hundreds of processes, and each would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo picture install warm test quick acceptance oldest lock lint format
 
 $(READY): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet $(INSTALL_FLAGS) --constraint $(CONSTRAINTS) --editable '.[dev]'
 	touch $@
 
 demo: $(READY)
@@ -24,8 +27,14 @@ picture: $(READY)
 	$(BIN)/caption-assets report --project .demo/picture --out .demo/report.html
 	$(BIN)/python examples/report_picture.py .demo/report.html docs/report.png
 
+install: $(READY)
+
+# Imports the tests, which compiles them and their libraries once for all the processes to come.
+warm: $(READY)
+	$(BIN)/pytest --collect-only -qqq
+
 # Two at a time, so torch's threads must not spin while they wait.
-BOTH := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
+BOTH := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal $(TEST_FLAGS)
 
 test: $(READY)
 	$(BOTH)

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from caption_assets import plugins
 from caption_assets.project import PROJECT_VARIABLE
-from caption_assets_tests.support import fakes, inline
+from caption_assets_tests.support import fakes, inline, speed
 from caption_assets_tests.support.commands import Cli
 from caption_assets_tests.support.data import ROOT
 from caption_assets_tests.support.pictures import write_photos
@@ -26,6 +26,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish(session):
+    if not any(item.get_closest_marker("acceptance") for item in session.items):  # they time runs
+        speed.spare_fixed_costs()
 
 
 @pytest.fixture(autouse=True)

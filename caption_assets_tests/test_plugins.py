@@ -113,8 +113,8 @@ class Sloppy:
             }[request.prompt]
 
 
-@pytest.mark.slow
-def test_a_captioners_slip_fails_only_its_image(cli, photos):
+def test_a_captioners_slip_fails_only_its_image(cli, photos, monkeypatch):
+    inline.use(monkeypatch)
     project(cli.project, photos, top="")
     cli.edit(fakes.MODEL, f"python:{__name__}:Sloppy")
     cli("run", code=1)

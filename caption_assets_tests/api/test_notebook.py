@@ -19,7 +19,7 @@ CELLS = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_a_notebook_gets_plain_progress_readable_results_and_no_warning(photos, control, tmp_path):
     from jupyter_client.manager import start_new_kernel
 

@@ -38,14 +38,21 @@ def parquet(images, labels):
     return out.getvalue()
 
 
+def pets():
+    """Its padding is random, so that each commit of it is a new one."""
+    large = [data + os.urandom(SIZE) for data in JPEGS]
+    return {
+        "README.md": CARD,
+        "wds/0.tar": tar_bytes({"0.jpg": JPEGS[0], "0.txt": "Hi"}),
+        "data/train-0.parquet": parquet(large, [0, 1, 2] * 4),
+        "data/test-0.parquet": parquet(JPEGS[:2], [-1, -1]),
+    }
+
+
 @pytest.fixture
 def hub():
     with Hub() as server:
-        files = {"README.md": CARD, "wds/0.tar": tar_bytes({"0.jpg": JPEGS[0], "0.txt": "Hi"})}
-        large = [data + os.urandom(SIZE) for data in JPEGS]
-        files["data/train-0.parquet"] = parquet(large, [0, 1, 2] * 4)
-        files["data/test-0.parquet"] = parquet(JPEGS[:2], [-1, -1])
-        server.commit(files)
+        server.commit(pets())
         yield server
 
 
@@ -77,27 +84,6 @@ def test_a_split_is_streamed_at_a_pinned_commit(cli, hub, prepare, tmp_path):
         "cat": 4,
     }
     assert sum(file.stat().st_size for file in (tmp_path / "hf").rglob("*")) < SIZE
-
-
-def test_each_split_or_subset_is_a_source(cli, prepare):
-    prepare("hf://datasets/owner/pets", "--config", "tables", "--split", "test")
-    prepare("owner/pets", "--subset", "tars")
-    assert cli.sql("select source, key, label, source_text from images order by all") == [
-        {"source": "pets", "key": "data/test-0.parquet/0", "label": None, "source_text": None},
-        {"source": "pets", "key": "data/test-0.parquet/1", "label": None, "source_text": None},
-        {"source": "pets_2", "key": "wds/0.tar/0.jpg", "label": None, "source_text": "Hi"},
-    ]
-
-
-def test_what_is_left_open_is_explained(cli, hub, prepare):
-    assert "--subset: tables, tars" in prepare("owner/pets", code=2)
-    assert "--split: train, test" in prepare("owner/pets", "--subset", "tables", code=2)
-    assert "If a folder was meant" in prepare("owner/pest", code=2)
-    hub.token = "hf_test"
-    assert "is gated" in (out := prepare("owner/pets", "--subset", "tars", code=2))
-    assert "hf auth login" in out
-    assert not cli.project.exists()
-    assert "1 ok" in prepare("owner/pets", "--subset", "tars", HF_TOKEN=hub.token)
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +121,39 @@ def client(shared, cli):
     Client.hub.reset_counts()
     Client.hub.fault = lambda *_: None
     return Client()
+
+
+def test_each_split_or_subset_is_a_source(cli, client):
+    client.hub.commit(pets())
+    client.command("prepare", "hf://datasets/owner/pets", "--config", "tables", "--split", "test")
+    client.command("prepare", "owner/pets", "--subset", "tars")
+    assert cli.sql("select source, key, label, source_text from images order by all") == [
+        {"source": "pets", "key": "data/test-0.parquet/0", "label": None, "source_text": None},
+        {"source": "pets", "key": "data/test-0.parquet/1", "label": None, "source_text": None},
+        {"source": "pets_2", "key": "wds/0.tar/0.jpg", "label": None, "source_text": "Hi"},
+    ]
+
+
+def test_what_is_left_open_is_explained(cli, client):
+    def refused(*words):
+        said = client.command("prepare", *words, code=2)
+        assert "Traceback" not in said
+        return said
+
+    client.hub.commit(pets())
+    assert "--subset: tables, tars" in refused("owner/pets")
+    assert "--split: train, test" in refused("owner/pets", "--subset", "tables")
+    assert "If a folder was meant" in refused("owner/pest")
+    assert not cli.project.exists()
+
+
+@pytest.mark.acceptance
+def test_a_gated_dataset_needs_a_token(cli, hub, prepare):
+    hub.token = "hf_test"
+    assert "is gated" in (out := prepare("owner/pets", "--subset", "tars", code=2))
+    assert "hf auth login" in out
+    assert not cli.project.exists()
+    assert "1 ok" in prepare("owner/pets", "--subset", "tars", HF_TOKEN=hub.token)
 
 
 @pytest.mark.parametrize("images", [[], ["--images", 2]], ids=["default", "two"])

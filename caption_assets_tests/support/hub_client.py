@@ -1,5 +1,6 @@
 """Evaluates each line of its input. The Hub's clients take their address at import, and slowly."""
 
+import importlib
 import json
 import sys
 import time
@@ -9,7 +10,7 @@ import pytest
 from caption_assets.cli.app import main
 from caption_assets.models.locate import ModelName
 from caption_assets.system.hub_retries import announcing_waits
-from caption_assets_tests.support import inline
+from caption_assets_tests.support import inline, speed
 from caption_assets_tests.support.sources import load
 
 
@@ -35,6 +36,8 @@ def model_folder():
 
 if __name__ == "__main__":
     inline.use(pytest.MonkeyPatch())
+    importlib.import_module("dagster")
+    speed.spare_fixed_costs()
     sleep, time.sleep = time.sleep, lambda seconds: sleep(min(seconds, 0.01))
     for line in sys.stdin:
         try:
