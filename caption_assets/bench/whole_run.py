@@ -134,7 +134,8 @@ def _stage(
 
 def _time_run(project: Path) -> float:
     """Raises unless every image got its captions, and those their scores."""
-    command = [sys.executable, "-P", "-m", "caption_assets", "run", "--json", "--project", project]
+    command = [sys.executable, "-P", "-m", "caption_assets", "run", "--json"]
+    command += ["--project", str(project)]
     started = time.perf_counter()
     ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     seconds = time.perf_counter() - started

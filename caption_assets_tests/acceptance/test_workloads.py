@@ -7,7 +7,7 @@ import pytest
 from caption_assets_tests.support.data import shared
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.usefixtures("two_cores")]
-SAMPLE = 32  # two of B's batches, and all of C's sequences
+SAMPLE = 32  # two of B's batches
 
 
 def bench(cli, model, *words, images=SAMPLE):

@@ -254,6 +254,7 @@ def test_a_busy_hub_is_asked_again_aloud(client, cli):
     client.hub.commit({"train/1.png": A, "train/1.txt": "Busy", "test/1.png": B})
     client.hub.fault = refusing_in_turn((429, {"RateLimit": '"api";r=0;t=240'}), (502, {}))
     output = client.command("prepare", "owner/pets", "--split", "train")
+    output = re.sub(r".* elapsed\n", "", output)  # a slow machine's heartbeats name the tasks too
     said = "is limiting our requests (HTTP 429). Trying again in 241 s."
     assert [said in part for part in re.split(r"Scanning|Resizing\.", output)] == [True] * 3
     assert "has a fault (HTTP 502). Trying again in 2 s." in output
