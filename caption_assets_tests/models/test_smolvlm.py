@@ -32,7 +32,7 @@ def test_an_unsupported_variant_points_to_the_fallback(small_smolvlm, tmp_path):
     config["text_config"]["rope_scaling"] = {"rope_type": "yarn"}
     file.write_text(json.dumps(config))
     with pytest.raises(UsageError, match=r"yarn.*--engine transformers"):
-        load(str(file.parent))
+        load(str(file.parent), engine="native")
 
 
 def test_a_template_may_use_what_transformers_gives_it(small_smolvlm, tmp_path):
