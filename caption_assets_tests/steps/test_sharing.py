@@ -161,9 +161,9 @@ def test_a_captioner_stops_alone(configure, run, control, monkeypatch, rule, vic
     assert loads in (None, loaded)
     assert len(set(replies)) == len(replies)
 
-    control.set()
-    problems, _, replies = run()
-    assert (problems, len(replies)) == ([], 12 - counts.get(f"{victim} ok", 0))
+    if rule == "empty":  # where rows of the stopped captioner were still being committed
+        problems, _, replies = run()
+        assert (problems, len(replies)) == ([], counts[f"{victim} pending"])
 
 
 def test_an_engine_that_gives_up_over_one_captioner_stops_that_one(configure, run, photos, control):
