@@ -9,6 +9,10 @@ class UsageError(Exception):
     """A wrong call, config or source. The message names the cause and the fix; exit code 2."""
 
 
+class Unsupported(UsageError):
+    """A checkpoint that the native engine cannot follow, though transformers may."""
+
+
 class Unavailable(Exception):
     """A server or device is out of service. Its captioner stops, leaving work pending."""
 

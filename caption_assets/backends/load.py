@@ -9,9 +9,10 @@ from caption_assets import plugins
 from caption_assets.backends.base import Captioner, Placement, Scorer, SharedCaptioner
 from caption_assets.backends.sanity import Answerer, require_sanity
 from caption_assets.config import schema
+from caption_assets.errors import Unsupported
 from caption_assets.models.catalog import model_type
 from caption_assets.models.locate import PLUGIN_PREFIX
-from caption_assets.models.options import choose_engine, effective
+from caption_assets.models.options import ONCE_FALLBACK, choose_engine, effective
 
 ENGINES = {
     "native": "caption_assets.backends.native:NativeCaptioner",
@@ -36,8 +37,16 @@ def load_model(model: str, settings: schema.CaptionerSettings, placement: Placem
         return pkgutil.resolve_name(ENGINES["endpoint"])(model, settings, placement)
     if model.startswith(PLUGIN_PREFIX):
         return _plug_in(model, settings, placement)
-    backend = pkgutil.resolve_name(ENGINES[choose_engine(Path(model), settings)])
-    return backend(model, effective(settings, model_type(Path(model))), placement)
+    kind = model_type(Path(model))
+    used = effective(settings, kind)
+    if choose_engine(Path(model), settings) == "native":
+        try:
+            return pkgutil.resolve_name(ENGINES["native"])(model, used, placement)
+        except Unsupported as error:
+            if kind not in ONCE_FALLBACK or (used.engine, used.quantize) != ("auto", "none"):
+                raise
+            placement.warn(f"{str(error).rpartition('. ')[0]}. It runs through transformers.")
+    return pkgutil.resolve_name(ENGINES["transformers"])(model, used, placement)
 
 
 def require_ready(

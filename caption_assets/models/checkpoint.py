@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from caption_assets.errors import UsageError
+from caption_assets.errors import Unsupported, UsageError
 from caption_assets.models.lora import open_lora
 
 
@@ -82,8 +82,8 @@ class Checkpoint:
     def damaged(self, reason: str) -> UsageError:
         return _damaged(self.folder, reason)
 
-    def unsupported(self, feature: str) -> UsageError:
-        return UsageError(
+    def unsupported(self, feature: str) -> Unsupported:
+        return Unsupported(
             f"The native engine does not support {feature}, which the model in {self.folder} "
             "uses. Run it with --engine transformers."
         )

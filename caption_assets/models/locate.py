@@ -30,6 +30,8 @@ from caption_assets.store.store import Pin
 from caption_assets.system.hub_retries import announcing_waits, gave_up, retry_hub_requests
 
 PLUGIN_PREFIX = "python:"
+# Later presets give way to a folder or plug-in of their name, which an older project may mean.
+RESERVED_NAMES = ("smolvlm2-256m", "smolvlm2-500m", "smolvlm2-2.2b", "qwen2.5-vl-3b", "moondream2")
 _SMALL = (".json", ".txt", ".jinja", ".model")
 _WEIGHTS = (".safetensors", ".bin")
 FOLDER_VERSION_PREFIX = "sha256@"
@@ -64,16 +66,17 @@ class ModelName:
     @classmethod
     def parse(cls, model: str, base: Path, revision: str = "main") -> Self:
         """A relative folder starts at `base`."""
-        if model.lower() in PRESETS:
-            return cls("hub", PRESETS[model.lower()].hub_id, revision)
         if model.startswith(PLUGIN_PREFIX):
             return cls("plugin", model.removeprefix(PLUGIN_PREFIX), revision)
         path = base / os.path.expanduser(model)
-        if "/" not in model and model in plugins.installed(plugins.CAPTIONERS):
-            return cls("plugin", model, revision)
-        if model.startswith(("/", ".", "~")) or path.is_dir():
-            return cls("folder", str(path.resolve()))
-        return cls("hub", model, revision)
+        if model.lower() not in RESERVED_NAMES:
+            if "/" not in model and model in plugins.installed(plugins.CAPTIONERS):
+                return cls("plugin", model, revision)
+            is_preset = model.lower() in PRESETS and not (path / "config.json").exists()
+            if model.startswith(("/", ".", "~")) or (path.is_dir() and not is_preset):
+                return cls("folder", str(path.resolve()))
+        preset = PRESETS.get(model.lower())
+        return cls("hub", preset.hub_id if preset else model, revision)
 
     def known_type(self) -> str | None:
         """The `model_type`, where that takes no network."""

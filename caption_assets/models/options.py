@@ -17,7 +17,7 @@ from caption_assets.models.quantized import quant_method
 _PARTICULAR = ("tiling", "pixel_budget", "mode", "max_crops")
 _LOCAL = ("dtype", "quantize", "repetition_penalty", "stop_loops")
 _FALLBACK = ("tiling", "pixel_budget")  # those of `_PARTICULAR` that transformers may apply
-_ONCE_FALLBACK = ("llava", "qwen3_vl")  # earlier releases ran them through transformers
+ONCE_FALLBACK = ("llava", "qwen3_vl")  # earlier releases ran them through transformers
 
 
 class ScorerSettings(CaptionerSettings):
@@ -27,7 +27,7 @@ class ScorerSettings(CaptionerSettings):
 def choose_engine(folder: Path, settings: CaptionerSettings) -> str:
     """Refuses settings that the engine would not apply. Needs none of the weights."""
     config = read_config(folder)
-    reason = native_refusal(config)
+    reason = native_refusal(config, folder)
     if not reason and quant_method(config):
         reason = "the native engine does not support quantised weights"
     if not reason and any(folder.glob("pytorch_model*")) and not any(folder.glob("*.safetensors")):
@@ -79,7 +79,7 @@ def effective(settings: CaptionerSettings, kind: str | None) -> CaptionerSetting
 
 def _has_old_fingerprints(settings: CaptionerSettings, kind: str | None) -> bool:
     """Whether a store may hold captions from before its family and presets were added."""
-    return kind in _ONCE_FALLBACK and settings.model.lower() not in PRESETS
+    return kind in ONCE_FALLBACK and settings.model.lower() not in PRESETS
 
 
 def _int8_was_ignored(settings: CaptionerSettings, kind: str | None) -> bool:
@@ -93,6 +93,8 @@ def ignored_options(settings: CaptionerSettings, kind: str | None) -> list[str]:
     used = effective(settings, kind)
     sentences = []
     for key, value in settings:
+        if key == "stop_loops":  # a new project sets it unasked
+            continue
         if value != getattr(used, key) and value != CaptionerSettings.model_fields[key].default:
             why = "this model or engine does not have it"
             if key == "prompt":

@@ -9,8 +9,7 @@ import os
 from pathlib import Path
 
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.models.catalog import PRESETS
-from caption_assets.models.locate import ModelName, folder_of_pin
+from caption_assets.models.locate import RESERVED_NAMES, ModelName, folder_of_pin
 from caption_assets.store.store import Pin, Store
 
 
@@ -19,7 +18,7 @@ def identify_model(store: Store, captioner: CaptionerSettings, base: Path) -> Mo
     model = ModelName.of(captioner, base)
     if (model.kind == "hub" or model.has_hub_base()) and (pin := store.pinned(model.pin_key())):
         return dataclasses.replace(model, pinned=pin.version)
-    if model.kind != "hub" or captioner.model.lower() in PRESETS:
+    if model.kind != "hub" or captioner.model.lower() in RESERVED_NAMES:
         return model
     plugin = ModelName("plugin", captioner.model, captioner.revision)
     if store.pinned(plugin.pin_key()):

@@ -155,7 +155,7 @@ def test_reasoning_keeps_its_markers_when_tokens_become_text(small_smolvlm, tmp_
     tokenizer.add_special_tokens(["</think>"])
     tokenizer.save(f"{folder}/tokenizer.json")
     captioner = load(folder, engine=engine, first_sentence=True)
-    text = (captioner.model if engine == "native" else captioner.stock).text
+    text = (captioner.model if engine == "native" else captioner.preprocessor).text
     ids = tokenizer.encode("Fur. So a dog.</think>A dog.<end_of_utterance>").ids
     assert text(ids) == "<think>Fur. So a dog.</think>A dog."
 

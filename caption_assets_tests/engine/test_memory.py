@@ -165,7 +165,7 @@ def test_the_budget_grows_back_after_a_calm_stretch(small_smolvlm, monkeypatch):
 def test_transformers_halves_its_batch_too(small_smolvlm, monkeypatch):
     reference = load(small_smolvlm, engine="transformers", warn=print)
     expected = by_id(reference, REQUESTS)
-    failing(monkeypatch, reference.stock.model, "generate", lambda **k: len(k["input_ids"]) > 3)
+    failing(monkeypatch, reference.wrapper.model, "generate", lambda **k: len(k["input_ids"]) > 3)
     assert by_id(reference, REQUESTS) == expected
 
 

@@ -52,3 +52,15 @@ def test_a_download_reports_nothing_once_it_is_over(small_smolvlm, tmp_path, mon
     ModelName.parse("smolvlm2-256m", tmp_path).fetch("m@1", heard.append)
     bars[0].close()
     assert heard == ["0/2 MB"]
+
+
+def test_a_later_preset_gives_way_to_a_model_folder_of_its_name(tmp_path):
+    def kinds():
+        return [ModelName.parse(name, tmp_path).kind for name in ("joycaption", "moondream2")]
+
+    for name in ("joycaption", "moondream2"):
+        (tmp_path / name).mkdir()
+    assert kinds() == ["hub", "hub"]
+    for folder in tmp_path.iterdir():
+        (folder / "config.json").write_text("{}")
+    assert kinds() == ["folder", "hub"]

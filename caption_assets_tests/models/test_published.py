@@ -181,6 +181,14 @@ def test_only_a_tensor_that_could_matter_is_refused(small, tmp_path, name, harml
         load(str(folder), **keys)
 
 
+def test_a_llava_with_a_foreign_tensor_still_runs_through_transformers(small, tmp_path):
+    folder = shutil.copytree(small("joycaption"), tmp_path / "model")
+    checkpoints.edit_weights(folder, lambda all: all.update(image_newline=torch.ones(3)))
+    captioner = load(str(folder), warn=(warnings := []).append)
+    assert captioner.provenance["engine"] == "transformers"
+    assert "image_newline" in warnings[0] and warnings[0].endswith("runs through transformers.")
+
+
 def test_a_llava_that_crops_its_pictures_is_left_to_transformers(small, tmp_path):
     folder = shutil.copytree(small("joycaption"), tmp_path / "model")
     crop = {"size": {"shortest_edge": 62}, "do_center_crop": True, "crop_size": 62}

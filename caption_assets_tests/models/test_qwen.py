@@ -29,8 +29,8 @@ def test_any_picture_fits_the_budget_as_the_processor_would_have_it(height, widt
 def test_tokens_and_positions_are_transformers(small):
     native, reference = load(small("qwen")), load(small("qwen"), engine="transformers")
     for request in mixed_requests(12, sides=(5, 400)):
-        prompt, inputs = prompt_of(native, request), reference.stock.inputs([request])
-        positions, _ = reference.stock.model.model.get_rope_index(**inputs)
+        prompt, inputs = prompt_of(native, request), reference.inputs([request])
+        positions, _ = reference.wrapper.model.model.get_rope_index(**inputs)
         assert prompt.token_ids == inputs["input_ids"][0].tolist()
         assert prompt.positions.T.tolist() == positions[:, 0].tolist()
 

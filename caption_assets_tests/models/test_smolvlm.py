@@ -14,7 +14,7 @@ def test_tokens_and_pixels_are_the_processors(small_smolvlm, tiling):
     reference = load(small_smolvlm, tiling=tiling, engine="transformers")
     for request in mixed_requests(40, sides=(2, 300)):
         prompt = prompt_of(native, request)
-        inputs = reference.stock.inputs([request])
+        inputs = reference.inputs([request])
         assert prompt.token_ids == inputs["input_ids"][0].tolist()
         torch.testing.assert_close(prompt.picture.tiles / 127.5 - 1, inputs["pixel_values"][0])
 
@@ -41,7 +41,7 @@ def test_a_template_may_use_what_transformers_gives_it(small_smolvlm, tmp_path):
     more = "{% for m in messages %}{%- generation %}{{ eos_token }}{% endgeneration %}{% break %}"
     file.write_text(json.dumps({"chat_template": more + "{% endfor %}" + template}))
     ids = prompt_of(load(str(file.parent)), request).token_ids
-    expected = load(str(file.parent), engine="transformers").stock.inputs([request])["input_ids"]
+    expected = load(str(file.parent), engine="transformers").inputs([request])["input_ids"]
     assert ids == expected[0].tolist() != prompt_of(load(small_smolvlm), request).token_ids
     file.write_text(json.dumps({"chat_template": "{{ raise_exception('no images') }}"}))
     with pytest.raises(UsageError, match="a chat template that fails"):

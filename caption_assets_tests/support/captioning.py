@@ -72,12 +72,12 @@ def limit(native, **budget):
 
 def plain_generate(reference, request, **options):
     """transformers' own loop on one image, with the checkpoint's defaults: tokens, first logits."""
-    stock = reference.stock
-    inputs = stock.inputs([request])
-    out = stock.model.generate(
-        **stock.arguments(inputs),
+    wrapper = reference.wrapper
+    inputs = reference.inputs([request])
+    out = wrapper.model.generate(
+        **wrapper.arguments(inputs),
         max_new_tokens=16,
-        eos_token_id=stock.end_ids,
+        eos_token_id=wrapper.end_ids,
         output_logits=True,
         return_dict_in_generate=True,
         **options,

@@ -1,7 +1,6 @@
 """Captions with transformers' batched `generate`, sampling and stopping as our engine does."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -65,15 +64,6 @@ class TransformersCaptioner:
             "attention": wrapper.model.config._attn_implementation,
             **{key: kernels.describe()[key] for key in ("device", "dtype")},
         }
-
-    @functools.cached_property
-    def stock(self) -> Any:
-        import types
-
-        parts = {"inputs": self.inputs, "text": self.preprocessor.text}
-        return types.SimpleNamespace(
-            **vars(self.wrapper), arguments=self.wrapper.arguments, **parts
-        )
 
     def require_settings(self, settings: CaptionerSettings) -> None:
         self.preprocessor.require_settings(settings)
