@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import psutil
 from pydantic import BaseModel
 
-from caption_assets.bench.turns import Processes, signal_group, take_turns
+from caption_assets.bench.turns import Processes, end_group, take_turns
 from caption_assets.bench.workloads import TYPICAL_TOKENS
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
@@ -182,7 +181,7 @@ class _Contender(Processes):
                 process_group=0,
             )
         stack.enter_context(process)
-        stack.callback(signal_group, process, signal.SIGKILL)  # its loaders too
+        stack.callback(end_group, process)  # its loaders too
         return process
 
     def _wait_until_warm(self, rank: int) -> Ready:

@@ -77,7 +77,7 @@ class Processes:
                 if process.returncode is None:
                     left = None if seconds is None else started + seconds - time.perf_counter()
                     process.wait(left)
-                    _kill_group(process.pid, signal.SIGKILL)  # children that it has left behind
+                    _signal_group(process.pid, signal.SIGTERM)  # children that it has left behind
         except subprocess.TimeoutExpired:
             self._signal(signal.SIGSTOP)
         self.seconds += time.perf_counter() - started
@@ -88,16 +88,22 @@ class Processes:
 
     def _signal(self, number: int) -> None:
         for process in self._processes:
-            signal_group(process, number)
+            if process.returncode is None:  # else its id may be another's by now
+                _signal_group(process.pid, number)
 
 
-def signal_group(process: subprocess.Popen[Any], number: int) -> None:
-    """Signals a process that was started with `process_group=0`, and its children."""
-    if process.returncode is None:  # else its id may be another's by now
-        _kill_group(process.pid, number)
+def end_group(process: subprocess.Popen[Any]) -> None:
+    """Ends a process that was started with `process_group=0`, and its children, stopped or not.
+
+    They get SIGTERM, which multiprocessing's tracker outlives to free their semaphores.
+    """
+    if process.returncode is None:
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            _signal_group(process.pid, number)
+        process.kill()
 
 
-def _kill_group(group: int, number: int) -> None:
+def _signal_group(group: int, number: int) -> None:
     # macOS refuses to signal a group whose only member has just ended.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, number)

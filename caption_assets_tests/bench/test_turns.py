@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from caption_assets.bench import heat
-from caption_assets.bench.turns import Processes, take_turns
+from caption_assets.bench.turns import Processes, end_group, take_turns
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.execution.devices import Gpu, Layout
 from caption_assets.steps.progress import Progress
@@ -130,6 +130,14 @@ def test_between_its_turns_a_process_and_its_clock_stand_still(tmp_path):
         runner.kill()
     assert process.returncode == 0
     assert runner.seconds >= 0.29  # had its clock run on, three turns would have done
+    wait_for(lambda: all(map(gone, family)), 30)
+
+
+def test_a_stopped_contender_ends_with_its_children(tmp_path):
+    process, _, family = spinner(tmp_path / "paused")
+    with process:
+        wait_for(lambda: stopped(family))
+        end_group(process)
     wait_for(lambda: all(map(gone, family)), 30)
 
 

@@ -7,11 +7,12 @@ import statistics
 import subprocess
 
 import pytest
+import torch
 from PIL import Image
 
 from caption_assets import CaptionProject, Unavailable, UsageError
 from caption_assets.bench import race, whole_run
-from caption_assets.bench.contender import make_requests
+from caption_assets.bench.contender import make_requests, measure
 from caption_assets.bench.heat import Measurement
 from caption_assets.bench.workloads import WORKLOADS
 from caption_assets_tests.support import checkpoints, inline
@@ -92,6 +93,27 @@ def test_contenders_get_the_same_requests(heats, tmp_path, flags, side, prompts,
     assert ("O" in heat) == (prompts > 1)
     if prompts > 1:
         assert limits(heat["O"][1]) == limits(of_c[::prompts])
+
+
+def test_generate_and_the_engine_are_measured_on_the_same_replies(heats, photos, tmp_path):
+    flags = {"workload": "recipe", "images": 6, "dtype": "float32", "quiet": True}
+    CaptionProject(tmp_path).bench(photos, models=["smolvlm2-256m"], random_weights=True, **flags)
+    ready, threads = [], torch.get_num_threads()
+
+    def measured(trial, _):
+        files = map(str, sorted(photos.rglob("*.jpg")))  # the sample's are gone
+        trial.images = [(next(files), questions) for _, questions in trial.images]
+        trial.settings = trial.settings.model_copy(update={"loader_workers": None})
+        return measure(trial, 0, ready.append)
+
+    b, c, one = (measured(*heats[0][letter]) for letter in "BCO")
+    torch.set_num_threads(threads)
+    assert (b.images, c.images, len(c.captions)) == (6, 6, 18)
+    assert (b.captions, b.output_tokens) == (c.captions, c.output_tokens)
+    assert c.captions[::3] == one.captions
+    assert b.idle_share > c.idle_share == 0
+    assert one.flops_per_image < c.flops_per_image < 3 * one.flops_per_image
+    assert all(each.expected_seconds > 0 for each in ready)
 
 
 def test_a_warm_up_leaves_no_timed_picture_in_a_cache(heats, photos, tmp_path):

@@ -34,7 +34,7 @@ def small_random(small_smolvlm, monkeypatch):
     return ["--model", "smolvlm2-256m", "--random-weights"]
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_it_races_all_contenders_in_turns_and_saves_nothing(
     cli, photos, small_random, server, turns_taken, monkeypatch
 ):
