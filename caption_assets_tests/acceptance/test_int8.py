@@ -86,7 +86,11 @@ def nncf_tower(samples, threads):
 
     def run(tiles):
         outputs = {}
-        queue.set_callback(lambda done, at: outputs.update({at: torch.tensor(done.results[0])}))
+
+        def keep(request, at):
+            outputs[at] = torch.tensor(request.get_output_tensor().data)
+
+        queue.set_callback(keep)
         for at, tile in enumerate(tiles):
             queue.start_async(tile.numpy(), at)
         queue.wait_all()
