@@ -26,10 +26,12 @@ from caption_assets.config.schema import Compute
 from caption_assets.errors import UsageError, describe
 from caption_assets.execution.devices import visible_gpus
 from caption_assets.execution.preflight import gpu_problem, require_runnable
-from caption_assets.models.locate import ModelName
+from caption_assets.models.catalog import ENDPOINT
+from caption_assets.models.locate import PLUGIN_PREFIX, ModelName
 from caption_assets.project import CONFIG_NAME, Project, locate, read_config_text
 from caption_assets.sources import hub
 from caption_assets.sql import read_sql
+from caption_assets.steps.models import stored_pin
 from caption_assets.steps.scan.changes import preview, remember_preview
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.edits import save_subset
@@ -78,7 +80,11 @@ def _stop_loops(document: tomlkit.TOMLDocument, new: Project) -> None:
     local = [ModelName.of(c, new.folder).kind in ("hub", "folder") for c in new.config.captioners]
     entries = list(itertools.compress(document.get("captioners", []), local))
     specs = Workspace(new).store.specs("captions").values() if entries else []
-    if not specs or any(spec and spec.get("stop_loops") for spec in specs):
+    elsewhere = (PLUGIN_PREFIX, f"{ENDPOINT}:")
+    if all(
+        spec and (spec.get("stop_loops") or "only" in spec or spec["model"].startswith(elsewhere))
+        for spec in specs
+    ):
         for entry in entries:
             entry.setdefault("stop_loops", True)
 
@@ -254,7 +260,7 @@ def save(
         for captioner in filter(None, used)
         if not ((model := workspace.model(captioner)).is_missing() and workspace.pinned(captioner))
     }
-    pins = {m.pin_key(): m.resolve(note) for m in models if not workspace.store.pinned(m.pin_key())}
+    pins = {m.pin_key(): stored_pin(workspace.store, m) or m.resolve(note) for m in models}
 
     try:
         if before is None or before.config != project.config:
@@ -262,7 +268,8 @@ def save(
             with replacing(project.config_file.resolve()) as file:
                 file.write_bytes(encoded)
         for key, pin in pins.items():
-            workspace.store.pin(key, pin)
+            if not workspace.store.pinned(key):
+                workspace.store.pin(key, pin)
         for source in added:
             remember_preview(workspace, source)
     except UnicodeEncodeError:

@@ -10,6 +10,7 @@ from caption_assets.backends.base import Captioner, Placement, Scorer, SharedCap
 from caption_assets.backends.sanity import Answerer, require_sanity
 from caption_assets.config import schema
 from caption_assets.errors import Unsupported
+from caption_assets.models.adapters import holds_unused_adapter
 from caption_assets.models.catalog import model_type
 from caption_assets.models.locate import PLUGIN_PREFIX
 from caption_assets.models.options import ONCE_FALLBACK, choose_engine, effective
@@ -37,6 +38,8 @@ def load_model(model: str, settings: schema.CaptionerSettings, placement: Placem
         return pkgutil.resolve_name(ENGINES["endpoint"])(model, settings, placement)
     if model.startswith(PLUGIN_PREFIX):
         return _plug_in(model, settings, placement)
+    if holds_unused_adapter(Path(model)):
+        placement.warn("It is a whole model, so the adapter among its files is left out.")
     kind = model_type(Path(model))
     used = effective(settings, kind)
     if choose_engine(Path(model), settings) == "native":

@@ -5,9 +5,16 @@ from pathlib import Path
 
 from caption_assets.config.schema import CaptionerSettings, Compute
 from caption_assets.engine.requirements import OR_THE_CPU, require_quantize
-from caption_assets.errors import UsageError
+from caption_assets.errors import Unavailable, UsageError
 from caption_assets.execution.devices import Gpu, lay_out
-from caption_assets.models.catalog import FAMILIES, MOONDREAM, model_type, preset_of, read_config
+from caption_assets.models.catalog import (
+    FAMILIES,
+    MOONDREAM,
+    model_type,
+    preset_of,
+    read_chat_template,
+    read_config,
+)
 from caption_assets.models.locate import ModelName
 from caption_assets.models.options import ScorerSettings, choose_engine, effective
 from caption_assets.models.quantized import quant_method, require_method
@@ -43,7 +50,12 @@ def _require_model(captioner: CaptionerSettings, model: ModelName, local: bool) 
     if model.kind == "hub" and (preset := preset_of(model.name)):
         kind = preset.model_type
     else:
-        kind = model_type(folder := model.fetch_small_files())
+        try:
+            kind = model_type(folder := model.fetch_small_files())
+        except (UsageError, Unavailable):
+            if not model.pinned:
+                raise
+            return  # there may be no work for it. If there is, fetching it says the same
     if isinstance(captioner, ScorerSettings):
         if kind != "siglip":
             raise UsageError(
@@ -53,12 +65,14 @@ def _require_model(captioner: CaptionerSettings, model: ModelName, local: bool) 
         return
     if kind in FAMILIES and captioner.image and not FAMILIES[kind].sees_images:
         raise UsageError(f"{captioner.model} reads only text. Set image = false for it.")
-    if kind == MOONDREAM and not captioner.image:
-        raise UsageError(f"{captioner.model} needs a picture. Remove image = false.")
-    if folder is None:
-        return
     try:
-        if choose_engine(folder, captioner) == "native" or kind == MOONDREAM:
+        native = folder is None or choose_engine(folder, captioner) == "native"
+        if (native or kind == MOONDREAM) and not captioner.image and FAMILIES[kind].needs_images:
+            raise UsageError(f"{captioner.model} needs a picture. Remove image = false.")
+        if folder is None or kind == MOONDREAM:
+            return
+        if native:
+            read_chat_template(folder)
             return
         if method := quant_method(read_config(folder)):
             require_method(captioner.model, method, packages=local)

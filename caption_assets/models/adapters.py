@@ -19,6 +19,7 @@ MODEL_WEIGHTS = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 TO_MERGE = ".lora"  # the adapter's place in a joined folder
+_LEFT_OUT = ".adapter-left-out"  # marks a joined folder whose model had an adapter beside it
 MERGE_IT = "Merge it with peft's merge_and_unload(), save the result, and give that folder."
 # Other initialisations, such as PiSSA's, also change the base weights, which are not saved.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
@@ -31,6 +32,11 @@ _TUNED_WITH_IT = re.compile(
     r"(chat_template|tokenizer|(pre)?processor_config|special_tokens_map|added_tokens|vocab|merges"
     r"|generation_config).*"
 )
+
+
+def holds_unused_adapter(joined: Path) -> bool:
+    """Whether this is a whole model, out of whose files `join` has left an adapter."""
+    return (joined / _LEFT_OUT).exists()
 
 
 def is_adapter(folder: Path) -> bool:
@@ -72,9 +78,15 @@ def join(base: Path, adapter: Path | None) -> Path:
         for file in base.iterdir()
         if file.is_file() and file.name not in (CONFIG, *WEIGHTS)
     }
+    if (base / CONFIG).is_file():
+        files[_LEFT_OUT] = base / CONFIG
     if adapter:
         own = {f.name: f for f in adapter.iterdir() if _TUNED_WITH_IT.fullmatch(f.name)}
-        if any(name.startswith("chat_template") for name in own):
+        tokenizer = own.get("tokenizer_config.json")
+        # A processor's template is not the tokenizer's, which may know nothing of pictures.
+        only_text = not any("processor_config" in name for name in files)
+        inside = only_text and tokenizer and b'"chat_template"' in tokenizer.read_bytes()
+        if inside or any(name.startswith("chat_template") for name in own):
             files = {name: f for name, f in files.items() if not name.startswith("chat_template")}
         saved = [adapter / name for name in (CONFIG, *WEIGHTS)]
         files |= own | {f"{TO_MERGE}/{file.name}": file for file in saved if file.is_file()}

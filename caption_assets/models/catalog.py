@@ -49,6 +49,26 @@ def model_type(folder: Path) -> str:
     return read_config(folder)["model_type"]
 
 
+def read_chat_template(folder: Path) -> str:
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text(encoding="utf-8")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        try:
+            template = json.loads((folder / name).read_bytes()).get("chat_template")
+        except FileNotFoundError:
+            continue
+        except ValueError:
+            raise UsageError(f"{folder / name} is damaged. Download or save it again.") from None
+        if isinstance(template, list):  # several, by name
+            template = {each["name"]: each["template"] for each in template}.get("default")
+        if template:
+            return template
+    raise UsageError(
+        f"The model in {folder} has no chat template. If it is a base model, choose its "
+        "instruction-tuned version. Otherwise download or save it again."
+    )
+
+
 def native_refusal(config: ModelConfig, folder: Path | None = None) -> str | None:
     """Why the native engine cannot run the model of this config.json, or None if it can.
 

@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer, pre_tokenizers
 
 from caption_assets.errors import UsageError
+from caption_assets.models.catalog import read_chat_template
 from caption_assets.models.checkpoint import Checkpoint
 from caption_assets.replies import is_marker, opened_reasoning
 
@@ -170,7 +171,7 @@ def _renderer(checkpoint: Checkpoint) -> Callable[[Messages], str]:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     # These tags only mark the replies for a trainer.
-    template = re.sub(r"({%-?\s*)generation\b", r"\1if true", _template(checkpoint))
+    template = re.sub(r"({%-?\s*)generation\b", r"\1if true", read_chat_template(checkpoint.folder))
     template = re.sub(r"({%-?\s*)endgeneration\b", r"\1endif", template)
     variables = {
         name: value["content"] if isinstance(value, dict) else value
@@ -187,18 +188,3 @@ def _renderer(checkpoint: Checkpoint) -> Callable[[Messages], str]:
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def _template(checkpoint: Checkpoint) -> str:
-    if (file := checkpoint.folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8")
-    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        template = checkpoint.json(name, required=False).get("chat_template")
-        if isinstance(template, list):  # several, by name
-            template = {each["name"]: each["template"] for each in template}.get("default")
-        if template:
-            return template
-    raise UsageError(
-        f"The model in {checkpoint.folder} has no chat template. If it is a base model, choose its "
-        "instruction-tuned version. Otherwise download or save it again."
-    )

@@ -27,6 +27,7 @@ class Entry:
     # The same for the other settings files in a model's folder, as far as they are there.
     unsupported_files: Callable[[Path], str | None] = lambda _: None
     sees_images: bool = True
+    needs_images: bool = False  # its prompts always place a picture
 
 
 def section(config: ModelConfig, name: str) -> ModelConfig:

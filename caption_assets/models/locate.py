@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import hashlib
 import io
 import os
@@ -48,6 +49,17 @@ def folder_of_pin(pin_key: str) -> PinnedFolder | None:
     if not (parts := re.fullmatch(r"folder:(.*):(\[\(.*)", pin_key, re.DOTALL)):
         return None
     return PinnedFolder(parts[1], max(map(int, re.findall(r", (-?\d+)\)", parts[2]))))
+
+
+@functools.lru_cache(16)
+def _hash_files(pin_key: str, files: tuple[Path, ...]) -> str:
+    """`pin_key` differs once the files do."""
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            digest.update(os.fsencode(file.name))
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return FOLDER_VERSION_PREFIX + digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -126,22 +138,22 @@ class ModelName:
                 is_adapter = self._is_hub_adapter(folder)
             version = f"{self.name}@{folder.name}"
         else:
-            folder, digest = Path(self.name), hashlib.sha256()
-            for file in self._files():
-                with file.open("rb") as stream:
-                    digest.update(os.fsencode(file.name))
-                    digest.update(hashlib.file_digest(stream, "sha256").digest())
-            version = FOLDER_VERSION_PREFIX + digest.hexdigest()
+            folder, version = Path(self.name), self._hash()
             is_adapter = adapters.is_adapter(folder)
         if not is_adapter:
-            if (folder / adapters.CONFIG).exists():
-                note(f"{self.name} is a whole model, so the adapter among its files is left out.")
             return Pin(version, model_type(folder))
         base = self._base(folder)
         if base.kind == "hub" and base._is_hub_adapter(base._snapshot()):
             raise self._stacked(base)
         pin = base.resolve(note)
         return Pin(f"{version}{_ON_BASE}{pin.version}", pin.model_type)
+
+    def is_version(self, version: str) -> bool:
+        """For an adapter's folder: whether that is a version of these files, on whichever base."""
+        return version.startswith(self._hash() + _ON_BASE)
+
+    def _hash(self) -> str:
+        return _hash_files(self.pin_key(), tuple(self._files()))
 
     def fetch(self, version: str, report: Callable[[str], None] = lambda _: None) -> str:
         """What a captioner is loaded from: a local folder, downloaded if need be, or a plug-in."""
@@ -170,6 +182,11 @@ class ModelName:
             folder = Path(self.name)
         if is_adapter or (self.kind == "folder" and adapters.is_adapter(folder)):
             base = self._base(folder)
+            if base.kind == "hub" and of_base.startswith(FOLDER_VERSION_PREFIX):
+                raise UsageError(
+                    f"The folder {base.name}, on which the adapter {self.name} builds, does not "
+                    "exist. Restore it, or mount its disk."
+                )
             if method := quant_method(read_config(base._gather(of_base, report, weights=False))):
                 raise UsageError(
                     f"The adapter {self.name} cannot be merged into {base.name}, which is "

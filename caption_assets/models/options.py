@@ -110,4 +110,6 @@ def ignored_options(settings: CaptionerSettings, kind: str | None) -> list[str]:
         ]
     if kind is None and settings.system_prompt:
         sentences.append(f"{settings.name} is a plug-in: system_prompt acts only if it reads that.")
+    if kind is None and not settings.image:
+        sentences.append(f"{settings.name} is a plug-in: image = false acts only if it reads that.")
     return sentences

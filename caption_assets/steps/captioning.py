@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from caption_assets import prompts
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.execution.worker.job import ShardWork
-from caption_assets.models.options import effective, ignored_options
+from caption_assets.models.options import ignored_options
 from caption_assets.steps.base import Run, ShardQueue
 from caption_assets.steps.flags import GarbageWatch
 from caption_assets.steps.planner import ModelPlanner
@@ -85,7 +85,7 @@ class CaptionPlanner(ModelPlanner):
             *prompts.misspellings(captioner.prompt),
         ):
             note(text)
-        return effective(captioner, model_type)
+        return self.workspace.effective(captioner, model_type)
 
     def end(self) -> None:
         super().end()

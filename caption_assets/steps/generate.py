@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
-from caption_assets.models.options import effective
 from caption_assets.replies import clean_reply
 from caption_assets.steps.base import (
     Check,
@@ -78,7 +77,8 @@ class Generate(Step):
         if model_type is None and model.kind == "folder":  # its weights may have been deleted
             with contextlib.suppress(UsageError):  # a run reports that
                 model_type = pin.model_type if (pin := workspace.pinned(self.captioner)) else None
-        settings, name = effective(self.captioner, model_type), f"{model.name}@{model.revision}"
+        settings = workspace.effective(self.captioner, model_type)
+        name = f"{model.name}@{model.revision}"
         return fingerprint(caption_spec(settings, name, workspace.config.resize, labels))
 
     def folders(self, shards: Iterable[Shard]) -> set[str]:

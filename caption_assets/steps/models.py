@@ -16,7 +16,7 @@ from caption_assets.store.store import Pin, Store
 def identify_model(store: Store, captioner: CaptionerSettings, base: Path) -> ModelName:
     """`colours` and `models/tuned` read as Hub ids once their plug-in or folder is gone."""
     model = ModelName.of(captioner, base)
-    if (model.kind == "hub" or model.has_hub_base()) and (pin := store.pinned(model.pin_key())):
+    if (model.kind == "hub" or model.has_hub_base()) and (pin := stored_pin(store, model)):
         return dataclasses.replace(model, pinned=pin.version)
     if model.kind != "hub" or captioner.model.lower() in RESERVED_NAMES:
         return model
@@ -25,6 +25,14 @@ def identify_model(store: Store, captioner: CaptionerSettings, base: Path) -> Mo
         return plugin
     folder = ModelName("folder", str((base / captioner.model).resolve()))
     return folder if any(path == folder.name for path, _ in _folder_pins(store)) else model
+
+
+def stored_pin(store: Store, model: ModelName) -> Pin | None:
+    """An adapter keeps its base's version when it is touched or moved, or that base is gone."""
+    if (pin := store.pinned(model.pin_key())) or not model.has_hub_base():
+        return pin
+    pins = (pin for _, pin in reversed(_folder_pins(store)))
+    return next((pin for pin in pins if model.is_version(pin.version)), None)
 
 
 def last_pin(store: Store, captioner: CaptionerSettings, folder: ModelName) -> Pin | None:

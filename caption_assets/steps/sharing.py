@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from caption_assets.backends.base import PER_REQUEST
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import Unavailable, UsageError
-from caption_assets.models.options import effective
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import Spec
 
@@ -46,7 +45,7 @@ def _use(
         model = workspace.model(captioner)
         if model.kind in ("hub", "folder") and not model.is_missing():
             pin = workspace.pinned(captioner) or workspace.pin(captioner, note)
-            settings = effective(captioner, pin.model_type)
+            settings = workspace.effective(captioner, pin.model_type)
             at_load = settings.model_dump(exclude={*PER_REQUEST, "revision"})
             specs = [workspace.spec(captioner, source) for source in workspace.sources]
             return _Use(at_load | {"model": pin.version}, specs)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 from caption_assets import replies
 from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
+from caption_assets.models.catalog import PRESETS
 from caption_assets.models.locate import ModelName
 from caption_assets.models.options import ScorerSettings, effective
 from caption_assets.project import Project
@@ -15,7 +16,7 @@ from caption_assets.sources.plugin import PluginSource, plugin_name
 from caption_assets.sources.source import Source
 from caption_assets.sql import read_sql
 from caption_assets.steps.decisions import Decisions
-from caption_assets.steps.models import identify_model, last_pin
+from caption_assets.steps.models import identify_model, last_pin, stored_pin
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.fingerprints import (
     Spec,
@@ -120,6 +121,12 @@ class Workspace:
     def model(self, captioner: CaptionerSettings) -> ModelName:
         return self._model(captioner, self.project.folder)
 
+    def effective(self, captioner: CaptionerSettings, model_type: str | None) -> CaptionerSettings:
+        """Its settings as they act. A folder that has a preset's name goes by its path."""
+        if captioner.model.lower() in PRESETS and (model := self.model(captioner)).kind == "folder":
+            captioner = captioner.model_copy(update={"model": model.name})
+        return effective(captioner, model_type)
+
     def pin(
         self, captioner: CaptionerSettings, note: Callable[[str], None] = lambda _: None
     ) -> Pin:
@@ -129,7 +136,7 @@ class Workspace:
             return last
         key = model.pin_key()
         if (pin := self.store.pinned(key)) is None:
-            pin = model.resolve(note)
+            pin = stored_pin(self.store, model) or model.resolve(note)
             pin = pin if self._read_only else self.store.pin(key, pin)
         self._pins[captioner] = pin
         return pin
@@ -143,7 +150,7 @@ class Workspace:
             elif model.is_missing():
                 self._pins[captioner] = last_pin(self.store, captioner, model)
             elif model.has_hub_base():
-                self._pins[captioner] = self.store.pinned(model.pin_key())
+                self._pins[captioner] = stored_pin(self.store, model)
             else:
                 return self.pin(captioner)
         return self._pins[captioner]
@@ -180,5 +187,5 @@ class Workspace:
         return ShardCaptions(self.files, folder, shard.key) if folder else None
 
     def _make_spec(self, captioner: CaptionerSettings, pin: Pin, source: str) -> Spec:
-        settings = effective(captioner, pin.model_type)
+        settings = self.effective(captioner, pin.model_type)
         return caption_spec(settings, pin.version, self.config.resize, self.labels[source])

@@ -18,6 +18,7 @@ def test_new_projects_stop_the_loops_of_local_models(tmp_path, photos):
     assert stops("served", endpoint="http://127.0.0.1:9/v1") == [False]
     new = drafted("smolvlm2-256m")
     Workspace(new.project).store.save_spec("captions", {"model": "made by an earlier release"})
+    Workspace(new.project).store.save_spec("captions", {"model": "later", "stop_loops": True})
     assert stops("smolvlm2-256m") == [False]
     new.project.config_file.write_text(new.text)
     assert stops("smolvlm2-500m") == [True]

@@ -141,9 +141,9 @@ def test_the_adapters_own_template_counts_and_one_inside_a_whole_model_does_not(
     untuned = by_id(load(str(base)), REQUESTS)
     for file in adapter.glob("adapter_*"):
         shutil.copy(file, base)
-    ModelName("folder", str(base)).resolve((said := []).append)
+    whole = load(fetched(base), engine="transformers", warn=(said := []).append)
     assert "adapter among its files is left out" in said[0]
-    assert by_id(load(fetched(base), engine="transformers"), REQUESTS) == untuned != before
+    assert by_id(whole, REQUESTS) == untuned != before
 
 
 def test_a_project_follows_its_adapter_and_that_ones_base(cli, adapter, tmp_path, monkeypatch):

@@ -167,7 +167,7 @@ class Feed(abc.ABC, Generic[Model, Asked]):
 
     def _accept(self, claim: Claim, queue: WorkQueue) -> list[ShardWork]:
         """The parts that are still to be done. Tells the parent what becomes of each."""
-        stopped, accepted = self._stopped.union(queue.dropped if self._job.others else ()), []
+        stopped, accepted = self._stopped.union(queue.dropped), []
         for part in claim.parts:
             if self._committer.gave_up(part):
                 continue

@@ -66,4 +66,5 @@ FAMILY = Entry(
     },
     unsupported=_unsupported,
     unsupported_files=_unsupported_files,
+    needs_images=True,
 )

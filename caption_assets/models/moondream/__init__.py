@@ -8,4 +8,5 @@ FAMILY = Entry(
     f"{__name__}.model:Moondream",
     options=("mode", "max_crops"),
     presets={"moondream2": Preset(REPOSITORY, "moondream1", "Apache-2.0")},
+    needs_images=True,
 )
