@@ -1,5 +1,6 @@
 """Captions with our own engine and model code."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -31,6 +32,7 @@ from caption_assets.models.checkpoint import Checkpoint
 from caption_assets.models.options import effective
 from caption_assets.system.prefetch import prefetch
 
+_MOST_REFUSED = 50  # pictures
 _MOST_PER_PICTURE = 256  # requests; one picture that comes again and again is not held all at once
 
 
@@ -88,23 +90,36 @@ class NativeCaptioner:
         budget = self.engine.budget
         depth = budget.window + budget.ahead  # a GPU takes prompts in bursts
 
+        ready = prefetch(
+            self._prepare,
+            _by_picture(requests),
+            threads=self._loaders,
+            depth=max(depth, self._loaders),
+            initializer=lambda: use_threads(1),  # the other cores are the model's
+        )
+        more = True
+
         def groups() -> Iterator[list[Sequence]]:
-            for items in prefetch(
-                self._prepare,
-                _by_picture(requests),
-                threads=self._loaders,
-                depth=max(depth, self._loaders),
-                initializer=lambda: use_threads(1),  # the other cores are the model's
-            ):
+            """Ends early after many refusals in a row, which no reply would carry out."""
+            nonlocal more
+            in_a_row = 0
+            for items in ready:
                 refused.extend(item for item in items if isinstance(item, Result))
                 if sequences := [item for item in items if isinstance(item, Sequence)]:
+                    in_a_row = 0
                     yield sequences
+                elif (in_a_row := in_a_row + 1) >= _MOST_REFUSED:
+                    return
+            more = False
 
-        for sequence in self.engine.generate(groups()):
-            while refused:
-                yield refused.popleft()
-            yield self._decoding.result(sequence.id, sequence)
-        yield from refused
+        with contextlib.closing(ready):
+            while more:
+                for sequence in self.engine.generate(groups()):
+                    while refused:
+                        yield refused.popleft()
+                    yield self._decoding.result(sequence.id, sequence)
+                while refused:
+                    yield refused.popleft()
 
     def require_settings(self, settings: schema.CaptionerSettings) -> None:
         self._prompt(sanity.test_picture(), "", settings)

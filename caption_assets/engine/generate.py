@@ -29,11 +29,16 @@ class _Source:
         self._rest = iter(groups)
         self._stats = stats
         self._held: deque[list[Sequence]] = deque()
+        self._error: Exception | None = None
 
     def hold(self, pictures: int) -> None:
+        """A loader's error waits for `take`, or it could pass for the model's lack of memory."""
         if pictures > len(self._held):
-            with self._stats.phase("data"):
-                self._held += itertools.islice(self._rest, pictures - len(self._held))
+            try:
+                with self._stats.phase("data"):
+                    self._held += itertools.islice(self._rest, pictures - len(self._held))
+            except Exception as error:
+                self._error = error
 
     def take(self, pictures: int, sequences: int) -> list[Sequence]:
         """Whole pictures, until either count is reached."""
@@ -42,6 +47,8 @@ class _Source:
             if len(taken) >= sequences:
                 break
             self.hold(1)
+            if self._error:
+                raise self._error
             taken += self._held.popleft() if self._held else []
         return taken
 
@@ -130,8 +137,8 @@ class Engine:
         return True
 
     def _fewest_blocks(self) -> int:
-        """With which each waiting sequence can end."""
-        return self.scheduler.blocks.blocks_for(max(s.max_length for s in self.scheduler.waiting))
+        """With which the next sequence can end."""
+        return self.scheduler.blocks.blocks_for(self.scheduler.waiting[0].max_length)
 
     def _prefill(self, batch: list[Sequence], source: _Source) -> list[int]:
         with self.stats.phase("vision"):
@@ -151,7 +158,7 @@ class Engine:
         scheduler.preempt(len(batch) - len(batch) // 2 if phase == "decode" else len(batch))
         self._runner.keep_features(())
         memory.release(self._device)
-        fewest = scheduler.blocks.blocks_for(scheduler.waiting[0].max_length)
+        fewest, held = self._fewest_blocks(), 0 if phase == "cache" else scheduler.blocks.blocks
         if phase == "decode" and len(batch) > 1:
             smaller = replace(budget, sequences=len(batch) // 2)
             change = f"{smaller.sequences} images at a time"
@@ -160,32 +167,30 @@ class Engine:
             patches = max(1, budget.vision_patches // 2) if len(batch) > 1 else 1
             smaller = replace(budget, prefill_tokens=tokens, vision_patches=patches)
             change = "smaller prefills"
-        elif budget.cache_blocks > fewest or budget.sequences > 1:
+        elif max(budget.cache_blocks, held) > fewest or budget.sequences > 1:
             blocks = max(fewest, budget.cache_blocks // 2)
             sequences = max(1, min(budget.sequences, blocks // fewest))
             if phase == "cache":  # a graph's buffers grow with the sequences
                 sequences = min(sequences, max(1, budget.sequences // 2))
             smaller = replace(budget, cache_blocks=blocks, sequences=sequences)
-            change = f"a cache of {blocks * BLOCK_SIZE:,} tokens"
+            change, self._resizing = f"a cache of {blocks * BLOCK_SIZE:,} tokens", True
         elif scheduler.running:  # they end first, and it is tried again
             return []
         else:
-            return [self._give_up(phase)]
+            return [self._give_up()]
         self._larger.append(budget)
         self.budget = smaller
         self._warn(f"Out of memory; going on with {change}.")
         return []
 
-    def _give_up(self, phase: str) -> Sequence:
-        waiting = self.scheduler.waiting
-        sequence = max(waiting, key=lambda s: s.max_length) if phase == "cache" else waiting[0]
+    def _give_up(self) -> Sequence:
+        sequence, self._resizing = self.scheduler.waiting.pop(0), True
         self._misfits += not sequence.failed_before
         if self._misfits >= _SHORTAGE_IMAGES:
             raise Unavailable(
                 f"{self._device} has no memory for even one image. Stop other programs "
                 "that use it, or choose a smaller size or model, and run again."
             )
-        waiting.remove(sequence)
         sequence.fail("out of memory with this image alone; use a smaller size or model")
         if self._larger:  # the fault was this image's
             self.budget, self._larger = self._larger[0], []

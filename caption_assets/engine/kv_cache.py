@@ -51,7 +51,7 @@ class KVCache:
         source, target = self.kernels.integers(sources), self.kernels.integers(targets)
         for layer in (*self.keys, *self.values):
             blocks = layer if layer.is_contiguous() else layer.mT
-            blocks.index_copy_(0, target, blocks.index_select(0, source))
+            blocks[target] = blocks.index_select(0, source)
 
 
 class Attention(Protocol):

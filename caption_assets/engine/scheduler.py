@@ -8,6 +8,7 @@ from caption_assets.engine.model import Picture
 from caption_assets.engine.sequence import Sequence
 
 _REMEMBERED_REPLIES = 512
+_CACHED_TOKEN_COST = 1 / 8  # of a new one's activations: a prefill gathers its keys and values
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,14 @@ class Scheduler:
         """
         budget, blocks, reply = self.budget, self.blocks, self._likely_reply()
         batch: list[Sequence] = []
-        spare, tokens, tiles = self._spare_blocks(reply), 0, 0
+        spare, tokens, tiles = self._spare_blocks(reply), 0.0, 0
         pictures: set[Picture] = set()
         looks: set[bytes | None] = set()
         for sequence in self.waiting:
             if len(self.running) + len(batch) >= budget.sequences:
                 break
+            if blocks.blocks_for(sequence.max_length) > blocks.blocks:
+                break  # once it is first, the engine makes a larger cache
             match = blocks.match(sequence.prefixes)
             if match.tokens < sequence.prompt.bidirectional_prefix:
                 match = Match()
@@ -74,7 +77,7 @@ class Scheduler:
             cost = blocks.cost(match, self._likely_length(sequence, reply))
             if cost > spare and (batch or self.running):
                 break
-            tokens += sequence.length - match.tokens
+            tokens += sequence.length - match.tokens + match.tokens * _CACHED_TOKEN_COST
             tiles += picture.tiles.shape[0] if picture and picture not in pictures else 0
             if batch and (tokens > budget.prefill_tokens or tiles > budget.prefill_tiles):
                 break

@@ -61,7 +61,9 @@ class _Block:
         self._qk_norm = _QueryKeyNorm(attention, heads, shape.kv_heads, eps) if qk_norm else None
         self._out = attention.linear("o_proj")
         self._up = (weights / "mlp").linear("gate_proj", "up_proj")
-        self._down = weights.linear("mlp.down_proj", exact=True)  # its inputs have huge outliers
+        # Its inputs have huge outliers, which fp8's exponent takes and int8 does not.
+        outliers_hurt = weights.kernels.quantize == "int8"
+        self._down = weights.linear("mlp.down_proj", exact=outliers_hurt)
         self.parameters = sum(x.parameters for x in (self._qkv, self._out, self._up, self._down))
         self.footprint = 2 * (2 * self._qkv.outputs + self._up.outputs)
 

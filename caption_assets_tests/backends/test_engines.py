@@ -1,6 +1,7 @@
 """The native engine against transformers, on a small random model and on real weights."""
 
 import dataclasses
+import operator
 import shutil
 from importlib import resources
 
@@ -84,6 +85,13 @@ def test_a_bad_request_fails_alone(small_smolvlm, engine):
     assert "identify" in results.pop(100).error
     assert "shorten" in results.pop(101).error
     assert results == by_id(captioner, REQUESTS[:3])
+
+
+def test_refusals_come_out_while_bad_requests_go_on(small_smolvlm):
+    requests = iter([*(Request(100 + n, b"%d" % n, "x") for n in range(200)), REQUESTS[0]])
+    results = load(small_smolvlm).caption(requests)
+    assert next(results).error and operator.length_hint(requests) > 100
+    assert [result.id for result in results] == [*range(101, 300), 0]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -143,6 +143,23 @@ def test_it_goes_down_to_one_image_and_fails_only_one_that_cannot_fit(small, mon
     assert results == expected
 
 
+def test_a_prompt_whose_cache_leaves_no_room_fails_alone(small_smolvlm, monkeypatch):
+    expected = by_id(load(small_smolvlm), REQUESTS[:9])
+    long = dataclasses.replace(REQUESTS[0], id=99, prompt="x " * 600)
+    failing(monkeypatch, ModelRunner, "prefill", lambda runner, _: runner._step.cache.blocks > 16)
+    native = limit(load(small_smolvlm, warn=print), cache_blocks=16)
+    results = by_id(native, [*REQUESTS[:3], long, *REQUESTS[3:9]])
+    assert "out of memory with this image alone" in results.pop(99).error
+    assert results == expected
+
+
+def test_a_loaders_shortage_is_raised_and_ends_no_stream_in_silence(small_smolvlm, monkeypatch):
+    native, calls = limit(load(small_smolvlm), ahead=4), iter(range(99))
+    failing(monkeypatch, native, "_picture", lambda _: next(calls) == 5)
+    with pytest.raises(torch.OutOfMemoryError):
+        list(native.caption(REQUESTS))
+
+
 def test_a_lasting_shortage_stops_and_blames_few_images(small_smolvlm, monkeypatch):
     failing(monkeypatch, ModelRunner, "encode_images", lambda *_: True)
     results = []
