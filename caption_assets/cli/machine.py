@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from caption_assets.bench.race import Race
     from caption_assets.bench.whole_run import PipelineTiming
 
-_ON_REQUEST = {"quantize": "with --quantize", "images": "with --decode-on-device"}
+_ON_REQUEST = dict.fromkeys(("quantize", "int8_tower", "fp8_rounding"), "with --quantize")
+_ON_REQUEST["images"] = "with --decode-on-device"
 
 
 def bench(

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from caption_assets_tests.acceptance.test_imagenet import milliseconds
 from caption_assets_tests.support.data import shared
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.usefixtures("two_cores")]
@@ -28,6 +29,9 @@ def test_the_long_workload_is_twice_as_fast_as_generate(cli, figures):
     figures.show("`long`, 500M: B, images/s", f"{b['images_per_second']:.3f}")
     figures.show("`long`, 500M: C, images/s", f"{c['images_per_second']:.3f}")
     figures.show("`long`, 500M: tokens a caption", f"{c['output_tokens']:.0f}")
+    for letter, each in (("B", b), ("C", c)):
+        row = f"`long`, 500M: {letter}'s vision / prefill / decode, ms an image"
+        figures.show(row, milliseconds(each))
     figures.at_least("`long`, 500M: C/B", f"{race['ratios']['C/B']:.2f}")
     assert share_alike(c["captions"], b["captions"]) >= 0.9
     assert race["ratios"]["C/B"] >= 2
