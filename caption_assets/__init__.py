@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from caption_assets.backends.base import Placement as Placement
     from caption_assets.backends.base import Request as Request
     from caption_assets.backends.base import Result as Result
+    from caption_assets.bench.race import Race as Race
     from caption_assets.config.schema import CaptionerSettings as CaptionerSettings
     from caption_assets.errors import DiskFull as DiskFull
     from caption_assets.errors import RunFailed as RunFailed
@@ -58,6 +59,7 @@ _HOMES = {
         "TrialResult",
     ],
     "backends.base": ["Captioner", "Placement", "Request", "Result"],
+    "bench.race": ["Race"],
     "config.schema": ["CaptionerSettings"],
     "errors": ["DiskFull", "RunFailed", "Unavailable", "UnreadableImage", "UsageError"],
     "sources.plugin": ["ImageSource", "SourceImage"],

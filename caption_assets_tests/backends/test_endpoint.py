@@ -343,7 +343,7 @@ def test_a_hanging_request_times_out_while_others_are_answered(server):
     assert results[19].caption
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_waiting_for_a_server_is_no_stall(cli, photos, server):
     def reply(*_):
         if (number := len(server.calls)) == 1:
@@ -456,7 +456,7 @@ def test_a_whole_run_keeps_the_key_out_of_every_file(cli, photos, server):
     assert not [path for path in files if KEY.encode() in path.read_bytes()]
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_transformers_serve_captions_a_photo(cli, tmp_path, port):
     # With one tile, a caption takes seconds and not a minute.
     (model := tmp_path / "model").mkdir()

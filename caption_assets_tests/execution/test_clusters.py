@@ -35,6 +35,7 @@ def test_nodes_share_the_work_and_it_survives_a_cancel_and_a_lost_node(
         assert len(cluster.jobs()) == 2
         return process, control.read("loads")
 
+    cli("prepare")  # or the shards could reach the nodes in another order
     control.set(wait="cat")  # each node has a shard that holds a cat
     process, loads = start()
     wait_for(lambda: len(control.read("calls")) == 8)
@@ -57,6 +58,7 @@ def test_nodes_share_the_work_and_it_survives_a_cancel_and_a_lost_node(
     assert not cluster.jobs()
 
 
+@pytest.mark.acceptance
 def test_a_job_that_slurm_refuses_is_a_clear_error(cli, photos, tmp_path_factory, monkeypatch):
     with clusters.slurm(tmp_path_factory.mktemp("c"), monkeypatch) as cluster:
         more = f'[compute]\n{cluster.settings}\n[compute.slurm]\npartition = "no; touch $HOME/x"'

@@ -30,6 +30,7 @@ def running(cli, echo_flags, control):
         process.communicate()
 
 
+@pytest.mark.acceptance
 def test_kills_of_a_rank_torchrun_and_the_parent_change_nothing(cli, control, monkeypatch):
     done, _ = survive(cli, control, monkeypatch, kills=3, images=300)
     assert done.keys() == {"rank", "torchrun", "parent"}
@@ -53,7 +54,11 @@ def test_ranks_commit_and_die_with_a_killed_parent(cli, control, running):
         assert statuses == {dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.acceptance)],
+    ids=lambda n: n.name,
+)
 def test_an_interrupt_keeps_what_is_finished(cli, control, running, number):
     process, family = running
     before = len(control.read("calls"))
@@ -67,6 +72,7 @@ def test_an_interrupt_keeps_what_is_finished(cli, control, running, number):
     assert before <= cli.sql(OK)[0]["n"] < 12
 
 
+@pytest.mark.acceptance
 def test_terminate_in_the_ui_stops_a_run_of_the_cli(cli, running):
     process, _ = running
     with open_instance(Project.open(cli.project)) as instance:

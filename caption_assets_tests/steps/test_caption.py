@@ -1,4 +1,4 @@
-"""Whole runs: the CLI, Dagster, real torchrun workers and DuckDB."""
+"""Whole runs: the CLI, Dagster, workers and DuckDB. torchrun is real where it matters."""
 
 import json
 import re
@@ -12,12 +12,18 @@ from caption_assets.defs.instance import open_instance
 from caption_assets.defs.specs import OWN
 from caption_assets.project import Project
 from caption_assets.system.processes import compute_cores
-from caption_assets_tests.support import fakes
+from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.pictures import write_photos
 
 pytestmark = pytest.mark.slow
 STATUSES = "select status, count(*) from captions group by 1"
 KEYS = ["000000", "000001", "000002"]
+on_a_thread = pytest.mark.usefixtures("_inline")
+
+
+@pytest.fixture
+def _inline(monkeypatch):
+    inline.use(monkeypatch)
 
 
 def partition_statuses(cli, asset):
@@ -92,6 +98,7 @@ def test_one_bad_shard_fails_alone_and_is_retried_alone(cli, echo_flags, photos,
     assert cli.pairs(STATUSES) == {"ok": 12}
 
 
+@on_a_thread
 def test_a_failed_image_is_a_row_and_only_it_is_tried_again(cli, echo_flags, photos, control):
     write_photos(photos, "asp/0.jpg")
     control.set(refuse="asp")
@@ -107,6 +114,7 @@ def test_a_failed_image_is_a_row_and_only_it_is_tried_again(cli, echo_flags, pho
     assert cli.pairs(STATUSES) == {"ok": 13}
 
 
+@on_a_thread
 def test_a_model_that_cannot_load_is_tried_a_few_times_for_all_shards(cli, echo_flags, control):
     control.set(break_on_load=True)
     ran = cli("run", *echo_flags, code=1)
@@ -115,6 +123,7 @@ def test_a_model_that_cannot_load_is_tried_a_few_times_for_all_shards(cli, echo_
     assert re.findall(r"Trying again in (\d) s", ran.err) == ["2", "4"]
 
 
+@on_a_thread
 def test_a_new_prompt_recaptions_and_the_old_one_is_free(cli, echo_flags, control):
     cli("run", *echo_flags)
     first, resized = cli.sql("from captions"), cli.stamps("resized/*/*")
@@ -129,6 +138,7 @@ def test_a_new_prompt_recaptions_and_the_old_one_is_free(cli, echo_flags, contro
     assert cli.stamps("resized/*/*") == resized
 
 
+@on_a_thread
 def test_new_images_and_sources_cost_only_themselves(cli, echo_flags, photos, control, tmp_path):
     cli("run", *echo_flags)
     control.take("calls")
@@ -141,6 +151,7 @@ def test_new_images_and_sources_cost_only_themselves(cli, echo_flags, photos, co
     assert cli.pairs(STATUSES) == {"ok": 13}
 
 
+@on_a_thread
 def test_several_models_merge_into_one_table(cli, echo_flags, control):
     control.set(empty="ant", truncate="bee")
     ran = cli(
@@ -160,6 +171,7 @@ def test_several_models_merge_into_one_table(cli, echo_flags, control):
     assert set(merged.column_names) == columns
 
 
+@on_a_thread
 def test_one_partition_of_one_asset_brings_its_upstream(cli, echo_flags, control):
     cli("run", *echo_flags)
     cli.edit("size = 512", "size = 32")
@@ -176,6 +188,7 @@ def test_one_partition_of_one_asset_brings_its_upstream(cli, echo_flags, control
     assert cli.pairs(STATUSES) == {"ok": 4}
 
 
+@on_a_thread
 def test_every_family_goes_through_the_whole_pipeline(cli, photos, small):
     models = [
         word for name in ("smolvlm", "qwen", "moondream") for word in ("--model", small(name))
@@ -203,6 +216,7 @@ def test_every_family_goes_through_the_whole_pipeline(cli, photos, small):
     assert cli.sql(prompts) == [{"prompt": "(long caption mode)"}]
 
 
+@on_a_thread
 def test_a_model_that_talks_nonsense_gets_no_images(cli, photos, small_smolvlm):
     ran = cli("run", photos, "--model", small_smolvlm, code=2)
     assert "was shown a red circle" in ran.err

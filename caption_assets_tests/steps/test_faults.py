@@ -206,7 +206,7 @@ def test_a_full_disk_stops_the_run_and_the_rerun_goes_on(folder, run, monkeypatc
     assert statuses(folder) == {"ok": 12}
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_a_disk_that_really_fills(cli, echo_flags, control, tmp_path):
     cli.project.mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", cli.project]
@@ -244,7 +244,7 @@ def test_the_watchdog_ends_a_stalled_rank_and_its_image_is_isolated(cli, photos,
     assert statuses(cli.project) == {"ok": 12, "failed": 1}
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_two_runs_at_once_do_the_work_once_and_the_tables_follow(cli, photos, control):
     project(cli.project, photos, more="[schedule]\nrefresh_seconds = 1")
     control.set(wait="cat")

@@ -108,7 +108,7 @@ def test_a_prompt_over_the_limit_fails_with_no_call(tmp_path, cost):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 10))]
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.acceptance) for n in range(2, 10))]
 )
 def test_any_history_ends_as_a_fresh_project_would(tmp_path, control, monkeypatch, seed):
     rng, source = random.Random(seed), write_files(tmp_path / "in", {"keep.jpg": JPEGS[0]})
