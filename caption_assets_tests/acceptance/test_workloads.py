@@ -24,7 +24,7 @@ def share_alike(ours, theirs):
 
 
 def test_the_long_workload_is_twice_as_fast_as_generate(cli, figures):
-    race = bench(cli, "smolvlm2-500m", "--workload", "long")
+    race = bench(cli, "smolvlm2-500m", "--workload", "long", images=64)  # C runs 64 at a time
     b, c = (race["contenders"][letter] for letter in "BC")
     figures.show("`long`, 500M: B, images/s", f"{b['images_per_second']:.3f}")
     figures.show("`long`, 500M: C, images/s", f"{c['images_per_second']:.3f}")
