@@ -85,6 +85,8 @@ def race(workspace: Workspace, plan: Plan, progress: Progress) -> list[Race]:
         )
     here = workspace.config.compute.model_copy(update={"launcher": "local"})
     for captioner in local:  # or D would be refused only after the others had run
+        if plan.random_weights:
+            _preset_name(workspace.model(captioner).name)
         native = captioner.model_copy(update={"engine": "native"})
         require_runnable(native, workspace.model(captioner), here)
     count = _GPU_PIPELINE_IMAGES if plan.pipeline else _GPU_IMAGES
@@ -126,7 +128,7 @@ def _race(
         if plan.random_weights:
             progress.begin(f"Writing random weights for {captioner.model}")
             texts = [question.prompt for _, questions in asked for question in questions]
-            path = _random_model(workspace.model(captioner).name, folder, texts)
+            path = _random_model(_preset_name(workspace.model(captioner).name), folder, texts)
             if captioner.system_prompt:
                 progress.note("Random weights have no system turn, so system_prompt is left out.")
             # Their replies loop, and they cannot describe the test picture.
@@ -244,11 +246,15 @@ def _layout(workspace: Workspace, ranks: int) -> Layout:
     return layout
 
 
-def _random_model(name: str, folder: Path, texts: list[str]) -> str:
-    """In a process of its own, as it needs torch."""
-    preset = next((key for key, each in PRESETS.items() if each is preset_of(name)), None)
+def _preset_name(hub_id: str) -> str:
+    preset = next((key for key, each in PRESETS.items() if each is preset_of(hub_id)), None)
     if preset is None:
         raise UsageError(f"--random-weights needs a preset: {', '.join(PRESETS)}.")
+    return preset
+
+
+def _random_model(preset: str, folder: Path, texts: list[str]) -> str:
+    """In a process of its own, as it needs torch."""
     try:
         module = "caption_assets.bench.random_model"
         run_module(module, preset, str(folder / "model"), input=json.dumps(texts).encode())

@@ -5,8 +5,6 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from caption_assets.models.catalog import PRESETS
-
 # The headings in the help of `run`, `prepare` and `ui`, each with its parameters in order. The
 # first fits on one screen, and also gets the flags that are not named here.
 HELP_GROUPS = {
@@ -101,8 +99,8 @@ Models = Annotated[
     Option(
         "--model",
         metavar="MODEL",
-        help=f"{', '.join(PRESETS)}, a Hub id, folder or served name. "
-        "Repeatable; replaces the project's list.",
+        help="A preset, such as smolvlm2-256m, qwen3-vl-2b or joycaption; a Hub id, folder or "
+        "served name. Repeatable; replaces the project's list.",
     ),
 ]
 Prompt = Annotated[
