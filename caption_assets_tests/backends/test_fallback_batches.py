@@ -42,7 +42,7 @@ def test_rows_of_one_batch_follow_their_own_settings(small_smolvlm, monkeypatch)
     assert len({result.output_tokens for result in expected.values()}) >= 3
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_loaders_change_no_result_and_their_death_loses_none(small_smolvlm, monkeypatch):
     requests = [*mixed_requests(11), Request(11, b"not a JPEG", "x")]
     expected = by_id(load(small_smolvlm, engine="transformers"), requests)

@@ -96,7 +96,7 @@ def test_a_bad_query_is_explained(prepared, query, message):
     assert len(prepared.sql("from images")) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_a_terminal_gets_a_bar_with_rate_and_eta(cli, echo_flags, control):
     control.set(delay=0.4)
     ours, theirs = pty.openpty()

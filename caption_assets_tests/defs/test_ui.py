@@ -66,6 +66,7 @@ def checks_of_merged(port):
     return [check["executionForLatestMaterialization"] for check in checks]
 
 
+@pytest.mark.acceptance
 def test_the_ui_shows_cli_runs_reloads_and_backfills(cli, echo_flags, control, port):
     control.set(refuse="bee")
     cli("run", *echo_flags, code=1)

@@ -13,7 +13,7 @@ from caption_assets_tests.support.projects import project, statuses, table
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=["slurm", "ray"])
+@pytest.fixture(params=["slurm", pytest.param("ray", marks=pytest.mark.acceptance)])
 def cluster(request, control, tmp_path_factory, monkeypatch):
     with getattr(clusters, request.param)(tmp_path_factory.mktemp("c"), monkeypatch) as running:
         yield running

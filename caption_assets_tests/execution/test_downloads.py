@@ -34,7 +34,7 @@ for line in sys.stdin:
     assert "torch" not in sys.modules
     print(json.dumps(answer), flush=True)"""
 WEIGHTS = {"model.safetensors": b"weights"}
-SMOLVLM = {"config.json": '{"model_type": "smolvlm"}'}
+SMOLVLM = {"config.json": '{"model_type": "smolvlm"}', "chat_template.jinja": "{{ messages }}"}
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +65,7 @@ def adapter_of(commit, **keys):
         ({"model_type": "gemma4"}, {"engine": "native"}, "load owner/pets: the native engine does"),
         ({"quantization_config": {"quant_method": "eetq"}}, {}, "kernels that are downloaded"),
         ({"quantization_config": {"quant_method": "fp8"}}, {"quantize": "int8"}, "--quantize none"),
+        ({}, {}, "has no chat template"),
         ({"model_type": "moondream1"}, {}, "not Moondream2's release"),
     ],
 )
@@ -75,7 +76,7 @@ def test_a_config_that_cannot_run_costs_no_weights(served, config, settings, mes
     assert "model.safetensors" not in hub.gets
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_transformers_is_asked_before_the_weights_come(served, tmp_path_factory):
     hub, fetch = served
     folder = Path(fallback_models.saved("florence2", tmp_path_factory))

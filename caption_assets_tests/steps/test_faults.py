@@ -232,7 +232,7 @@ def test_a_disk_that_really_fills(cli, echo_flags, control, tmp_path):
         subprocess.run(["umount", "--lazy", cli.project], check=True)
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_the_watchdog_ends_a_stalled_rank_and_its_image_is_isolated(cli, photos, control):
     write_photos(photos, "asp/0.jpg")
     project(cli.project, photos, more="[compute]\nstall_seconds = 4\nmax_attempts = 1")

@@ -39,6 +39,7 @@ def test_a_run_on_s3_equals_one_on_disk(cli, bucket, photos, control, tmp_path, 
 
 
 @pytest.mark.parametrize("layout", ["folders", "tars"])
+@pytest.mark.acceptance
 def test_listing_calls_do_not_grow_with_the_shards(
     cli, bucket, control, tmp_path, monkeypatch, layout
 ):
