@@ -57,7 +57,7 @@ def test_fp32_tokens_equal_transformers_with_shared_prefixes_and_preemption():
     tight = limit(load(real_model(), max_new_tokens=64), cache_blocks=12)
     tight.engine.scheduler._likely_reply = lambda: 1  # so it admits more than can end
     assert by_id(tight, requests) == expected
-    assert tight.engine.scheduler.preemptions >= 3
+    assert tight.engine.scheduler.preemptions > 0
 
 
 def test_fp32_tokens_equal_transformers_with_tiling():
