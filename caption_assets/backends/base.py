@@ -58,7 +58,8 @@ class Captioner(Protocol):
 PER_REQUEST = frozenset(
     {"name", "only", "prompt", "fallback_prompt", "max_prompt_chars", "system_prompt", "image"}
     | {"mode", "max_new_tokens", "first_sentence", "stop_loops", "repetition_penalty"}
-    | {"temperature", "top_p", "seed"}
+    | {"temperature", "top_p", "seed", "schema", "start_with", "banned_words"}
+    | {"where", "variant", "output"}
 )
 
 

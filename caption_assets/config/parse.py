@@ -13,6 +13,7 @@ from caption_assets.config.schema import (
     Checks,
     Compute,
     Config,
+    Filter,
     Final,
     Flags,
     Resize,
@@ -21,6 +22,7 @@ from caption_assets.config.schema import (
     Section,
     Select,
     SourceSettings,
+    Variant,
 )
 from caption_assets.errors import UsageError
 
@@ -29,7 +31,9 @@ _SECTIONS: dict[str, tuple[str, type[Section]]] = {
     "sources": ("[[sources]]", SourceSettings),
     "select": ("[select]", Select),
     "resize": ("[resize]", Resize),
+    "filter": ("[filter]", Filter),
     "captioners": ("[[captioners]]", CaptionerSettings),
+    "variants": ("[variants.NAME]", Variant),
     "compute": ("[compute]", Compute),
     "schedule": ("[schedule]", Schedule),
     "checks": ("[checks]", Checks),

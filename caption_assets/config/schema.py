@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 import zoneinfo
 from collections import Counter
 from typing import Annotated, Literal, Self
@@ -22,6 +23,12 @@ Format = Literal["auto", "folder", "containers", "manifest"]
 Mode = Literal["auto", "short", "normal", "long", "prompt"]
 Sbatch = dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], str | int | bool]
 Device = Literal["auto", "cuda", "mps", "cpu"]
+MAIN = "main"  # the variant of `final_captions`
+
+# The key `schema` hides a deprecated method of pydantic's models.
+warnings.filterwarnings(
+    "ignore", 'Field name "schema" in "(Captioner|Scorer)Settings"', UserWarning
+)
 
 
 class Section(BaseModel):
@@ -79,6 +86,10 @@ class Resize(Section):
         return value
 
 
+class Filter(Section):
+    where: Text | None = None  # SQL over the columns of `images`
+
+
 class CaptionerSettings(Section):
     name: Name
     model: Text
@@ -87,6 +98,12 @@ class CaptionerSettings(Section):
     fallback_prompt: Text = DEFAULT_PROMPT
     system_prompt: Text | None = None
     image: bool = True  # false: the model gets only the prompt
+    where: Text | None = None  # SQL over the columns of `images`, and other captioners by name
+    schema: Text | dict[str, JsonValue] | None = None  # type: ignore[assignment]  # a file, or inline
+    start_with: Text | None = None
+    banned_words: tuple[Text, ...] = ()
+    variant: Name | None = None  # None: main, or with a schema none
+    output: bool = True  # false: only other captioners read it
     max_prompt_chars: int = Field(default=100_000, ge=1)
     max_new_tokens: int = Field(default=128, ge=1, le=8192)
     first_sentence: bool = False
@@ -117,6 +134,13 @@ class CaptionerSettings(Section):
 
     def __hash__(self) -> int:
         return hash((self.name, self.model, self.prompt))  # pydantic's fails on a table
+
+    @property
+    def competes_in(self) -> str | None:
+        """The variant whose final caption it may give."""
+        if not self.output:
+            return None
+        return self.variant or (MAIN if self.schema is None else None)
 
     @field_validator("name")
     @classmethod
@@ -275,19 +299,36 @@ class Final(Section):
     strip_openers: bool = True
 
 
+class Variant(Section):
+    prefix: str = ""
+    suffix: str = ""
+    replace: dict[Text, str] = {}
+    max_tokens: int = Field(default=0, ge=0)  # 0: any length
+    tokenizer: Text = "clip"
+    flags: tuple[str, ...] | None = None  # those that disqualify a caption
+
+
 class Config(Section):
     store: Text = "store"
     shard_size: int = Field(default=2000, ge=1)
     sources: list[SourceSettings] = []
     select: Select = Select()
     resize: Resize = Resize()
+    similarity: dict[Name, Text] = {}  # a phrase for each column `images.similarity_<name>`
+    filter: Filter = Filter()
     captioners: list[CaptionerSettings] = []
+    variants: dict[Name, Variant] = {}
     compute: Compute = Compute()
     schedule: Schedule = Schedule()
     checks: Checks = Checks()
     score: Score = Score()
     flags: Flags = Flags()
     final: Final = Final()
+
+    @property
+    def variant_names(self) -> list[str]:
+        """`main`, and then those of the captioners."""
+        return list(dict.fromkeys([MAIN, *filter(None, (c.competes_in for c in self.captioners))]))
 
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:

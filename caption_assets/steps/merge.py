@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 from caption_assets.config.schema import Config
 from caption_assets.sql import run_sql
-from caption_assets.steps.base import Check, Finding, Query, States, Step, StepState, live_rows
+from caption_assets.steps.base import Check, Finding, Query, States, Step, StepState
 from caption_assets.steps.flags import with_flags
 from caption_assets.steps.generate import Generate, captioning_steps, with_images
+from caption_assets.steps.image_rows import image_rows, stored_scores
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.resize import Resize, usable_ids
 from caption_assets.steps.score import Score
@@ -21,8 +22,7 @@ from caption_assets.store import schemas
 from caption_assets.store.captions import cleaned
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.parquet import tuples
-from caption_assets.store.scores import text_id
-from caption_assets.store.store import Shard, shard_file
+from caption_assets.store.store import Shard
 
 _RESULTS = pa.schema([*schemas.CAPTIONS, *map(schemas.MERGED.field, ("reply", "captioner"))])
 _CAPTIONERS = pa.schema(
@@ -149,8 +149,8 @@ class Merge(Step):
                 names = pa.repeat(captioner.name, len(table))
                 results.append(table.append_column("captioner", names))
         tables = {
-            "scores": (scores := self._scores(shard, states)),
-            "images": self._image_rows(shard, states, scores),
+            "scores": (scores := stored_scores(workspace, shard, states)),
+            "images": image_rows(workspace, shard, states, scores),
             "captioners": pa.Table.from_pylist(captioners, _CAPTIONERS),
             "results": pa.concat_tables(results, promote_options="default"),
         }
@@ -158,47 +158,9 @@ class Merge(Step):
         return flagged.select(schemas.MERGED.names).cast(schemas.MERGED)
 
     def image_rows(self, shard: Shard, states: States) -> pa.Table:
-        """The shard's rows of the `images` table. They are pending until it is resized."""
-        return self._image_rows(shard, states, self._scores(shard, states))
-
-    def _scores(self, shard: Shard, states: States) -> pa.Table:
-        if Score.name not in states or (scores := self.workspace.scores(shard)) is None:
-            return schemas.SCORES.empty_table().select(Score.columns)
-        if states[Score.name].current:
-            return self.files.read_table(scores.file, Score.columns)
-        return scores.table(folded=False).select(Score.columns)
-
-    def _image_rows(self, shard: Shard, states: States, scores: pa.Table) -> pa.Table:
-        workspace = self.workspace
-        members, names = (
-            self.files.read_table(shard_file(shard.key)),
-            workspace.labels[shard.source],
+        return image_rows(
+            self.workspace, shard, states, stored_scores(self.workspace, shard, states)
         )
-        columns = {field.name: pa.nulls(shard.size, field.type) for field in schemas.IMAGES}
-        columns |= {name: members[name] for name in ("image_id", "key", "source_text", "metadata")}
-        columns |= {
-            "source": pa.repeat(shard.source, shard.size),
-            "shard": pa.repeat(shard.key, shard.size),
-            "status": pa.repeat("pending", shard.size),
-            "label": [names.get(label, label) for label in members["label"].to_pylist()],
-        }
-        if states[Resize.name].current:
-            wanted = ["status", "error", "width", "height", "content_hash", "phash"]
-            resized = self.files.read_table(workspace.resized_file(shard), wanted)
-            columns |= {name: resized[name] for name in resized.column_names}
-        if len(scores) and members["source_text"].null_count < shard.size:
-            known = {
-                id: dict(zip(texts or (), values or (), strict=True))
-                for id, texts, values in tuples(scores)
-            }
-            columns["source_score"] = [
-                known.get(id, {}).get(text_id(text or ""))
-                for id, text in tuples(members.select(["image_id", "source_text"]))
-            ]
-        if excluded := workspace.decisions.excluded(shard):
-            skipped = pc.is_in(members["image_id"], pa.array(list(excluded), pa.string()))
-            columns["skipped"] = pc.if_else(skipped, "excluded", None)
-        return live_rows(pa.table(columns, schemas.IMAGES), shard)
 
     def checks(self) -> list[Check]:
         limits = self.workspace.config.checks

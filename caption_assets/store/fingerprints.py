@@ -14,7 +14,7 @@ _INPUTS = ("resize", "prompt", "fallback_prompt", "labels", "only")
 _OPTIONS = (
     *("first_sentence", "repetition_penalty", "dtype", "quantize"),
     *("tiling", "pixel_budget", "mode", "max_crops", "only", "system_prompt", "extra_body"),
-    *("image", "stop_loops"),
+    *("image", "stop_loops", "start_with"),
 )
 
 
@@ -60,6 +60,10 @@ def caption_spec(
         spec["labels"] = fingerprint(labels)
     if captioner.temperature > 0:
         spec["sampling"] = captioner.model_dump(include={"temperature", "top_p", "seed"})
+    if captioner.schema is not None:  # as text, since its properties are written in their order
+        spec["schema"] = json.dumps(captioner.schema)
+    if captioner.banned_words:
+        spec["banned_words"] = sorted(set(captioner.banned_words))
     for key in _OPTIONS:
         if (value := getattr(captioner, key)) != CaptionerSettings.model_fields[key].default:
             spec[key] = value
