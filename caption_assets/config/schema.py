@@ -309,6 +309,7 @@ class Variant(Section):
 
 
 class Config(Section):
+    recipe: Text | None = None  # whose blocks were written here, so that they are not written again
     store: Text = "store"
     shard_size: int = Field(default=2000, ge=1)
     sources: list[SourceSettings] = []
