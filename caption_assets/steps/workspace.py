@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 
-from caption_assets import replies
+from caption_assets import answers, replies
 from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
 from caption_assets.models.catalog import PRESETS
 from caption_assets.models.locate import ModelName
@@ -47,6 +47,7 @@ class Workspace:
         self._pins: dict[CaptionerSettings, Pin | None] = {}
         self.decisions = Decisions(self.store, self.resize, self.sources)
         self._model = functools.cache(functools.partial(identify_model, self.store))
+        self._schemas: dict[CaptionerSettings, answers.Schema] = {}
         self._spec = functools.cache(self._make_spec)
         self._fingerprint = functools.cache(lambda *key: fingerprint(self._spec(*key)))
         self._opened: dict[tuple[str, bool], Source | PluginSource] = {}
@@ -121,10 +122,19 @@ class Workspace:
     def model(self, captioner: CaptionerSettings) -> ModelName:
         return self._model(captioner, self.project.folder)
 
+    def answer_schema(self, captioner: CaptionerSettings) -> answers.Schema | None:
+        """The JSON Schema of its replies, checked. A file is read once."""
+        if captioner.schema is not None and captioner not in self._schemas:
+            schema = answers.read_schema(captioner.schema, self.project.folder, captioner.name)
+            self._schemas[captioner] = schema
+        return self._schemas.get(captioner)
+
     def effective(self, captioner: CaptionerSettings, model_type: str | None) -> CaptionerSettings:
         """Its settings as they act. A folder that has a preset's name goes by its path."""
         if captioner.model.lower() in PRESETS and (model := self.model(captioner)).kind == "folder":
             captioner = captioner.model_copy(update={"model": model.name})
+        if schema := self.answer_schema(captioner):
+            captioner = captioner.model_copy(update={"schema": schema})
         return effective(captioner, model_type)
 
     def pin(
