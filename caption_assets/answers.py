@@ -143,14 +143,16 @@ def _flattened(schema: Any, root: Schema, within: tuple[int, ...] = ()) -> Schem
 
 def _shapes(schema: Schema) -> dict[str, Shape]:
     properties = _flattened(schema, schema)["properties"]
-    return {name: _shape(each, schema, (id(schema),)) for name, each in properties.items()}
+    return {name: _shape(each, schema, ("#",)) for name, each in properties.items()}
 
 
-def _shape(schema: Any, root: Schema, within: tuple[int, ...]) -> Shape:
-    """`within` holds the schemas around this one. No Arrow type holds itself."""
-    if id(schema) in within:
-        return _JSON
-    flat, within = _flattened(schema, root), (*within, id(schema))
+def _shape(schema: Any, root: Schema, within: tuple[str, ...]) -> Shape:
+    """`within` holds each `$ref` that led here, as no Arrow type can hold itself."""
+    flat = _flattened(schema, root)
+    if "$ref" in flat:
+        if flat["$ref"] in within:
+            return _JSON
+        within = (*within, flat["$ref"])
     if "const" in flat or "enum" in flat:
         values = [flat["const"]] if "const" in flat else flat["enum"]
         return _common([_NAMES.get(type(value), _JSON) for value in values])
