@@ -92,7 +92,7 @@ _LEAD_INS = (
     # A label, unless it is the first of several
     r"(?:(?<=\*\*)caption|(?:image|short|suggested) caption|assistant)(?::|\*\*:)"
     r"(?!(?s:.*)\n\W*\w[\w ]{0,30}\**:)",
-    r"""caption:(?=\s*["\u201c][^"\u201d]*["\u201d]\Z)""",  # else it is an opener, in final.sql
+    r"""caption:(?=\s*["\u201c][^"\u201d]*["\u201d]\Z)""",  # else it is an opener, in openers.sql
 )
 _LEAD_IN = re.compile(rf"(\*\*)?(?:{'|'.join(_LEAD_INS)})(?(1)(?:\*\*)?)", re.I)
 _PLEASANTRY = re.compile(
@@ -149,10 +149,14 @@ def clean_reply(reply: str, *, one_sentence: bool = False) -> str:
 
 def first_sentence(text: str) -> str | None:
     """The first sentence, once something follows it."""
+    return next((text[:end] for end in sentence_ends(text)), None)
+
+
+def sentence_ends(text: str) -> Iterator[int]:
+    """Where each sentence ends that something follows."""
     for end in _SENTENCE_END.finditer(text):
         if end[0] != "." or not _precedes(_ABBREVIATION, end):
-            return text[: end.end()]
-    return None
+            yield end.end()
 
 
 def is_complete(reply: str, *, one_sentence: bool) -> bool:

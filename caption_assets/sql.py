@@ -24,6 +24,12 @@ def hide_progress_bar(database: "duckdb.DuckDBPyConnection") -> None:
         database.execute("set enable_progress_bar = false")
 
 
+def set_variables(database: "duckdb.DuckDBPyConnection", **values: object) -> None:
+    """For `getvariable`, through which a user's text reaches our SQL as a value."""
+    for name, value in values.items():
+        database.execute(f"set variable {name} = ?", [value])
+
+
 def run_sql(name: str, tables: dict[str, pa.Table], **parameters: object) -> pa.Table:
     with contextlib.closing(_database().cursor()) as cursor:
         for table_name, table in tables.items():

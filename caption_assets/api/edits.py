@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from caption_assets.config.schema import MAIN
 from caption_assets.errors import UsageError
 from caption_assets.sources.rows import read_rows
 from caption_assets.sql import read_sql
@@ -22,7 +23,7 @@ Effect = Literal["corrected", "excluded", "taken back", "unchanged"]
 Rows = list[tuple[str, dict[str, str]]]  # each with its place for errors, such as "line 3"
 
 _YES, _NO = {"true", "yes", "y", "1", "x"}, {"false", "no", "n", "0", ""}
-_COLUMNS = ("key", "image_id", "source", "content_hash", "caption", "exclude")
+_COLUMNS = ("key", "image_id", "source", "content_hash", "variant", "caption", "exclude")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_PROBLEMS = 10  # that one error lists
 
@@ -38,6 +39,9 @@ class Change(NamedTuple):
 
     caption: str | None
     exclude: bool | None
+
+
+Changes = Mapping[tuple[Image, str], Change]  # by image and variant
 
 
 def import_edits(workspace: Workspace, file: Path, progress: Progress) -> Counter[Effect]:
@@ -74,7 +78,7 @@ def _apply(workspace: Workspace, rows: Rows, origin: str, progress: Progress) ->
     return counts
 
 
-def _match_images(workspace: Workspace, rows: Rows, origin: str) -> dict[Image, Change]:
+def _match_images(workspace: Workspace, rows: Rows, origin: str) -> Changes:
     """Finds each row's image, and raises `UsageError` if any row is wrong."""
     ids = [row["image_id"] for _, row in rows if row.get("image_id")]
     keys = [row.get("key", "") for _, row in rows if not row.get("image_id")]
@@ -85,19 +89,23 @@ def _match_images(workspace: Workspace, rows: Rows, origin: str) -> dict[Image, 
             for image in records(workspace.project, sql, names=spellings):
                 known[column, image[column]].append(image)
 
-    changes: dict[Image, Change] = {}
-    problems = []
+    changes: dict[tuple[Image, str], Change] = {}
+    excluded: dict[Image, bool] = {}  # as cells that are not blank say
+    variants, problems = workspace.config.variant_names, []
     for place, row in rows:
         column = "image_id" if row.get("image_id") else "key"
         name, exclude = row.get(column, ""), row.get("exclude", "").strip().lower()
         found = next(filter(None, (known[column, each] for each in _spellings(name))), [])
         found = [image for image in found if row.get("source") in (None, "", image["source"])]
+        variant = row.get("variant", "").strip() or MAIN
         if len(found) != 1:
             why = "no ok image has it; write it as the `images` table does, folders included"
             why = "several sources have it; add a `source` column" if found else why
             problems.append(f"{place}: {column} {name!r}: {why}")
         elif exclude not in _YES | _NO:
             problems.append(f"{place}: exclude is {exclude!r}; write true or false")
+        elif variant not in variants:
+            problems.append(f"{place}: variant is {variant!r}; write one of {', '.join(variants)}")
         elif row.get("content_hash") not in (None, "", found[0]["content_hash"]):
             problems.append(f"{place}: {found[0]['key']} has changed since; remove this row")
         else:
@@ -106,7 +114,9 @@ def _match_images(workspace: Workspace, rows: Rows, origin: str) -> dict[Image, 
                 exclude in _YES if "exclude" in row else None,
             )
             target = Image(*(found[0][field] for field in Image._fields))
-            if changes.setdefault(target, change) != change:
+            if changes.setdefault((target, variant), change) != change or (
+                exclude and excluded.setdefault(target, exclude in _YES) != change.exclude
+            ):
                 problems.append(f"{place}: an earlier row says otherwise of {name!r}")
     if problems:
         raise _refusal(origin, problems)
@@ -120,34 +130,44 @@ def _refusal(origin: str, problems: list[str]) -> UsageError:
     return UsageError("\n  ".join(lines))
 
 
-def _store(workspace: Workspace, changes: Mapping[Image, Change]) -> Counter[Effect]:
+def _store(workspace: Workspace, changes: Changes) -> Counter[Effect]:
     """Applies the changes to the edits that are stored at this moment, and saves what differs."""
     name = next_edits_file(workspace.store)  # before they are read, so that a later one is noticed
     workspace.reload_decisions()
-    earlier = {(edit["image_id"], edit["content_hash"]): edit for edit in workspace.decisions.edits}
-    counts, edits, shards = Counter[Effect](), [], {}
-    for (id, content, shard), change in changes.items():
-        old = earlier.get((id, content))
-        blank = Edit(image_id=id, content_hash=content, caption=None, exclude=False)
-        edit = old.copy() if old else blank
-        if change.caption is not None:
-            edit["caption"] = change.caption or None
-        if change.exclude is not None:
-            edit["exclude"] = change.exclude
-        counts[effect := _effect(edit, old)] += 1
-        if effect != "unchanged":
-            edits.append(edit)
-            shards[id] = shard
-    if edits:
-        save_edits(workspace.store, name, edits, shards, workspace.resize)
+    earlier = {
+        (edit["image_id"], edit["content_hash"], edit["variant"]): edit
+        for edit in workspace.decisions.edits
+    }
+
+    def stored(image: Image, variant: str) -> Edit:
+        id, content, _ = image
+        blank = Edit(
+            image_id=id, content_hash=content, caption=None, exclude=False, variant=variant
+        )
+        return earlier.get((id, content, variant), blank)
+
+    # Of an image's rows, one for each variant, any may exclude it.
+    excluded = {image for (image, _), change in changes.items() if change.exclude}
+    counts, edited = Counter[Effect](), dict[tuple[Image, str], Edit]()
+    for (image, variant), change in changes.items():
+        old = Change(stored(image, variant)["caption"], stored(image, MAIN)["exclude"])
+        caption = old.caption if change.caption is None else change.caption or None
+        exclude = image in excluded or bool(old.exclude and change.exclude is None)
+        counts[_effect(Change(caption, exclude), old)] += 1
+        if caption != old.caption:
+            edited.setdefault((image, variant), stored(image, variant).copy())["caption"] = caption
+        if exclude != old.exclude:
+            edited.setdefault((image, MAIN), stored(image, MAIN).copy())["exclude"] = exclude
+    if edited:
+        shards = {image.image_id: image.shard for image, _ in edited}
+        save_edits(workspace.store, name, list(edited.values()), shards, workspace.resize)
     return counts
 
 
-def _effect(edit: Edit, earlier: Edit | None) -> Effect:
-    blank = not (edit["caption"] or edit["exclude"])
-    if edit == earlier or (blank and earlier is None):
+def _effect(new: Change, old: Change) -> Effect:
+    if new == old:
         return "unchanged"
-    return "taken back" if blank else "excluded" if edit["exclude"] else "corrected"
+    return "excluded" if new.exclude else "corrected" if new.caption else "taken back"
 
 
 def _spellings(name: str) -> list[str]:

@@ -19,9 +19,9 @@ import jinja2
 
 from caption_assets import images
 from caption_assets.api.results import ReportResult
+from caption_assets.config.schema import FLAGS
 from caption_assets.errors import UsageError, describe
 from caption_assets.sql import read_sql
-from caption_assets.steps.flags import FLAGS
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.schemas import RESIZED_GROUP_ROWS

@@ -9,11 +9,13 @@ from caption_assets.api.configure import add_redo, configure, draft, save
 from caption_assets.api.progress import TerminalProgress
 from caption_assets.api.results import CaptionerSummary, RedoResult, RunSummary
 from caption_assets.config.edit import Overrides, Values
+from caption_assets.config.schema import MAIN
 from caption_assets.export.samples import REASONS, left_out
 from caption_assets.project import Project
 from caption_assets.sql import read_sql
 from caption_assets.steps.workspace import Workspace
 from caption_assets.tables.build import require_current_tables
+from caption_assets.tables.final import create_final
 from caption_assets.tables.query import connect, records
 
 _QUALITY = "select captioner as name, ok, failed, pending, flagged_rate, mean_score from quality"
@@ -86,7 +88,7 @@ def summarize(
             examples = records(project, read_sql("tables/examples"), about=only)
             final = len(database.table("final_captions"))
             if final < counts.get("ok", 0):
-                database.execute("create temp view final as from final_captions")
+                create_final(database, project, [MAIN])
                 found, advice = left_out(database, project.config)
                 not_ok = (REASONS["rejected"], REASONS["pending"])
                 reasons = {why: count for why, count in found.most_common() if why not in not_ok}

@@ -291,6 +291,11 @@ class Flags(Section):
     duplicate_images: int = Field(default=10, ge=2)
 
 
+FLAGS = (
+    *("empty", "truncated", "repetition", "refusal", "garbage"),
+    *("mismatch", "prompt_echo", "duplicate", "too_long"),
+)
+CLIPPED = "clipped"  # the flag of a final caption that `max_tokens` has cut within a sentence
 ROW_FLAGS = {"mismatch_below", "token_window"}  # those that a shard's merged rows depend on
 
 
@@ -305,7 +310,15 @@ class Variant(Section):
     replace: dict[Text, str] = {}
     max_tokens: int = Field(default=0, ge=0)  # 0: any length
     tokenizer: Text = "clip"
-    flags: tuple[str, ...] | None = None  # those that disqualify a caption
+    flags: tuple[str, ...] | None = None  # those that disqualify a caption; None: all of `FLAGS`
+
+    @field_validator("flags")
+    @classmethod
+    def _are_flags(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        known = (*FLAGS, CLIPPED)
+        if unknown := [name for name in value or () if name not in known]:
+            raise ValueError(f"there is no flag {unknown[0]!r}; choose from {', '.join(known)}")
+        return value
 
 
 class Config(Section):
@@ -337,4 +350,37 @@ class Config(Section):
             for name, count in Counter(item.name for item in getattr(self, section)).items():
                 if count > 1:
                     raise ValueError(f"{count} {section} are named {name!r}; rename all but one")
+        return self
+
+    @model_validator(mode="after")
+    def _variants_are_fed(self) -> Self:
+        names = self.variant_names
+        if any(name.lower() == "all" for name in (*names, *self.variants)):
+            raise ValueError("rename the variant `all`, as `export --variant all` means every one")
+        for name in self.variants:
+            if name not in names:
+                raise ValueError(
+                    f'no captioner writes for [variants.{name}]. Give one `variant = "{name}"`, '
+                    f"or remove the table; the captioners' variants are {', '.join(names)}"
+                )
+        for captioner in self.captioners:
+            rules = self.variants.get(captioner.competes_in or "")
+            if captioner.schema is not None and rules and rules.max_tokens:
+                raise ValueError(
+                    f"{captioner.name} writes JSON, which cannot be trimmed; remove max_tokens "
+                    f"from [variants.{captioner.competes_in}], or give it another variant"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _sql_tells_names_apart(self) -> Self:
+        """Variants name an export's columns, and captioners with a schema name tables."""
+        with_schema = [each.name for each in self.captioners if each.schema is not None]
+        for kind, names in (("variants", self.variant_names), ("captioners", with_schema)):
+            first: dict[str, str] = {}
+            for name in names:
+                if (other := first.setdefault(name.lower(), name)) != name:
+                    raise ValueError(
+                        f"the {kind} {other} and {name} differ only in case; rename one"
+                    )
         return self

@@ -10,7 +10,7 @@ import duckdb
 
 from caption_assets import images
 from caption_assets.config.schema import Config
-from caption_assets.errors import UnreadableImage, UsageError
+from caption_assets.errors import UnreadableImage
 from caption_assets.sources.base import Changed
 from caption_assets.sources.source import Read
 from caption_assets.sql import read_sql
@@ -19,8 +19,8 @@ from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import Shard, shard_file
 from caption_assets.system.prefetch import prefetch
 from caption_assets.system.processes import usable_cores
+from caption_assets.tables.final import create_final, variant_of
 from caption_assets.tables.query import narrowed
-from caption_assets.tables.write import set_variables
 
 _LONGEST_JPEG = 65_500
 # Why an image has no final caption.
@@ -125,19 +125,17 @@ def choose(
     workspace: Workspace, database: duckdb.DuckDBPyConnection, choice: Choice, counts: Counts
 ) -> int:
     """Fills the temporary table `chosen`, and returns its size."""
-    names = [name for (name,) in database.sql("select captioner from captioners").fetchall()]
-    if choice.captioner not in (None, *names):
-        raise UsageError(
-            f"There is no captioner {choice.captioner!r}. Choose from {', '.join(names)}."
-        )
 
     def count(table: str) -> int:
         return database.table(table).shape[0]
 
-    set_variables(
-        database, workspace.config, captioner=choice.captioner, keep_flagged=choice.keep_flagged
+    create_final(
+        database,
+        workspace.project,
+        [variant_of(workspace.config, choice.captioner)],
+        captioner=choice.captioner,
+        keep_flagged=choice.keep_flagged,
     )
-    database.execute(f"create temp table final as {read_sql('tables/final')}")
     counts.left_out, counts.flag_advice = left_out(database, workspace.config, choice.keep_flagged)
     database.register(
         "wanted", narrowed(database.sql(read_sql("export/rows")), choice.where or "true")

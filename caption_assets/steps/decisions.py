@@ -82,7 +82,7 @@ class Decisions:
 
     @property
     def edits(self) -> list[Edit]:
-        """The latest edit of each picture, under the id that it has today. Lapsed ones too."""
+        """The latest edit of each picture and variant, under its id of today. Lapsed ones too."""
         return [edit for edit, _ in self._placed]
 
     @property
@@ -119,15 +119,15 @@ class Decisions:
     @functools.cached_property
     def _placed(self) -> list[tuple[Edit, str | None]]:
         """Each edit that is in force, with its image's shard."""
-        history = {
-            Decision(edit["image_id"], edit["content_hash"], time, shard, resize): edit
+        history = [
+            (Decision(edit["image_id"], edit["content_hash"], time, shard, resize), edit)
             for edit, time, shard, resize in read_edit_history(self._store)
-        }
-        found = self._follow(history)
-        latest: dict[tuple[str, str], tuple[Edit, str | None]] = {}
-        for decision, edit in history.items():
+        ]
+        found = self._follow(dict(history))
+        latest: dict[tuple[str, str, str], tuple[Edit, str | None]] = {}
+        for decision, edit in history:
             id, shard = found.get(decision) or (decision.image_id, None)
-            latest[id, decision.content_hash] = {**edit, "image_id": id}, shard
+            latest[id, decision.content_hash, edit["variant"]] = {**edit, "image_id": id}, shard
         return [
             (edit, shard) for edit, shard in latest.values() if edit["caption"] or edit["exclude"]
         ]

@@ -8,10 +8,6 @@ from caption_assets.sql import run_sql
 from caption_assets.store import schemas
 from caption_assets.store.captions import cleaned
 
-FLAGS = (
-    *("empty", "truncated", "repetition", "refusal", "garbage"),
-    *("mismatch", "prompt_echo", "duplicate", "too_long"),
-)
 _GARBAGE = {"empty", "repetition", "garbage"}
 _JUDGED = 200  # rows of each chunk
 

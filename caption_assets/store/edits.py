@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypedDict
 
+from caption_assets.config.schema import MAIN
 from caption_assets.errors import UsageError
 from caption_assets.store.files import DamagedFile, stamp, time_of
 from caption_assets.store.fingerprints import fingerprint
@@ -17,7 +18,8 @@ class Edit(TypedDict):
     image_id: str
     content_hash: str  # it holds for this picture only
     caption: str | None
-    exclude: bool
+    exclude: bool  # only ever in an edit of `main`, and then for all variants
+    variant: str  # whose final caption it gives
 
 
 class StoredEdit(NamedTuple):
@@ -58,6 +60,7 @@ def read_edit_history(store: Store) -> Iterator[StoredEdit]:
         for imported in (map if store.files.local else pool.map)(read, store.files.names("edits")):
             time, shards = time_of(imported), imported.get("shards", {})
             for edit in imported["edits"]:
+                edit.setdefault("variant", MAIN)  # files of release 0.1.0 name none
                 yield StoredEdit(edit, time, shards.get(edit["image_id"]), imported.get("resize"))
 
 

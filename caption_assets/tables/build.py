@@ -19,11 +19,11 @@ from typing import Any
 import duckdb
 
 from caption_assets import __version__
+from caption_assets.config.schema import FLAGS
 from caption_assets.errors import DiskFull, UsageError, describe, is_disk_full
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.sql import hide_progress_bar, read_sql
-from caption_assets.steps.flags import FLAGS
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.files import RESULTS, DamagedFile
@@ -40,6 +40,7 @@ from caption_assets.tables.query import (
     left_unbuilt,
     records,
 )
+from caption_assets.tables.variants import rules_version
 from caption_assets.tables.write import (
     SQL_FILES,
     NeedsFullBuild,
@@ -195,7 +196,7 @@ def _project_inputs(workspace: Workspace) -> str:
     """A hash of the settings, labels, SQL and scans."""
     config, scans = workspace.config, workspace.files.names("scans")
     settings = config.model_dump(exclude={"compute", "schedule", "checks", "shard_size"})
-    queries = [workspace.merge_version, _sql_version()]
+    queries = [workspace.merge_version, _sql_version(), rules_version(workspace.project)]
     return fingerprint(
         [settings, config.compute.price_per_hour, workspace.label_digests, queries, scans]
     )
@@ -249,6 +250,8 @@ class _Build:
                 "model": captioner.model,
                 "version": workspace.version(captioner),
                 "subset": captioner.only,
+                "variant": captioner.competes_in,
+                "schema": captioner.schema and json.dumps(captioner.schema),
             }
             for rank, captioner in enumerate(config.captioners)
         ]
@@ -257,6 +260,7 @@ class _Build:
             [
                 [__version__, duckdb.__version__, _sql_version()],
                 config.model_dump(include={"flags", "final"}),
+                rules_version(workspace.project),
                 [config.compute.price_per_hour, vocabulary_sample(self._images)],
             ]
         )
@@ -304,7 +308,7 @@ class _Build:
     def _update(self, last: LastBuild) -> list[dict[str, Any]]:
         # The captioners' order breaks ties among final captions. A redo only adds one at the end.
         for old, new in zip(last.captioners, self._captioners, strict=False):
-            if (old["captioner"], old["subset"]) != (new["captioner"], new["subset"]):
+            if any(old[key] != new[key] for key in ("captioner", "subset", "variant", "schema")):
                 raise NeedsFullBuild
         changed = self._changed_shards(last)
         gone = last.shards.keys() - {shard.key for shard in self.shards}
@@ -359,7 +363,7 @@ class _Build:
             with duckdb.connect(str(draft), config=dict(_SETTINGS)) as database:
                 hide_progress_bar(database)
                 _limit_memory(database, self._images * len(self._captioners))
-                writer = TableWriter(database, workspace.config, self._images, self._progress)
+                writer = TableWriter(database, project, self._images, self._progress)
                 write = writer.update if last else writer.build
                 write(keys, self._rows(shards, read), self._captioners, workspace.decisions.edits)
 

@@ -13,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from caption_assets.config.schema import Config
-from caption_assets.sql import read_sql
-from caption_assets.steps.flags import FLAGS
+from caption_assets.config.schema import FLAGS
+from caption_assets.project import Project
+from caption_assets.sql import read_sql, set_variables
 from caption_assets.steps.progress import Progress
 from caption_assets.store.edits import Edit
+from caption_assets.tables.final import Chooser
 
 ShardRows = tuple[pa.Table, pa.Table]  # of `images` and of `captions`
 
@@ -31,12 +32,13 @@ _PARTS = ("sums", "texts", "words", "openings", "wins")  # of parts.sql
 _KEYS = {
     "images": ["image_id", "shard"],
     "captions": ["image_id", "captioner", "flags"],
-    "final_captions": ["image_id", "flags"],
+    "final_variants": ["image_id", "variant", "flags"],
 }
 # The files whose text decides what the tables hold.
 SQL_FILES = (
     *("tables", "setup", "stage_all", "stage_shards", "replace_rows", "replace_edits"),
-    *("duplicates", "parts", "duplicate_flag", "quality", "stage_final", "final"),
+    *("duplicates", "parts", "duplicate_flag", "quality", "stage_final"),
+    *("openers", "candidates", "final"),
 )
 
 
@@ -48,12 +50,18 @@ class TableWriter:
     """Makes one full build, or one update, of the database that it is given."""
 
     def __init__(
-        self, database: duckdb.DuckDBPyConnection, config: Config, images: int, progress: Progress
+        self, database: duckdb.DuckDBPyConnection, project: Project, images: int, progress: Progress
     ) -> None:
         """`images` counts those of the whole project."""
         self._database = database
         self._progress = progress
-        set_variables(database, config, sample_below=vocabulary_sample(images))
+        self._chooser = Chooser(database, project)
+        set_variables(
+            database,
+            duplicate_images=project.config.flags.duplicate_images,
+            price_per_hour=project.config.compute.price_per_hour,
+            sample_below=vocabulary_sample(images),
+        )
         self._run("setup")
 
     def build(
@@ -71,7 +79,7 @@ class TableWriter:
         self._run("stage_all")
         self._summarize()
         self._progress.detail("choosing final captions")
-        self._database.execute(f"create table final_captions as {read_sql('tables/final')}")
+        self._chooser.insert("final_variants")
 
     def update(
         self,
@@ -106,8 +114,9 @@ class TableWriter:
         else:  # an edit leaves the merging of row groups, which takes seconds, to the next run
             database.execute("set max_vacuum_tasks = 0")
         self._progress.detail("choosing final captions")
-        self._run("stage_final", final=read_sql("tables/final"))
-        self._replace_rows("final_captions")
+        self._run("stage_final")
+        self._chooser.insert("new_final_variants", prefix="changed_")
+        self._replace_rows("final_variants")
         database.commit()
 
     def insert(self, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -173,20 +182,6 @@ class TableWriter:
     def _ask(self, sql: str) -> bool:
         [(answer,)] = self._database.execute(sql).fetchall()
         return answer
-
-
-def set_variables(database: duckdb.DuckDBPyConnection, config: Config, **more: object) -> None:
-    """Sets the variables that the tables' SQL reads."""
-    values = {
-        **config.flags.model_dump(),
-        **config.final.model_dump(),
-        "price_per_hour": config.compute.price_per_hour,
-        "captioner": None,
-        "keep_flagged": False,
-        **more,
-    }
-    for name, value in values.items():
-        database.execute(f"set variable {name} = ?", [value])
 
 
 def vocabulary_sample(images: int) -> str:

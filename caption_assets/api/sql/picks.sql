@@ -2,7 +2,7 @@
 -- Where they overlap, other images fill the page, captioned ones first.
 with open as (
     select image_id from images
-    anti join (from edits where caption is not null) using (image_id, content_hash)
+    anti join (from edits where caption is not null and variant = 'main') using (image_id, content_hash)
     where status = 'ok' and skipped is null
 ), per_image as (
     select image_id, max(len(flags) + (status = 'failed')::integer) as faults, min(score) as low,

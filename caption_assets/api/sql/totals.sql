@@ -7,7 +7,7 @@ with states as (
         when caption is not null then 'corrected'
         else 'open'
     end as state
-    from images left join edits using (image_id, content_hash)
+    from images left join (from edits where variant = 'main') using (image_id, content_hash)
 )
 select count(*) as found,
     count(*) filter (state = 'rejected') as rejected,

@@ -24,9 +24,11 @@ select
     {flag_counts}
 from figures group by shard, captioner, label order by shard;
 
+-- An answer that is no final caption, or is JSON, may well be the same for many images.
 create temp view new_texts as
 select shard, text_hash(captioner, caption) as text, picture from figures
-where status = 'ok' and not list_contains(flags, 'empty');
+where status = 'ok' and not list_contains(flags, 'empty')
+    and captioner in (select captioner from captioners where variant is not null and schema is null);
 
 -- An id is a hash, so the ids below a bound are an even sample.
 create temp view new_words as
@@ -42,11 +44,15 @@ select shard, captioner, array_to_string(words(left(caption, 80))[1:3], ' ') as 
     count(*) as captions
 from figures where status = 'ok' group by all;
 
--- A tie is half a win.
+-- Between the captioners of one variant. A tie is half a win.
 create temp view new_wins as
-with scored as (select image_id, captioner, score from new_captions where score is not null)
+with scored as (
+    select image_id, captioner, variant, score from new_captions join captioners using (captioner)
+    where score is not null
+)
 select shard, a.captioner, b.captioner as against, count(*) as images,
     sum((sign(a.score - b.score) + 1) / 2) as wins
-from scored a join scored b on a.image_id = b.image_id and a.captioner != b.captioner
+from scored a join scored b
+    on a.image_id = b.image_id and a.variant = b.variant and a.captioner != b.captioner
 join new_images on new_images.image_id = a.image_id
 group by all;

@@ -46,11 +46,12 @@ on (groups.level, groups.captioner, groups.label, groups.shard) is not distinct 
     (vocabularies.level, vocabularies.captioner, vocabularies.label, vocabularies.shard);
 
 create or replace table quality as
-select captioner, * exclude (captioner, level, label, shard, rank, model, version, subset) replace (
+select captioner, * exclude (captioner, level, label, shard, rank) replace (
     coalesce(images, 0) as images, coalesce(ok, 0) as ok, coalesce(failed, 0) as failed,
     coalesce(pending, 0) as pending
 )
-from captioners left join (from summaries where level = 3) using (captioner)
+from (select captioner, rank from captioners)
+left join (from summaries where level = 3) using (captioner)
 order by rank;
 
 create or replace table quality_by_label as

@@ -12,10 +12,22 @@ create table captions (
 );
 
 create table captioners (
-    captioner varchar, rank integer, model varchar, version varchar, subset varchar
+    captioner varchar, rank integer, model varchar, version varchar, subset varchar,
+    variant varchar, schema varchar
 );
 
-create table edits (image_id varchar, content_hash varchar, caption varchar, exclude boolean);
+create table edits (
+    image_id varchar, content_hash varchar, caption varchar, exclude boolean, variant varchar
+);
+
+create table final_variants (
+    image_id varchar, key varchar, variant varchar, caption varchar, chosen_from varchar,
+    raw_caption varchar, score double, flags varchar[]
+);
+
+create view final_captions as
+select image_id, key, caption, chosen_from, raw_caption, score, flags
+from final_variants where variant = 'main';
 
 create table duplicates (image_id varchar, key varchar, duplicate_of varchar, kind varchar);
 

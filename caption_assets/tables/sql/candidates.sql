@@ -1,0 +1,34 @@
+-- The texts that compete in one variant, each as its rules leave it. `faults` are the flags that
+-- disqualify it. final.py sets the variables, and the caller defines `pictures` and `replies`.
+eligible as (
+    select image_id, key, content_hash, source_text, source_score from pictures
+    where status = 'ok' and skipped is null
+), texts as (
+    select image_id, caption, 'edit' as chosen_from, null::double as score, []::varchar[] as flags,
+        0 as rank
+    from edits semi join eligible using (image_id, content_hash)
+    where getvariable('use_edits') and variant = getvariable('variant') and caption is not null
+    union all
+    select image_id, caption, captioner, score, flags, if(subset is null, rank, -rank)
+    from replies join captioners using (captioner) semi join eligible using (image_id)
+    where status = 'ok' and list_contains(getvariable('competitors'), captioner)
+    union all
+    select image_id, source_text, 'source_text', source_score, [], 0 from eligible
+    where getvariable('use_source_text') and regexp_matches(source_text, '\S')
+        and coalesce(source_score >= getvariable('mismatch_below'), true)
+), ruled as (
+    select * exclude (flags), if(getvariable('rewrites'),
+        apply_rules(getvariable('variant'), coalesce(if(chosen_from in ('edit', 'source_text'), caption,
+            recased(caption, if(getvariable('strip_openers'), without_opener(caption), caption))
+        ), ''), flags),
+        struct_pack(caption, flags)
+    ) as result
+    from texts
+), candidates as (
+    select image_id, result.caption as caption, chosen_from, ruled.caption as raw_caption, score,
+        result.flags as flags, rank,
+        if(chosen_from = 'edit' or len(result.flags) = 0, [], list_filter(result.flags,
+            lambda flag: result.caption is null or list_contains(getvariable('disqualifying'), flag)
+        )) as faults
+    from ruled
+)

@@ -1,0 +1,112 @@
+"""A variant's prefix, suffix and replacements. On a text that has them, they change nothing."""
+
+from collections.abc import Mapping
+
+import regex
+
+from caption_assets.config.schema import Variant
+
+# Scripts without spaces between their words.
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_LETTER = rf"(?:(?!{UNSPACED})\w)"
+_IS_LETTER = regex.compile(_LETTER)
+# "man" is no word of "woman" or "man-made", but is one of "man's".
+_WORD_START = rf"(?<!{_LETTER}-?)"
+_WORD_END = rf"(?!-?{_LETTER}|['\u2019](?![sS]\b){_LETTER})"
+_SENTENCE_END = regex.compile(r"(?:\A|[\p{Sentence_Terminal}:\n])[\s\p{Pe}\p{Pf}\"']*\Z")
+_GAP = "\ufdd0"  # marks where words were deleted; Unicode keeps it for such use
+_GAPS = regex.compile(rf"([,;]?)([ \t]*){_GAP}(?:[ \t,;]*{_GAP})*([ \t]*)([,;.!?]?)")
+
+
+class Wording:
+    def __init__(self, settings: Variant) -> None:
+        self._prefix, self._suffix = settings.prefix, settings.suffix
+        self._replacements = _Replacements(settings.replace)
+        prefix, suffix = self._prefix.strip(), self._suffix.strip()
+        self._leading = prefix and regex.compile(rf"(?i)\A(?:{_literal(prefix)}\s*)+")
+        self._trailing = suffix and regex.compile(rf"(?ir)(?:\s*{_literal(suffix)})+\Z")
+
+    @property
+    def prefix_is_a_sentence(self) -> bool:
+        """Whether a new sentence starts after the prefix, as it does after none."""
+        return bool(_SENTENCE_END.search(self._prefix))
+
+    def body(self, text: str) -> str | None:
+        """The text without prefix or suffix, and with its replacements. None if they delete it."""
+        replaced = self._replacements.apply(bare := self._bare(text))
+        if replaced == bare:
+            return bare
+        return self._bare(replaced) if any(map(str.isalnum, replaced)) else None
+
+    def whole(self, body: str) -> str:
+        return _joined(_joined(self._prefix, self._bare(body)), self._suffix).strip()
+
+    def _bare(self, text: str) -> str:
+        text = text.strip()
+        for affix in filter(None, (self._leading, self._trailing)):
+            text = affix.sub("", text, count=1)
+        return text
+
+
+class _Replacements:
+    """Replaces whole words in one pass, the longest phrase first."""
+
+    def __init__(self, table: Mapping[str, str]) -> None:
+        rules = {old.strip(): new.strip() for old, new in table.items()}
+        patterns = [regex.compile(_phrase(old)) for old in rules]
+        # With dog = "ohwx dog", an "ohwx dog" that is there already must stay as it is.
+        done = [new for new in rules.values() if any(each.search(new) for each in patterns)]
+        # Of equally long ones, a rule goes before a result, and one with capitals before the rest.
+        self._rules: list[tuple[str, str | None]] = sorted(
+            [*rules.items(), *((new, None) for new in done)],
+            key=lambda rule: (-len(rule[0]), rule[1] is None, rule[0].islower()),
+        )
+        self._pattern = regex.compile(
+            "|".join(f"({_phrase(old, any_case=new is None)})" for old, new in self._rules)
+        )
+
+    def apply(self, text: str) -> str:
+        if not self._rules:
+            return text
+        text = self._pattern.sub(self._replace, text)
+        return _GAPS.sub(_close_gap, text) if _GAP in text else text
+
+    def _replace(self, match: regex.Match) -> str:
+        found, (old, new) = match[0], self._rules[match.lastindex - 1]
+        if new is None:
+            return found
+        if not new:
+            return _GAP
+        # "A man" becomes "A person". Any other word may be a trigger, whose case counts.
+        first = new.split()[0]
+        if old.islower() and found.lower().split()[0] == first:
+            return found.split()[0] + new[len(first) :]
+        return new
+
+
+def _close_gap(match: regex.Match) -> str:
+    """Leaves one space or mark of those around deleted words, and none at the text's ends."""
+    before, left, right, after = match.groups()
+    if match.start() == 0:
+        return ""
+    if after or match.end() == len(match.string):
+        return after
+    return before + (left and right if not before else left or right)
+
+
+def _phrase(text: str, any_case: bool = False) -> str:
+    """A pattern for a phrase. One with no capital letter matches in any case."""
+    return f"(?i:{_literal(text)})" if any_case or text.islower() else _literal(text)
+
+
+def _literal(text: str) -> str:
+    """A pattern for the text as it is, but never for a part of a word."""
+    words = r"\s+".join(map(regex.escape, text.split()))
+    start = _WORD_START if _IS_LETTER.match(text[0]) else ""
+    return start + words + (_WORD_END if _IS_LETTER.match(text[-1]) else "")
+
+
+def _joined(left: str, right: str) -> str:
+    """With a space where two words would become one."""
+    merges = _IS_LETTER.match(left[-1:]) and _IS_LETTER.match(right[:1])
+    return f"{left} {right}" if merges else left + right
