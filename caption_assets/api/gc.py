@@ -17,6 +17,7 @@ from caption_assets.pipeline.graph import Graph
 from caption_assets.steps.scan.index import listings_in_use
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
+from caption_assets.store.filtered import FOLDER as FILTER_FOLDER
 from caption_assets.store.store import Shard, shard_of
 from caption_assets.system.locks import hold
 
@@ -66,7 +67,8 @@ def find_garbage(workspace: Workspace) -> list[Garbage]:
         orphan = area == "resized" and table and not (shard and shard.size)
         # A container outside the sample has no shard, and its listing is still in use.
         unlisted = area == "listings" and file not in listings and not workspace.config.select.limit
-        if draft or orphan or unlisted or area == "damaged":
+        unfiltered = place == FILTER_FOLDER and place not in in_use
+        if draft or orphan or unlisted or unfiltered or area == "damaged":
             add(
                 "leftovers", "leftovers", lambda: "unfinished, damaged and unused files", file, size
             )
@@ -134,7 +136,9 @@ def _purge(workspace: Workspace, shard: Shard) -> None:
     name, retired = workspace.resized_file(shard), pa.array(shard.retired, pa.string())
     with workspace.files.parquet(name) as old:
         footer = {**old.footer(), "purged": len(shard.retired)}
-        with workspace.files.table_writer(name, schemas.RESIZED, footer) as writer:
+        stored = old.read(group=0).column_names  # an older file has fewer
+        schema = pa.schema(map(schemas.RESIZED.field, stored), schemas.RESIZED.metadata)
+        with workspace.files.table_writer(name, schema, footer) as writer:
             for group in range(old.groups):
                 rows = old.read(group=group)
                 pixels = pc.if_else(pc.is_in(rows["image_id"], retired), None, rows["image"])

@@ -1,7 +1,6 @@
 """Compares pictures with texts, by the cosine of their SigLIP embeddings."""
 
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -45,6 +44,14 @@ class SiglipScorer:
         self._pass = 4 if cpu else self._batch  # pictures; a CPU's pass stays in its cache
         self._loaders = 1 if cpu else min(8, placement.threads)
         self.provenance = {"engine": "siglip", **kernels.describe()}
+
+    @staticmethod
+    @torch.inference_mode()
+    def embed_texts(model: str, texts: list[str]) -> np.ndarray:
+        """On the CPU, and with no picture tower. A long text gets the mean of its sentences."""
+        kernels = KernelConfig(torch.device("cpu"), torch.float32)
+        tower = TextEmbedder(Checkpoint(Path(model)), kernels)
+        return torch.stack([tower(tower.pieces(text)).mean(0) for text in texts]).numpy()
 
     def score(self, requests: Iterable[ToScore]) -> Iterator[Scored]:
         ready = prefetch(
@@ -91,15 +98,3 @@ class SiglipScorer:
     ) -> Iterator[np.ndarray]:
         passes = [items[start : start + size] for start in range(0, len(items), size)]
         return (row for out in self._lanes.map(tower, passes) for row in out.cpu().numpy())
-
-
-@torch.inference_mode()
-def main(model: str) -> None:
-    """Writes the float32 embedding of the text on stdin, for `search`."""
-    texts = TextEmbedder(Checkpoint(Path(model)), KernelConfig(torch.device("cpu"), torch.float32))
-    embedding = texts(texts.pieces(sys.stdin.buffer.read().decode())).mean(0)
-    sys.stdout.buffer.write(embedding.numpy().tobytes())
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -88,6 +88,7 @@ class Resize(Section):
 
 class Filter(Section):
     where: Text | None = None  # SQL over the columns of `images`
+    duplicate_distance: int = Field(default=4, ge=0, le=12)  # bits of 64; more in new projects
 
 
 class CaptionerSettings(Section):
@@ -350,6 +351,8 @@ class Config(Section):
             for name, count in Counter(item.name for item in getattr(self, section)).items():
                 if count > 1:
                     raise ValueError(f"{count} {section} are named {name!r}; rename all but one")
+        if len({name.lower() for name in self.similarity}) < len(self.similarity):
+            raise ValueError("two names under [similarity] differ only in case, which SQL ignores")
         return self
 
     @model_validator(mode="after")

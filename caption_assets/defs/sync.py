@@ -31,9 +31,11 @@ from caption_assets.defs.withdraw import drop_runless_checks, reinstate, withdra
 from caption_assets.pipeline.graph import CLEARED, Graph
 from caption_assets.project import Project
 from caption_assets.steps.base import States, Step, StepState
+from caption_assets.steps.embed import Embed
+from caption_assets.steps.filter import Filter
 from caption_assets.steps.merge import Merge
 from caption_assets.steps.progress import Outcome
-from caption_assets.steps.score import Embed, Score
+from caption_assets.steps.score import Score
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.store import Shard, shard_file
@@ -197,7 +199,7 @@ class _Sync:
         """Or the catalog would go on listing a captioner that was renamed, in green."""
         defined = {self._names.asset(step.name) for step in self._shown} | {self._names.quality}
         outside = [name.partition("/")[2] for name in self._workspace.files.names("steps")]
-        optional = {"captions", Embed.name, Score.name, *outside}
+        optional = {"captions", Filter.name, Embed.name, Score.name, *outside}
         undefined = set(self._instance.get_asset_keys()) - defined
         self._instance.wipe_assets([key for key in undefined if key.path[0] in optional])
 

@@ -13,7 +13,7 @@ import pillow_heif
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from caption_assets.errors import UnreadableImage, describe
-from caption_assets.images import colour, damage, deep
+from caption_assets.images import colour, damage, deep, measures
 
 try:
     import cykooz_resizer as simd
@@ -57,7 +57,7 @@ class Resized:
     jpeg: bytes
     width: int  # of the original, upright
     height: int
-    phash: int | None = None
+    measures: dict[str, float | None]  # as `measures_of` gives them
 
 
 def resize(
@@ -98,7 +98,16 @@ def resize(
         raise UnreadableImage("not an image in a format that can be read") from None
     except Exception as error:  # decoders raise many types on damaged bytes
         raise UnreadableImage(f"damaged image ({describe(error)})") from None
-    return Resized(out.getvalue(), width, height, _perceptual_hash(picture))
+    return Resized(out.getvalue(), width, height, measures_of(picture))
+
+
+def measures_of(picture: Image.Image) -> dict[str, float | None]:
+    """A resized picture's `phash`, `sharpness`, `brightness` and `entropy`."""
+    grey = picture.convert("L")
+    if (scale := measures.SIDE / max(grey.size)) < 1:
+        size = (max(1, round(grey.width * scale)), max(1, round(grey.height * scale)))
+        grey = _resample(grey, size, (0, 0, *grey.size))
+    return {"phash": _perceptual_hash(picture), **measures.measure(grey)._asdict()}
 
 
 def decode(jpeg: bytes) -> Image.Image:

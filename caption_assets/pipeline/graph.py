@@ -9,19 +9,21 @@ from typing import cast
 from caption_assets import plugins
 from caption_assets.errors import UsageError
 from caption_assets.steps.base import States, Step, StepState, states_of
+from caption_assets.steps.embed import Embed
+from caption_assets.steps.filter import Filter
 from caption_assets.steps.generate import Generate
 from caption_assets.steps.merge import Merge
 from caption_assets.steps.raw import RawShards
 from caption_assets.steps.resize import Resize
-from caption_assets.steps.score import Embed, Score
+from caption_assets.steps.score import Score
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import Shard
 
 # Other packages add theirs by an entry point in `caption_assets.steps`.
-STEPS: list[type[Step]] = [RawShards, Resize, Generate, Embed, Score, Merge]
+STEPS: list[type[Step]] = [RawShards, Resize, Filter, Generate, Embed, Score, Merge]
 
 CLEARED = StepState(version="empty", current=True, done=True)  # of a shard whose images are gone
-_RESERVED = {"captions", Embed.name, Score.name, "quality_stats"}
+_RESERVED = {"captions", Filter.name, Embed.name, Score.name, "quality_stats"}
 
 
 class Graph:
@@ -44,6 +46,10 @@ class Graph:
     @property
     def merge(self) -> Merge:
         return cast(Merge, self[Merge.name])
+
+    @property
+    def filter(self) -> Filter | None:
+        return cast(Filter | None, self._steps.get(Filter.name))
 
     def states(self, shard: Shard) -> States:
         if self.workspace.is_live(shard):

@@ -79,25 +79,33 @@ class _Round:
         self._run = run
         self._gone = [shard for shard in shards if not graph.workspace.is_live(shard)]
         live = {shard.key: shard for shard in shards if graph.workspace.is_live(shard)}
-        selected = selected | {
-            step.made_by for step in graph if step.name in selected and step.made_by
-        }
-        self._selected = [step for step in graph if {step.name, step.made_by} & selected]
-        demanded = {each for step in self._selected for each in step.upstream if each.on_demand}
-        self._queues: dict[Step, ShardQueue] = {}
-        for step in graph:
-            if step in self._selected and not step.made_by:
-                self._queues[step] = ShardQueue(dict(live))
-            elif step in demanded:
-                missing = {k: s for k, s in live.items() if not step.states(s)[step.name].done}
-                self._queues[step] = ShardQueue(missing)
         self._shards = live
-        self._after = {
-            step: {graph[each.made_by or each.name] for each in step.ancestors} - {step}
+        # By step, the one whose run makes it: itself, unless its `made_by` is selected.
+        self._makers = {
+            step: graph[step.made_by] if step.made_by and step.made_by in selected else step
             for step in graph
         }
+        self._selected = [step for step in graph if self._makers[step].name in selected]
+        demanded = _demanded(self._selected)
+        self._barriers = [s for s in (*self._selected, *demanded) if s.needs_all_shards]
+        everywhere = _demanded(self._barriers)
+        self._all = {s.key: s for s in graph.workspace.shards()} | live if self._barriers else live
+        self._queues: dict[Step, ShardQueue] = {}
+        for step in graph:
+            whole = step in self._selected or step in self._barriers
+            if self._makers[step] is step and (whole or step in demanded):
+                self._queues[step] = ShardQueue(
+                    {
+                        key: shard
+                        for key, shard in (self._all if step in everywhere else live).items()
+                        if (whole and key in live) or not step.states(shard)[step.name].done
+                    }
+                )
+        self._after = {
+            step: {self._makers[each] for each in step.ancestors} - {step} for step in graph
+        }
         # By shard: the steps that are yet to report, those of them that wait, and failed ones.
-        self._open = {key: {s for s, q in self._queues.items() if key in q.coming} for key in live}
+        self._open = {k: {s for s, q in self._queues.items() if k in q.coming} for k in self._all}
         self._waiting = {key: set(steps) for key, steps in self._open.items()}
         self._failed: dict[str, set[str]] = defaultdict(set)
 
@@ -107,12 +115,13 @@ class _Round:
                 if not step.is_cleared(shard):
                     step.files.remove(step.file(shard))
                 yield Outcome(step.name, step.label, shard.key, CLEARED.version)
-        for key in self._shards:
+        for key in self._all:
             yield from self._release(key)
         with contextlib.ExitStack() as stack:
             running: dict[Step, Outcomes] = {}
             unstarted, waits = dict(self._queues), pauses()
             while unstarted or running:
+                self._lift_barriers()
                 for step in list(unstarted):
                     must_wait = step.uses_model and any(each.uses_model for each in running)
                     if step in unstarted and not must_wait:
@@ -128,22 +137,32 @@ class _Round:
                         continue
                     if outcome:
                         idle = False
-                        yield outcome
-                        self._record(outcome)
+                        yield from self._record(outcome)
                         yield from self._release(outcome.shard)
                 if idle:
                     time.sleep(next(waits))
                 else:
                     waits = pauses()
 
-    def _record(self, outcome: Outcome) -> None:
+    def _lift_barriers(self) -> None:
+        for step in self._barriers:
+            queue, earlier = self._queues[step], self._after[step]
+            if queue.all_shards is None and all(map(earlier.isdisjoint, self._open.values())):
+                queue.all_shards = list(self._all.values())
+
+    def _record(self, outcome: Outcome) -> Iterator[Outcome]:
+        """Passes it on, if it is of one of the run's own shards."""
+        if outcome.shard in self._shards:
+            yield outcome
+        elif outcome.error and not outcome.knock_on:
+            self._run.progress.note(outcome.problem())
         self._open[outcome.shard].discard(self._graph[outcome.step])
         if outcome.error:
             self._failed[outcome.shard].add(outcome.step)
 
     def _release(self, key: str) -> Iterator[Outcome]:
         """Hands the shard to each step that has nothing more to wait for, or fails it there."""
-        shard = self._shards[key]
+        shard = self._all[key]
         for step, queue in self._queues.items():
             if step not in self._waiting[key] or not self._open[key].isdisjoint(self._after[step]):
                 continue
@@ -153,6 +172,11 @@ class _Round:
                 continue
             del queue.coming[key]
             for each in self._graph:
-                if step.name in (each.name, each.made_by):
-                    yield (outcome := each.failure(shard, reason, knock_on=True))
-                    self._record(outcome)
+                if self._makers[each] is step:
+                    yield from self._record(each.failure(shard, reason, knock_on=True))
+
+
+def _demanded(steps: list[Step]) -> set[Step]:
+    """Their inputs that are made on demand, and the same of those."""
+    inputs = [each for step in steps for each in step.upstream if each.on_demand]
+    return {*inputs, *_demanded(inputs)} if inputs else set()

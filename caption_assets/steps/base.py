@@ -83,6 +83,8 @@ class ShardQueue:
 
     coming: dict[str, Shard]  # all that the step has not taken yet, ready or not
     ready: deque[Shard] = field(default_factory=deque)
+    # If it `needs_all_shards`: the project's, once the earlier steps are through with all.
+    all_shards: list[Shard] | None = None
 
     def take(self) -> Shard | None:
         return self.coming.pop(self.ready.popleft().key) if self.ready else None
@@ -106,7 +108,8 @@ class Step:
     on_demand = False  # it runs whenever a selected step needs it
     takes_partial_inputs = False  # it runs even if some images have failed upstream
     keeps_removed_images = False  # its file stays when all of a shard's images are gone
-    made_by: str | None = None  # another step, whose run makes and reports this one's result
+    made_by: str | None = None  # another step, whose run makes and reports this one's result too
+    needs_all_shards = False  # its on-demand inputs are made for the shards outside a run too
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace

@@ -13,7 +13,7 @@ from caption_assets.sql import run_sql
 from caption_assets.steps.base import Check, Finding, Query, States, Step, StepState
 from caption_assets.steps.flags import with_flags
 from caption_assets.steps.generate import Generate, captioning_steps, with_images
-from caption_assets.steps.image_rows import image_rows, stored_scores
+from caption_assets.steps.image_rows import image_rows, images_version, stored_scores
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.resize import Resize, usable_ids
 from caption_assets.steps.score import Score
@@ -85,6 +85,7 @@ class Merge(Step):
                 captions,
                 Score.name in earlier and earlier[Score.name].version,
                 sorted(workspace.decisions.excluded(shard)),
+                images_version(workspace, shard),
             ]
         )
         try:

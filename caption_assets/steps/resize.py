@@ -34,6 +34,7 @@ from caption_assets.steps.base import (
     live_rows,
 )
 from caption_assets.steps.dispatch import Dispatcher
+from caption_assets.steps.measures import measures_folder
 from caption_assets.steps.planner import Planner
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.resize_pool import resize_all
@@ -61,7 +62,10 @@ class Resize(Step):
         self.version = workspace.resize
 
     def folders(self, shards: Iterable[Shard]) -> set[str]:
-        return {f"resized/{self.workspace.resize}"}
+        return {f"resized/{self.workspace.resize}", measures_folder(self.workspace)}
+
+    def file(self, shard: Shard) -> str:
+        return self.workspace.resized_file(shard)
 
     def rows(self, shard: Shard) -> pa.Table:
         table = live_rows(super().rows(shard), shard).filter(pc.field("status") == "ok")

@@ -40,7 +40,7 @@ def resize_row(source: Input, options: Mapping[str, Any]) -> Row:
     except (UnreadableImage, Changed) as error:
         return row | unread(error) | {"huge": isinstance(error, images.TooManyPixels)}
     image = {"bytes": resized.jpeg, "path": None}
-    row |= {"width": resized.width, "height": resized.height, "phash": resized.phash}
+    row |= {"width": resized.width, "height": resized.height, **resized.measures}
     return row | {"status": "ok", "image": image, "seconds": time.perf_counter() - started}
 
 

@@ -16,6 +16,7 @@ from caption_assets.sources.plugin import PluginSource, plugin_name
 from caption_assets.sources.source import Source
 from caption_assets.sql import read_sql
 from caption_assets.steps.decisions import Decisions
+from caption_assets.steps.image_conditions import ImageConditions
 from caption_assets.steps.models import identify_model, last_pin, stored_pin
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.fingerprints import (
@@ -76,11 +77,16 @@ class Workspace:
         return {name: fingerprint(names) for name, names in self.labels.items()}
 
     @functools.cached_property
+    def conditions(self) -> ImageConditions:
+        return ImageConditions(self.config)
+
+    @functools.cached_property
     def scorer(self) -> CaptionerSettings | None:
         """The scoring model. None if nothing is scored."""
         settings = self.config.score
         local = any(self.model(c).kind in ("hub", "folder") for c in self.config.captioners)
-        if not (local if settings.enabled is None else settings.enabled):
+        wanted = local or self.config.similarity or self.conditions.need_embeddings
+        if not (wanted if settings.enabled is None else settings.enabled):
             return None
         return ScorerSettings(name="scores", **settings.model_dump(exclude={"enabled"}))
 

@@ -26,6 +26,16 @@ LISTING = pa.schema(
     ]
 )
 
+# What is taken from the resized picture. An older file may lack any of these columns.
+MEASURES = pa.schema(
+    [
+        ("phash", pa.int64()),  # differs in few bits between copies of a picture
+        ("sharpness", pa.float64()),
+        ("brightness", pa.float64()),
+        ("entropy", pa.float64()),
+    ]
+)
+
 # One row for each row of the shard, in the same order.
 RESIZED = pa.schema(
     [
@@ -36,7 +46,7 @@ RESIZED = pa.schema(
         ("width", pa.int32()),
         ("height", pa.int32()),
         ("content_hash", pa.string()),
-        ("phash", pa.int64()),  # differs in few bits between copies of a picture
+        *MEASURES,
     ],
     # With this, `datasets` decodes the column to pictures.
     metadata={"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})},
@@ -74,6 +84,7 @@ SCORES = pa.schema(
     ]
 )
 
+# A project adds a column for each of its phrases: see `image_schema`.
 IMAGES = pa.schema(
     [
         ("image_id", pa.string()),
@@ -91,12 +102,14 @@ IMAGES = pa.schema(
         ("phash", pa.int64()),
         ("source_score", pa.float64()),
         ("skipped", pa.string()),  # why no model is called for it
+        *map(MEASURES.field, ("sharpness", "brightness", "entropy")),
+        ("duplicate_of", pa.string()),  # an image id, which may be of another shard
     ]
 )
 
 MERGED = pa.schema(
     [
-        *(field for field in IMAGES if field.name not in ("status", "error")),
+        *(field for field in IMAGES if field.name not in ("status", "error", "duplicate_of")),
         ("captioner", pa.string()),
         *map(CAPTIONS.field, ("status", "caption", "error", "prompt", "finish_reason")),
         *map(CAPTIONS.field, ("prompt_tokens", "output_tokens")),

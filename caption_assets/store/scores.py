@@ -2,13 +2,17 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+
+import numpy as np
 
 from caption_assets.replies import clean_reply
 from caption_assets.store import schemas
 from caption_assets.store.captions import Row, ShardCaptions
 from caption_assets.store.files import Files
 from caption_assets.store.store import shard_file
+
+EMBED = "image_embeddings"  # the step that makes them
 
 
 class ShardScores(ShardCaptions):
@@ -19,6 +23,12 @@ class ShardScores(ShardCaptions):
     def _replaces(old: Row, new: Row) -> bool:
         """A later row holds all that the earlier one did."""
         return True
+
+
+def embedding_matrix(embeddings: Collection[bytes]) -> np.ndarray:
+    """In float32, with a row for each. There must be one."""
+    matrix = np.frombuffer(b"".join(embeddings), np.float16)
+    return matrix.reshape(len(embeddings), -1).astype(np.float32)
 
 
 def text_id(text: str) -> str:

@@ -259,6 +259,8 @@ class _Build:
         self._settings = fingerprint(
             [
                 [__version__, duckdb.__version__, _sql_version()],
+                [list(config.similarity), config.filter.duplicate_distance],
+                [workspace.conditions.need_duplicates, read_sql("steps/duplicates")],
                 config.model_dump(include={"flags", "final"}),
                 rules_version(workspace.project),
                 [config.compute.price_per_hour, vocabulary_sample(self._images)],
@@ -267,6 +269,8 @@ class _Build:
 
     def run(self) -> list[dict[str, Any]]:
         """Updates the tables if it can, else builds them whole. Returns the rows of `quality`."""
+        if self._alone and self._graph.filter:
+            self._graph.filter.catch_up(self.shards, self._progress)
         try:
             return self._update(self._read_last_build())
         except NeedsFullBuild:

@@ -9,22 +9,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import duckdb
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from caption_assets.config.schema import FLAGS
 from caption_assets.project import Project
 from caption_assets.sql import read_sql, set_variables
+from caption_assets.steps.image_conditions import ImageConditions, similarity_columns
 from caption_assets.steps.progress import Progress
+from caption_assets.steps.similar_hashes import similar_hashes
 from caption_assets.store.edits import Edit
 from caption_assets.tables.final import Chooser
 
 ShardRows = tuple[pa.Table, pa.Table]  # of `images` and of `captions`
 
-MOST_BITS = 4  # that differ between the 64-bit hashes of near duplicates
-_ROTATION_BITS = 4
-_NEIGHBOURS = 12
 _BATCH_ROWS = 122_880  # DuckDB writes a row group of this size straight to the file
 _VOCABULARY_IMAGES = 100_000
 _PARTS = ("sums", "texts", "words", "openings", "wins")  # of parts.sql
@@ -37,7 +34,7 @@ _KEYS = {
 # The files whose text decides what the tables hold.
 SQL_FILES = (
     *("tables", "setup", "stage_all", "stage_shards", "replace_rows", "replace_edits"),
-    *("duplicates", "parts", "duplicate_flag", "quality", "stage_final"),
+    *("duplicate_of", "duplicates", "parts", "duplicate_flag", "quality", "stage_final"),
     *("openers", "candidates", "final"),
 )
 
@@ -56,11 +53,14 @@ class TableWriter:
         self._database = database
         self._progress = progress
         self._chooser = Chooser(database, project)
+        self._distance = project.config.filter.duplicate_distance
+        self._similarities = similarity_columns(project.config)
         set_variables(
             database,
             duplicate_images=project.config.flags.duplicate_images,
             price_per_hour=project.config.compute.price_per_hour,
             sample_below=vocabulary_sample(images),
+            filter_finds_duplicates=ImageConditions(project.config).need_duplicates,
         )
         self._run("setup")
 
@@ -73,6 +73,8 @@ class TableWriter:
     ) -> None:
         """Fills an empty database."""
         self._run("tables")
+        for column in self._similarities:  # a name has only letters, digits and _
+            self._database.execute(f"alter table images add column {column} double")
         self._load(shards, rows, "images", "captions")
         self.insert("captioners", captioners)
         self.insert("edits", edits)
@@ -158,6 +160,7 @@ class TableWriter:
         if self._ask("select exists (from changed_pictures)"):
             self._progress.detail("finding duplicates")
             self._group_pictures()
+        self._run("duplicates")
         counts = (f"count(*) filter (list_contains(flags, '{name}')) as {name}" for name in FLAGS)
         self._run("parts", flag_counts=", ".join(counts))
         for part in _PARTS:
@@ -169,11 +172,12 @@ class TableWriter:
         self._run("quality", flag_rates=", ".join(rates))
 
     def _group_pictures(self) -> None:
-        found = self._database.sql("select distinct phash from images where phash is not null")
-        roots = group_similar(np.asarray(found.fetchnumpy()["phash"], np.int64))
-        columns = [pa.array(each, pa.int64()) for each in (list(roots), list(roots.values()))]
-        self._database.register("new_similar_hashes", pa.table(columns, ["phash", "root"]))
-        self._run("duplicates")
+        database = self._database
+        hashes = database.sql("select phash from images").to_arrow_table()["phash"]
+        database.execute("delete from bookkeeping.similar_hashes")
+        self._append("bookkeeping.similar_hashes", [similar_hashes(hashes, self._distance)])
+        if not self._ask("select getvariable('filter_finds_duplicates')"):
+            self._run("duplicate_of", duplicates=read_sql("steps/duplicates"))
 
     def _run(self, file: str, **fragments: str) -> None:
         """`fragments` are our own SQL, and never a user's text."""
@@ -191,32 +195,3 @@ def vocabulary_sample(images: int) -> str:
     """
     steps = math.floor(4 * math.log2(max(1, images / _VOCABULARY_IMAGES)))
     return f"{int(0xFFFFFF * 2 ** (-steps / 4)):06x}g"
-
-
-def group_similar(hashes: NDArray[np.int64]) -> dict[int, int]:
-    """Maps each of these distinct perceptual hashes that has a near one to the least of its group.
-
-    Two near hashes share a run of at least 12 bits. Sorted under each rotation, they lie side by
-    side once a long run leads, so each is compared with its next few only.
-    """
-    parents: dict[int, int] = {}
-
-    def root(value: int) -> int:
-        while (parent := parents.setdefault(value, value)) != value:
-            parents[value] = parents[parent]
-            value = parent
-        return value
-
-    for turn in range(0, 64, _ROTATION_BITS):
-        ordered = np.sort(_rotated(hashes.view(np.uint64), turn))
-        for gap in range(1, min(_NEIGHBOURS + 1, len(ordered))):
-            near = np.flatnonzero(np.bitwise_count(ordered[:-gap] ^ ordered[gap:]) <= MOST_BITS)
-            pairs = _rotated(ordered[np.stack([near, near + gap], 1)], -turn)
-            for pair in pairs.view(np.int64).tolist():
-                low, high = sorted(map(root, pair))
-                parents[high] = low
-    return {value: root(value) for value in list(parents)}
-
-
-def _rotated(bits: NDArray[np.uint64], left: int) -> NDArray[np.uint64]:
-    return (bits << np.uint64(left % 64)) | (bits >> np.uint64(-left % 64))

@@ -107,7 +107,7 @@ def test_it_can_read_embeddings_and_all_captions(cli, judged, register):
     [file] = cli.project.glob("store/steps/everything/*/*.parquet")
     rows = pq.read_table(file).to_pylist()
     found = sorted((row["captioner"], row["caption"], len(row["embedding"])) for row in rows)
-    assert found == [("a", "A dog.", 8)] * 3 + [("b", "A cat.", 8)] * 3
+    assert found == [("a", "A dog.", 6)] * 3 + [("b", "A cat.", 6)] * 3
 
 
 class Fussy(Step):

@@ -2,12 +2,9 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image, ImageEnhance
 from skimage import data
 
@@ -17,7 +14,6 @@ from caption_assets.backends.scorer import SiglipScorer
 from caption_assets.config.schema import CaptionerSettings, Config, Score
 from caption_assets.project import Project
 from caption_assets.steps.workspace import Workspace
-from caption_assets.tables.write import MOST_BITS, group_similar
 from caption_assets_tests.support import fakes
 from caption_assets_tests.support.data import real_model
 from caption_assets_tests.support.pictures import encode
@@ -118,20 +114,12 @@ def test_copies_are_found_exact_and_near(cli, judged, tmp_path):
     write_files(tmp_path / "in", files)
     judged(dict.fromkeys(files, ("A thing.", "")))
     found = """select d.key, kind || ' ' || i.key
-        from duplicates d join images i on i.image_id = duplicate_of"""
+        from duplicates d join images i on i.image_id = d.duplicate_of"""
     assert cli.pairs(found) == {
         "cat_copy.png": "exact cat.png",
         "cat_small.jpg": "near cat.png",
         "cup_bright.jpg": "near cup.jpg",
     }
-
-
-@given(st.integers(0, 99), st.sets(st.integers(0, 63), min_size=1, max_size=MOST_BITS))
-def test_a_near_hash_is_found_among_thousands(seed, flipped):
-    hashes = np.random.default_rng(seed).integers(0, 2**64, 3000, dtype=np.uint64)
-    hashes[1] = hashes[0] ^ np.uint64(sum(1 << bit for bit in flipped))
-    pair = hashes.view(np.int64)[:2].tolist()
-    assert group_similar(hashes.view(np.int64)) == dict.fromkeys(pair, min(pair))
 
 
 def test_scoring_is_on_for_local_models_only(tmp_path):

@@ -1,11 +1,15 @@
 """A deterministic captioner that real torchrun workers load, steered by files in a folder."""
 
 import hashlib
+import io
 import json
 import os
 import signal
 import time
 from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 from caption_assets.backends.base import Result, Scored
 from caption_assets.errors import Unavailable, UsageError
@@ -173,10 +177,19 @@ class Judge:
         self.provenance = {"engine": "judge"}
         self.control = Control(os.environ[VARIABLE])
 
+    @staticmethod
+    def embed_texts(model, texts):
+        """A picture's embedding is its colour, so a colour's name finds it."""
+        return [[float(colour in text) for colour in ("red", "green", "blue")] for text in texts]
+
+    def embed(self, jpeg):
+        colour = np.asarray(Image.open(io.BytesIO(jpeg)).convert("RGB")).mean((0, 1)) + 1e-3
+        return (colour / np.linalg.norm(colour)).astype(np.float16).tobytes()
+
     def score(self, requests):
         for request in requests:
             if any(self.control.rules().get("unscorable", "\0") in text for text in request.texts):
                 raise RuntimeError("the judge fell over")
             self.control.log("scored", embedded=not request.embedding, texts=request.texts)
             scores = [-0.1 if "wrong" in text else 0.1 + len(text) / 1e4 for text in request.texts]
-            yield Scored(request.id, request.embedding or bytes(8), scores)
+            yield Scored(request.id, request.embedding or self.embed(request.image), scores)

@@ -2,7 +2,7 @@
 -- skipped image has only the captions that were made before.
 select
     images.image_id, source, key, shard, label, source_text, width, height, images.content_hash,
-    metadata, phash, source_score, skipped,
+    metadata, phash, source_score, skipped, sharpness, brightness, entropy,
     captioners.captioner,
     coalesce(results.status, 'pending') as status,
     caption, results.error, prompt, finish_reason, prompt_tokens, output_tokens, fingerprint,

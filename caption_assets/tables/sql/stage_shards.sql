@@ -13,6 +13,10 @@ select rowid as place, * from captions where rowid in (from places);
 update new_captions set flags = list_append(flags, 'duplicate')
 where status = 'ok' and text_hash(captioner, caption) in (from bookkeeping.repeated_texts);
 
+-- The store lacks this column too, unless the filter finds duplicates.
+update new_images set duplicate_of = old_images.duplicate_of from old_images
+where new_images.image_id = old_images.image_id and not getvariable('filter_finds_duplicates');
+
 create temp table changed_pictures as
 with old as (
     select image_id, content_hash, phash, width, height from old_images where status = 'ok'

@@ -1,7 +1,8 @@
 create table images (
     image_id varchar, source varchar, key varchar, shard varchar, status varchar, error varchar,
     label varchar, source_text varchar, width integer, height integer, content_hash varchar,
-    metadata json, phash bigint, source_score double, skipped varchar
+    metadata json, phash bigint, source_score double, skipped varchar, sharpness double,
+    brightness double, entropy double, duplicate_of varchar
 );
 
 create table captions (

@@ -1,0 +1,24 @@
+"""A program that embeds texts with the scoring model, and loads only its text tower.
+
+Its argument is the model. It reads texts with NULs between them, and writes float32 vectors.
+"""
+
+import sys
+
+import numpy as np
+
+from caption_assets import plugins
+from caption_assets.models.locate import PLUGIN_PREFIX
+
+
+def main(model: str) -> None:
+    texts = sys.stdin.buffer.read().decode().split("\0")
+    if model.startswith(PLUGIN_PREFIX):
+        scorer = plugins.load(plugins.CAPTIONERS, model.removeprefix(PLUGIN_PREFIX))
+    else:
+        from caption_assets.backends.scorer import SiglipScorer as scorer  # imports torch
+    sys.stdout.buffer.write(np.asarray(scorer.embed_texts(model, texts), np.float32).tobytes())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
