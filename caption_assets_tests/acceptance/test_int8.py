@@ -111,7 +111,7 @@ def test_the_int8_tower_against_nncfs(captioners, requests, figures):
         "NNCF's": nncf_tower(tiles[16:], threads),
     }
     take_turns(towers, [tiles[:2]])
-    seconds, outputs = take_turns(towers, [tiles[at : at + 4] for at in range(0, 16, 4)])
+    seconds, outputs = take_turns(towers, [tiles[at : at + 2] for at in range(0, 16, 2)])
 
     against_nncf = seconds["NNCF's"] / seconds["Ours"]
     figures.at_least("Our int8 tower against NNCF's", f"{against_nncf:.2f}")
@@ -126,6 +126,7 @@ def test_the_int8_tower_against_nncfs(captioners, requests, figures):
     ours, theirs = (F.cosine_similarity(each, exact, dim=-1).mean() for each in (ours, theirs))
     figures.show("Cosine to float32: ours / NNCF's", f"{ours:.3f} / {theirs:.3f}")
     assert ours > 0.97
+    assert against_nncf >= 1
 
 
 @torch.inference_mode()

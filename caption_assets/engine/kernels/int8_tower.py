@@ -64,7 +64,6 @@ def offer_openvino(
             shape=(samples.shape[1], samples.shape[2]),
             heads=encoder.heads,
             eps=encoder.eps,
-            dtype=kernels.dtype,
             # Without VNNI, OpenVINO keeps scores in the cache only if they are made from floats.
             int8_scores=int8.has_vnni(),
         )

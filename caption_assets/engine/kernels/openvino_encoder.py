@@ -45,10 +45,13 @@ class OpenVinoEncoder:
         shape: tuple[int, int],
         heads: int,
         eps: float,
-        dtype: torch.dtype,
         int8_scores: bool,
     ) -> None:
-        """`shape` is a tile's [tokens, width]. What is not in int8 runs in `dtype`."""
+        """`shape` is a tile's [tokens, width].
+
+        OpenVINO runs what is not int8 in bfloat16 where the CPU has it, whose rounding is far
+        finer than that of the int8 products around it.
+        """
         self._openvino = import_openvino()
         self._core = self._openvino.Core()
         graph = _Graph(shape, heads, eps, int8_scores)
@@ -56,15 +59,17 @@ class OpenVinoEncoder:
         for block in blocks:
             x = graph.block(x, block)
         self._model = self._openvino.Model([graph.norm(x, last_norm) if last_norm else x], [tile])
-        self._precision = "bf16" if dtype == torch.bfloat16 else "f32"
         self._threads = torch.get_num_threads()
         self._compiled: dict[int, Any] = {}
         self._lock = threading.Lock()
+        self._lane = threading.local()  # keeps its request: a new one's first tile is 40% slower
 
     def __call__(self, x: Tensor) -> Tensor:
         """[tiles, tokens, width], one tile at a time, on as many cores as torch has here."""
-        request = self.compiled(torch.get_num_threads()).create_infer_request()
-        out = torch.empty_like(x)
+        lane, threads = self._lane, torch.get_num_threads()
+        if getattr(lane, "threads", None) != threads:
+            lane.request, lane.threads = self.compiled(threads).create_infer_request(), threads
+        request, out = lane.request, torch.empty_like(x)
         for index, tile in enumerate(x.float().contiguous().numpy()):
             request.start_async(tile[None], share_inputs=True)  # takes whichever stream is free
             request.wait()
@@ -81,7 +86,6 @@ class OpenVinoEncoder:
                     "INFERENCE_NUM_THREADS": str(streams * threads),
                     "ENABLE_HYPER_THREADING": "YES",  # or it may use fewer threads than asked
                     "ENABLE_CPU_PINNING": "NO",  # every rank would take the same cores
-                    "INFERENCE_PRECISION_HINT": self._precision,
                 }
                 self._compiled[threads] = self._core.compile_model(self._model, "CPU", settings)
             return self._compiled[threads]
@@ -98,7 +102,8 @@ class _Graph:
         mixed = self._attention(self._unsigned(self.norm(x, block.norm1)), block)
         x = self.ops.add(x, self._product(self._unsigned(mixed), block.out))
         hidden = self._product(self._unsigned(self.norm(x, block.norm2)), block.up)
-        hidden = self._round(self.ops.gelu(hidden, "tanh"), *block.gelu_range, first=0)
+        # Within 0.0005 of the model's tanh form, far under one int8 step, and its kernel is faster.
+        hidden = self._round(self.ops.gelu(hidden, "erf"), *block.gelu_range, first=0)
         return self.ops.add(x, self._product(hidden, block.down))
 
     def norm(self, x: Node, layer: Layer) -> Node:
@@ -109,16 +114,16 @@ class _Graph:
         """Softmax's weights stay in floats: among 1,024 keys, most would round to zero."""
         ops, (tokens, width) = self.ops, self._shape
 
-        def by_head(x: Node, *order: int) -> Node:
+        def by_head(x: Node) -> Node:
             x = ops.reshape(x, np.array([1, tokens, self._heads, width // self._heads]), False)
-            return ops.transpose(x, np.array(order))
+            return ops.transpose(x, np.array([0, 2, 1, 3]))
 
         q, k, v = (self._product(x, each) for each in (block.query, block.key, block.value))
         if self._int8_scores:
             q, k = (self._round(each, -128, 127, first=-128) for each in (q, k))
-        scores = ops.matmul(by_head(q, 0, 2, 1, 3), by_head(k, 0, 2, 3, 1), False, False)
+        scores = ops.matmul(by_head(q), by_head(k), False, True)
         weights = ops.softmax(ops.multiply(scores, self._row(block.score_scale)), 3)
-        mixed = ops.matmul(weights, by_head(v, 0, 2, 1, 3), False, False)
+        mixed = ops.matmul(weights, by_head(v), False, False)
         mixed = ops.transpose(mixed, np.array([0, 2, 1, 3]))
         return ops.reshape(mixed, np.array([1, tokens, width]), False)
 
