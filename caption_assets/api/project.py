@@ -228,9 +228,14 @@ class CaptionProject:
 
     def export(
         self,
-        out: AnyPath,
+        out: AnyPath | None = None,
         *,
-        format: str = "parquet",
+        format: str | None = None,
+        in_place: bool = False,
+        overwrite: bool = False,
+        variant: str | Sequence[str] = (),
+        split: Mapping[str, float] | str | Sequence[str] = (),
+        names: str = "id",
         where: str | None = None,
         captioner: str | None = None,
         keep_flagged: bool = False,
@@ -250,16 +255,24 @@ class CaptionProject:
     ) -> results.ExportResult:
         """Writes the final captions and their images into a new folder, as a trainer reads them.
 
+        The default `format` is parquet. `in_place` takes no folder, and writes a .txt beside each
+        original. `variant` is one name or several, and `split` is like `{"val": 0.01}`.
+
         If originals have changed or gone, it writes the rest, and then raises `RunFailed` unless
         `allow_missing` is set.
         """
         with TerminalProgress(quiet) as progress:
+            from caption_assets.api.export import export
             from caption_assets.export.base import Options
-            from caption_assets.export.export import export
-            from caption_assets.export.samples import Choice
+            from caption_assets.export.choice import Choice
+            from caption_assets.export.splits import Splits
 
-            folder, where = _path("out", out), None if where is None else _text("where", where)
-            choice = Choice(where, captioner, keep_flagged, dedupe, resized, images)
+            folder = None if out is None else _path("out", out)
+            where = None if where is None else _text("where", where)
+            variants = tuple(_texts("variant", variant))
+            choice = Choice(where, captioner, keep_flagged, dedupe, resized, images, variants)
+            if names not in ("id", "original"):
+                raise UsageError(f"names must be 'id' or 'original', not {names!r}.")
             options = Options(
                 instruction=_text("instruction", instruction),
                 pack_tokens=_integer("pack_tokens", pack_tokens, 0),
@@ -269,22 +282,21 @@ class CaptionProject:
                 shuffle=shuffle,
                 seed=_integer("seed", seed),
                 samples_per_file=_integer("samples_per_file", samples_per_file, 0),
+                splits=Splits.parse(
+                    split if isinstance(split, Mapping) else _texts("split", split)
+                ),
+                original_names=names == "original",
             )
-            counts, notes = export(self._workspace(), format, folder, choice, options, progress)
-        if counts.unread and not allow_missing:
+            result = export(
+                self._workspace(), folder, format, choice, options, in_place, overwrite, progress
+            )
+        if result.missing and not allow_missing:
             raise RunFailed(
-                f"The export in {folder} lacks {counts.unread:,} images that have changed or gone "
-                "since they were captioned. Call run() and export again, or pass resized=True."
+                f"The export in {result.folder} lacks {result.missing:,} images that have changed "
+                "or gone since they were captioned. Call run() and export again"
+                + ("." if in_place else ", or pass resized=True.")
             )
-        return results.ExportResult(
-            folder=folder,
-            format=format,
-            exported=counts.exported.total(),
-            chosen_from=dict(counts.exported.most_common()),
-            left_out=dict((+counts.left_out).most_common()),
-            missing=counts.unread,
-            notes=[*counts.flag_advice, *notes],
-        )
+        return result
 
     def gc(
         self,

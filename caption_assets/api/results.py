@@ -69,7 +69,12 @@ class ExportResult(Readable):
     chosen_from: dict[str, int]  # the exported images, by captioner, `edit` or `source_text`
     left_out: dict[str, int]  # by reason
     missing: int  # of those left out, the images whose files have changed or gone
-    notes: list[str]  # on the flags, and on how to train from it
+    notes: list[str]  # on what is left out, and on how to train from it
+    variants: dict[str, int] = field(
+        default_factory=dict
+    )  # the captions of each, the leading first
+    splits: dict[str, int] = field(default_factory=dict)  # the images of each
+    sidecars: dict[str, int] = field(default_factory=dict)  # in place: written, unchanged, removed
 
 
 @dataclass(frozen=True, kw_only=True)

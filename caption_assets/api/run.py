@@ -10,7 +10,7 @@ from caption_assets.api.progress import TerminalProgress
 from caption_assets.api.results import CaptionerSummary, RedoResult, RunSummary
 from caption_assets.config.edit import Overrides, Values
 from caption_assets.config.schema import MAIN
-from caption_assets.export.samples import REASONS, left_out
+from caption_assets.export.left_out import REASONS, left_out
 from caption_assets.project import Project
 from caption_assets.sql import read_sql
 from caption_assets.steps.workspace import Workspace

@@ -87,11 +87,31 @@ def _csv_cell(value: object, guard: bool) -> object:
 
 
 def export(
-    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
-    format: Annotated[Format, Option()] = "parquet",
+    out: Annotated[Path | None, Option(metavar="DIR", help="A new or empty folder.")] = None,
+    format: Annotated[Format | None, Option(help="Default: parquet.")] = None,
     project: options.ProjectFolder = None,
+    in_place: Annotated[
+        bool, Option("--in-place", help="Instead of --out: a .txt beside each original.")
+    ] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="With --in-place, also replace .txt files of your own.")
+    ] = False,
+    variant: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Repeatable, or all. The first is the caption. Default: main."),
+    ] = None,
+    split: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=SHARE", help="Such as val=0.01, or source to keep theirs. Repeatable."
+        ),
+    ] = None,
+    names: Annotated[
+        Literal["id", "original"], Option(help="original keeps the images' folders and names.")
+    ] = "id",
     where: Annotated[
-        str | None, Option(metavar="SQL", help="On the columns of final_captions and images.")
+        str | None,
+        Option(metavar="SQL", help="On the columns of final_captions and images, and answers."),
     ] = None,
     captioner: Annotated[
         str | None, Option(metavar="NAME", help="Only its captions, and your edits.")
@@ -104,7 +124,7 @@ def export(
         bool | None,
         Option(help="Default: for webdataset, parquet and conversations, which trainers stream."),
     ] = None,
-    seed: Annotated[int, Option(metavar="N", help="Seeds the shuffle.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="Seeds the shuffle and the splits.")] = 0,
     samples_per_file: Annotated[
         int, Option(metavar="N", min=0, help="In each tar or Parquet file; 0 chooses.")
     ] = 0,
@@ -129,12 +149,18 @@ def export(
 
 def _print_export(result: "ExportResult") -> None:
     say(f"Exported {result.exported:,} images to {result.folder}")
+    several = result.variants if len(result.variants) > 1 else {}
+    parts = {"variants": several, "splits": result.splits, "sidecars": result.sidecars}
+    for what, counts in parts.items():
+        if counts:
+            say(f"  {what}: {', '.join(f'{count:,} {name}' for name, count in counts.items())}")
     for reason, count in result.left_out.items():
         say(f"  left out {count:,} {reason}")
     for note in result.notes:
         say(note)
     if result.missing:
-        say("Bring the project up to date with `caption-assets run`, or export with --resized.")
+        other = "and export again" if result.sidecars else "or export with --resized"
+        say(f"Bring the project up to date with `caption-assets run`, {other}.")
 
 
 def gc(

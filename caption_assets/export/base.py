@@ -4,15 +4,17 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from caption_assets.export.extras import Extras
 from caption_assets.export.formats import RECORD
 from caption_assets.export.samples import Sample
+from caption_assets.export.splits import Splits
 from caption_assets.system.prefetch import batches
 
 FILE_BYTES = 500 << 20
@@ -31,7 +33,16 @@ class Options:
     shuffle: bool | None = None  # None: if the format is streamed
     seed: int = 0
     samples_per_file: int = 0  # 0: by the format
-    total: int = 0  # the samples to expect, which `export` fills in
+    splits: Splits = field(default_factory=Splits)
+    original_names: bool = False
+    # `export` fills these in.
+    extras: Extras = field(default_factory=Extras)
+    total: int = 0  # the samples to expect
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has one caption for each id, in one split."""
+        return not (self.splits or self.original_names or self.extras.schema)
 
 
 class Row(NamedTuple):
@@ -51,13 +62,13 @@ def record(sample: Sample) -> dict[str, Any]:
         parse_constant=lambda _: None,
         parse_int=lambda digits: number if abs(number := int(digits)) < 1 << 63 else digits,
     )
-    return {name: sample.row[name] for name in RECORD} | {"metadata": metadata}
+    return {name: sample.row[name] for name in RECORD} | {"metadata": metadata} | sample.extras
 
 
 def save_picture(sample: Sample, folder: Path, *, flat: bool = False) -> str:
     """Returns its path within `folder`. An id never collides, and spells no split's name."""
     assert sample.picture
-    name = f"images/{'' if flat else f'{sample.id[:2]}/'}{sample.id}.{sample.picture.extension}"
+    name = f"images/{'' if flat or sample.original_name else f'{sample.id[:2]}/'}{sample.file}"
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     with (folder / name).open("xb") as stream:
         stream.write(sample.picture.data)
@@ -66,7 +77,7 @@ def save_picture(sample: Sample, folder: Path, *, flat: bool = False) -> str:
 
 def image_struct(sample: Sample) -> dict[str, Any]:
     assert sample.picture
-    return {"bytes": sample.picture.data, "path": f"{sample.id}.{sample.picture.extension}"}
+    return {"bytes": sample.picture.data, "path": sample.file}
 
 
 def weight(sample: Sample) -> int:

@@ -2,62 +2,39 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import os
-import pickle
 import pkgutil
-import struct
-import tempfile
-from collections.abc import Container, Generator, Iterable, Iterator
+from collections import Counter
 from pathlib import Path
-from typing import IO
+
+import duckdb
 
 from caption_assets.errors import UsageError
 from caption_assets.export.base import Options, Writer
 from caption_assets.export.card import dataset_card
+from caption_assets.export.choice import Choice, choose, chosen_variants
 from caption_assets.export.destination import filling, require_free
 from caption_assets.export.formats import FORMATS
-from caption_assets.export.samples import REASONS, Choice, Counts, Sample, choose, fullest, samples
+from caption_assets.export.in_place import YOURS, write_in_place
+from caption_assets.export.left_out import REASONS, Counts
+from caption_assets.export.names import assign_names
+from caption_assets.export.samples import samples
+from caption_assets.export.shuffle import fullest, shuffled
+from caption_assets.export.splits import assign_splits
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.tables.build import require_current_tables
 from caption_assets.tables.query import connect
 
-_PILES = 128  # all are open at once, and macOS allows a process 256 files
-_HEADER = struct.Struct("16sQ")  # a sample's place, and its size in bytes
+_EXPLAINED = ("flagged", "filter", "unasked", "elsewhere")  # reasons with advice of their own
 
 
-def shuffled(
-    samples: Iterable[Sample], seed: int, first: Container[str], folder: Path, progress: Progress
-) -> Generator[Sample, None, None]:
-    """The ids in `first` lead. The piles lie in `folder`, and each is freed once it is read."""
-    with contextlib.ExitStack() as stack:
-        piles = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(_PILES)]
-        count = 0
-        for sample in samples:
-            hashed = hashlib.sha256(f"{seed} {sample.id}".encode()).digest()
-            place, data = bytes(16) if sample.id in first else hashed, pickle.dumps(sample)
-            piles[place[0] * _PILES // 256].writelines([_HEADER.pack(place, len(data)), data])
-            count += 1
-        progress.begin("Shuffling", count)
-        for pile in piles:
-            for sample in _in_order(pile):
-                progress.advance(1)
-                yield sample
-            pile.close()
-
-
-def _in_order(pile: IO[bytes]) -> Iterator[Sample]:
-    """Holds the pile's index in memory, and one sample."""
-    index = []
-    pile.seek(0)
-    while header := pile.read(_HEADER.size):
-        place, size = _HEADER.unpack(header)
-        index.append((place, pile.tell()))
-        pile.seek(size, os.SEEK_CUR)
-    for _, offset in sorted(index):
-        pile.seek(offset)
-        yield pickle.load(pile)
+@dataclasses.dataclass
+class Exported:
+    folder: Path
+    counts: Counts
+    variants: list[str]
+    notes: list[str]  # for the user
+    sidecars: Counter[str] = dataclasses.field(default_factory=Counter)  # of an export in place
 
 
 def export(
@@ -67,31 +44,93 @@ def export(
     choice: Choice,
     options: Options,
     progress: Progress,
-) -> tuple[Counts, list[str]]:
-    """Writes the dataset and its card. Returns the counts, and the writer's notes for the user."""
+) -> Exported:
+    """Writes the dataset and its card into the folder `out`."""
     if format not in FORMATS:
         raise UsageError(f"There is no format {format!r}. Choose from {', '.join(FORMATS)}.")
-    out, counts = out.resolve(), Counts()
+    folder, counts = out.resolve(), Counts()
     if options.shuffle is None:
         options = dataclasses.replace(options, shuffle=FORMATS[format].streamed)
-    _check(workspace, format, out, choice, options)
+    _check(workspace, format, folder, choice, options)
     require_current_tables(workspace, progress)
-    with connect(workspace.project) as database, contextlib.ExitStack() as stack:
-        if not (total := choose(workspace, database, choice, counts)):
+    with connect(workspace.project) as database:
+        variants = chosen_variants(database, workspace.config, choice)
+        if len(variants) > 1 and not FORMATS[format].several_captions:
+            raise UsageError(
+                f"{format} has one caption for each image, so export once for each --variant of "
+                f"{', '.join(variants)}."
+            )
+        extras = choose(workspace.project, database, choice, variants, counts)
+        options = dataclasses.replace(options, extras=extras)
+        if not len(database.table("chosen")):
             raise _nothing(counts)
-        draft = stack.enter_context(filling(out))
-        progress.begin("Exporting", total)
-        stream = samples(workspace, database, choice, counts, progress)
-        if options.shuffle:
-            mixed = shuffled(stream, options.seed, fullest(database), draft, progress)
-            stream = stack.enter_context(contextlib.closing(mixed))
+        sizes, notes = _split(workspace, database, options)
+        if options.original_names:
+            assign_names(workspace, database, FORMATS[format], variants, choice.resized)
         write: Writer = pkgutil.resolve_name(f"{__package__}.{FORMATS[format].writer}")
-        notes = write(stream, draft, dataclasses.replace(options, total=total)) or []
-        if not counts.exported:
+        with filling(folder) as draft, contextlib.ExitStack() as stack:
+            for split, total in sizes.items():  # each is laid out as a whole export is
+                (place := draft / (split or "")).mkdir(exist_ok=True)
+                progress.begin(f"Exporting {split}" if split else "Exporting", total)
+                stream = samples(workspace, database, choice, extras, split, counts, progress)
+                if options.shuffle:
+                    first = fullest(database, extras, split)
+                    mixed = shuffled(stream, options.seed, first, place, progress)
+                    stream = stack.enter_context(contextlib.closing(mixed))
+                said = write(stream, place, dataclasses.replace(options, total=total)) or []
+                notes += [f"In {split}/: {note}" for note in said] if split else said
+            if not counts.exported:
+                raise _nothing(counts)
+            if empty := [split for split in sizes if split and not counts.splits[split]]:
+                raise UsageError(
+                    f"Each image of the split {empty[0]} has changed or gone since it was "
+                    "captioned. Run `caption-assets run`, or export with --resized."
+                )
+            card = dataset_card(workspace, format, choice, options, counts, notes)
+            (draft / "README.md").write_text(card, encoding="utf-8")
+    return Exported(out, counts, variants, notes + _unexported(workspace, choice, variants))
+
+
+def export_in_place(
+    workspace: Workspace, choice: Choice, overwrite: bool, progress: Progress
+) -> Exported:
+    """Writes a sidecar beside each original."""
+    counts = Counts()
+    require_current_tables(workspace, progress)
+    with connect(workspace.project) as database:
+        variants = chosen_variants(database, workspace.config, choice)
+        if len(variants) > 1:
+            raise UsageError(
+                "--in-place writes one .txt for each image, so give one --variant of "
+                f"{', '.join(variants)}. `--format sidecar --out DIR` holds several."
+            )
+        choose(workspace.project, database, choice, variants, counts)
+        if not len(database.table("chosen")):
             raise _nothing(counts)
-        card = dataset_card(workspace, format, choice, counts, notes)
-        (draft / "README.md").write_text(card, encoding="utf-8")
-    return counts, notes
+        done = write_in_place(workspace, database, counts, overwrite, progress)
+    if not (counts.exported or done.files["removed"]):
+        counts.advice += done.notes
+        raise _nothing(counts)
+    return Exported(done.folder, counts, variants, done.notes, done.files)
+
+
+def _split(
+    workspace: Workspace, database: duckdb.DuckDBPyConnection, options: Options
+) -> tuple[dict[str | None, int], list[str]]:
+    """Gives `chosen` the column `split`, which is null in an export that has none."""
+    if options.splits:
+        sizes, notes = assign_splits(workspace, database, options.splits, options.seed)
+        return dict(sizes.items()), notes
+    database.execute("alter table chosen add column split varchar")
+    return {None: len(database.table("chosen"))}, []
+
+
+def _unexported(workspace: Workspace, choice: Choice, variants: list[str]) -> list[str]:
+    """A note on the variants that a plain export lacks."""
+    others = [name for name in workspace.config.variant_names if name not in variants]
+    if choice.variants or choice.captioner or not others:
+        return []
+    return [f"This is the variant main. `--variant all` adds {', '.join(others)}."]
 
 
 def _check(workspace: Workspace, format: str, out: Path, choice: Choice, options: Options) -> None:
@@ -105,8 +144,10 @@ def _check(workspace: Workspace, format: str, out: Path, choice: Choice, options
     if options.samples_per_file and not FORMATS[format].streamed:
         others = ", ".join(name for name, each in FORMATS.items() if each.streamed)
         raise UsageError(f"{format} is not cut into files. --samples-per-file is for {others}.")
-    if options.seed and not options.shuffle:
+    if options.seed and not (options.shuffle or options.splits.shares):
         raise UsageError("--seed seeds the shuffle, which is off. Add --shuffle, or drop --seed.")
+    if options.original_names and not choice.images:
+        raise UsageError("--names names the images' files. Drop it, or drop --no-images.")
     require_free(out)
     project = workspace.project
     for source in workspace.sources.values():
@@ -124,7 +165,10 @@ def _check(workspace: Workspace, format: str, out: Path, choice: Choice, options
 
 def _nothing(counts: Counts) -> UsageError:
     reasons = ", ".join(f"{count:,} {why}" for why, count in counts.left_out.most_common() if count)
-    lines = [f"There is nothing to export. Left out: {reasons or 'nothing'}.", *counts.flag_advice]
-    if set(+counts.left_out) != {REASONS["flagged"]}:
+    lines = [f"There is nothing to export. Left out: {reasons or 'nothing'}.", *counts.advice]
+    if (
+        set(+counts.left_out) - {REASONS[why] for why in _EXPLAINED} - {YOURS}
+        or not +counts.left_out
+    ):
         lines[0] += " Run `caption-assets run`, or widen --where."
     return UsageError("\n".join(lines))

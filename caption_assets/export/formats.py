@@ -1,6 +1,6 @@
 """The formats by name. Imports no writer, so that `--help` can list them."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 # What is exported of an image, in the types of `datasets`. A list or a dict nests.
 RECORD: dict[str, Any] = {
@@ -11,6 +11,8 @@ RECORD: dict[str, Any] = {
     "flags": ["string"],
     "metadata": "json",
 }
+_PARQUET = ("data/*.parquet",)
+_IMAGES = ("metadata.*", "images/**/*[gGpP]")  # .jpg, .png and .webp, and no .txt
 
 
 class Format(NamedTuple):
@@ -21,10 +23,17 @@ class Format(NamedTuple):
     config: dict[str, Any] | None = None
     features: dict[str, Any] | None = None
     untyped: bool = False  # its parser needs the features too, or would read a label "007" as 7
+    patterns: tuple[str, ...] = ()  # of the files that `datasets` reads, if it has no `config`
+    # What it names for an image: its file, that and its sidecars, a tar's members, or nothing.
+    files: Literal["images", "sidecars", "members"] | None = "images"
+    several_captions: bool = True  # for one image
+    answers: bool = True
 
 
 FORMATS = {
-    "parquet": Format("writers:write_parquet", needs_images=False, streamed=True),
+    "parquet": Format(
+        "writers:write_parquet", needs_images=False, streamed=True, patterns=_PARQUET, files=None
+    ),
     "jsonl": Format(
         "writers:write_jsonl",
         needs_images=False,
@@ -39,8 +48,8 @@ FORMATS = {
         features={"file_name": "string", **RECORD, "flags": "string"},
         untyped=True,
     ),
-    "imagefolder": Format("writers:write_imagefolder"),
-    "sidecar": Format("writers:write_sidecar"),
+    "imagefolder": Format("writers:write_imagefolder", patterns=_IMAGES),
+    "sidecar": Format("writers:write_sidecar", patterns=_IMAGES, files="sidecars"),
     "webdataset": Format(
         "writers:write_webdataset",
         streamed=True,
@@ -52,7 +61,20 @@ FORMATS = {
             "__key__": "string",
             "__url__": "string",
         },
+        files="members",
     ),
-    "conversations": Format("conversations:write_conversations", streamed=True),
-    "llava": Format("conversations:write_llava", config={"data_files": "llava.json"}),
+    "conversations": Format(
+        "conversations:write_conversations",
+        streamed=True,
+        patterns=_PARQUET,
+        files=None,
+        several_captions=False,
+        answers=False,
+    ),
+    "llava": Format(
+        "conversations:write_llava",
+        config={"data_files": "llava.json"},
+        several_captions=False,
+        answers=False,
+    ),
 }

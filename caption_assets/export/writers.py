@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import posixpath
 import tarfile
 from collections import Counter
 from collections.abc import Iterator
@@ -11,10 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
+import tomlkit
 
 from caption_assets.export import base
+from caption_assets.export.extras import Extras
 from caption_assets.export.formats import RECORD
-from caption_assets.export.samples import Sample
+from caption_assets.export.samples import Sample, one_line, sidecar_endings
+from caption_assets.system.prefetch import batches
 from caption_assets.text_files import guarded
 
 _KOHYA_CONFIG = """\
@@ -24,21 +29,22 @@ caption_extension = ".txt"
 enable_bucket = true # without it, the trainer stops at an image that is not of its exact shape
 
 [[datasets]]
-
-[[datasets.subsets]]
-image_dir = "images"
 """
+_IMAGEFOLDER_COLUMNS = ("file_name", "image_id", "key", "chosen_from")
 
 
 def write_parquet(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:
     if (first := next(samples, None)) is None:
         return
     columns, features = dict.fromkeys(RECORD, pa.string()) | {"score": pa.float64()}, {}
+    extras = options.extras
+    columns |= {field.name: field.type for field in extras.schema}
+    columns |= dict.fromkeys(extras.flags, pa.string())
     if first.picture:
         columns["image"], features["image"] = base.IMAGE, {"_type": "Image"}
 
     def row(sample: Sample) -> base.Row:
-        values = _flat(base.record(sample))
+        values = _flat(base.record(sample), extras)
         values["image"] = sample.picture and base.image_struct(sample)
         return base.Row(values, base.weight(sample))
 
@@ -56,17 +62,46 @@ def write_csv(samples: Iterator[Sample], folder: Path, options: base.Options) ->
     with (folder / "captions.csv").open("x", encoding="utf-8-sig", newline="") as stream:
         writer = csv.writer(stream)
         for number, row in enumerate(_rows(samples, folder)):
+            cells = _cells(_flat(row, options.extras), options.extras)
             if not number:
-                writer.writerow(row)
-            writer.writerow(guarded(v) if isinstance(v, str) else v for v in _flat(row).values())
+                writer.writerow(cells)
+            writer.writerow(guarded(v) if isinstance(v, str) else v for v in cells.values())
+
+
+def _cells(row: dict[str, Any], extras: Extras) -> dict[str, Any]:
+    """With a column for each field of an answer. One that nests is JSON."""
+    answers = {f"answers_{name}": row.pop(f"answers_{name}") or {} for name in extras.answers}
+    for name, (column, field) in extras.fields().items():
+        value = answers[column].get(field)
+        is_json = isinstance(value, list | dict | bool)
+        row[name] = json.dumps(value, ensure_ascii=False) if is_json else value
+    return row
 
 
 def write_imagefolder(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:
-    """Only columns that are never null, as `datasets` infers their types from the first rows."""
-    with (folder / "metadata.jsonl").open("x", encoding="utf-8") as stream:
-        for row in _rows(samples, folder):
-            kept = {name: row[name] for name in ("file_name", "image_id", "key", "chosen_from")}
-            stream.write(json.dumps({**kept, "text": row["caption"]}) + "\n")
+    _write_metadata(_rows(samples, folder), folder, options.extras.schema)
+
+
+def _write_metadata(records: Iterator[dict[str, Any]], folder: Path, extras: pa.Schema) -> None:
+    """`datasets` infers the types in JSON Lines from the first rows, so what may be null is left
+    out, or takes Parquet.
+    """
+    rows = (
+        {name: row[name] for name in _IMAGEFOLDER_COLUMNS}
+        | {"text": row["caption"]}
+        | {name: row[name] for name in extras.names}
+        for row in records
+    )
+    if not extras:
+        with (folder / "metadata.jsonl").open("x", encoding="utf-8") as stream:
+            stream.writelines(json.dumps(row) + "\n" for row in rows)
+        return
+    schema = pa.schema(
+        [*((name, pa.string()) for name in (*_IMAGEFOLDER_COLUMNS, "text")), *extras]
+    )
+    with (folder / "metadata.parquet").open("xb") as file, pq.ParquetWriter(file, schema) as writer:
+        for group in batches(rows, lambda _: 0, 10_000, 1):
+            writer.write_table(pa.Table.from_pylist(group, schema))
 
 
 def _rows(samples: Iterator[Sample], folder: Path) -> Iterator[dict[str, Any]]:
@@ -75,23 +110,46 @@ def _rows(samples: Iterator[Sample], folder: Path) -> Iterator[dict[str, Any]]:
         yield file | base.record(sample)
 
 
-def _flat(record: dict[str, Any]) -> dict[str, Any]:
+def _flat(record: dict[str, Any], extras: Extras) -> dict[str, Any]:
     """With `flags` and `metadata` as text, which is their type in Parquet and CSV."""
     metadata = json.dumps(record["metadata"], ensure_ascii=False)
-    return record | {"flags": ",".join(record["flags"]), "metadata": metadata}
+    flags = {name: record[name] for name in ("flags", *extras.flags) if record[name] is not None}
+    return record | {name: ",".join(each) for name, each in flags.items()} | {"metadata": metadata}
 
 
 def write_sidecar(samples: Iterator[Sample], folder: Path, options: base.Options) -> list[str]:
     """Images with `.txt` files beside them, and the config that kohya's trainers need."""
-    for sample in samples:
-        picture = folder / base.save_picture(sample, folder, flat=True)
-        # Only a file's first line is read.
-        picture.with_suffix(".txt").write_text(" ".join(sample.caption.split()), encoding="utf-8")
-    (folder / "dataset.toml").write_text(_KOHYA_CONFIG, encoding="utf-8")
-    return [
+    variants, subsets = options.extras.variants, set()
+    endings = sidecar_endings(variants)
+
+    def save(sample: Sample) -> dict[str, Any]:
+        name = base.save_picture(sample, folder, flat=True)
+        subsets.add(posixpath.dirname(name))
+        captions = [sample.caption, *(sample.extras[f"caption_{each}"] for each in variants[1:])]
+        for ending, caption in zip(endings, captions, strict=True):
+            if caption is not None:
+                with (folder / f"images/{sample.stem}{ending}").open("x", encoding="utf-8") as file:
+                    file.write(one_line(caption))
+        return {"file_name": name} | sample.row | sample.extras
+
+    if options.is_plain:
+        for sample in samples:
+            save(sample)
+    else:  # it holds the answers, and lets `datasets` load the folder
+        _write_metadata(map(save, samples), folder, options.extras.schema)
+    # kohya does not look into a subset's folders.
+    tables = (f"\n[[datasets.subsets]]\n{tomlkit.dumps({'image_dir': d})}" for d in sorted(subsets))
+    (folder / "dataset.toml").write_text(_KOHYA_CONFIG + "".join(tables), encoding="utf-8")
+    notes = [
         "For kohya's trainers: `--dataset_config dataset.toml`, with your `--resolution`. Its "
         "`image_dir` is relative, so train from this folder or make it absolute."
     ]
+    if endings[1:]:
+        notes.append(
+            f"The .txt files hold {variants[0]}. To train on another variant, set its "
+            f"`caption_extension` in dataset.toml: {' or '.join(endings[1:])}."
+        )
+    return notes
 
 
 def write_webdataset(samples: Iterator[Sample], folder: Path, options: base.Options) -> list[str]:
@@ -116,8 +174,8 @@ def write_webdataset(samples: Iterator[Sample], folder: Path, options: base.Opti
 def _tar_members(sample: Sample) -> base.Row:
     assert sample.picture
     members = {
-        f"{sample.id}.jpg": sample.picture.as_jpeg().data,
-        f"{sample.id}.txt": sample.caption.encode(),
-        f"{sample.id}.json": json.dumps(base.record(sample)).encode(),
+        f"{sample.stem}.jpg": sample.picture.as_jpeg().data,
+        f"{sample.stem}.txt": sample.caption.encode(),
+        f"{sample.stem}.json": json.dumps(base.record(sample)).encode(),
     }
     return base.Row(members, sum(map(len, members.values())))

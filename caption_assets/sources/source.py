@@ -31,7 +31,9 @@ from caption_assets.sources.folder import file_reader, list_folder
 from caption_assets.sources.packed import Listings, PackedFiles
 from caption_assets.sources.streams import ReadFault
 from caption_assets.sources.tree import Entry, Tree
+from caption_assets.sources.unexported import UnexportedTree
 from caption_assets.store.listings import ListingFiles
+from caption_assets.store.sidecars import SidecarLog
 from caption_assets.store.store import Pin, Store
 from caption_assets.system.hub_retries import gave_up
 
@@ -123,6 +125,7 @@ class Source:
         with self._explaining():
             tree = self._tree
             tree.keep_copies(self._listing_files)
+            tree.use_log(SidecarLog(self._store))
             entries: Iterable[Entry]
             if self._dataset:
                 split = hub.find_split(self._dataset, self._commit, settings)
@@ -147,6 +150,11 @@ class Source:
         with self._explaining():
             yield from list_folder(self._tree, entries, context)
             self._tree.save_copies()
+
+    def local_tree(self) -> UnexportedTree | None:
+        """None if the source is not on this machine, which takes no request to tell."""
+        scheme, is_url, _ = self._settings.path.partition("://")
+        return None if self._dataset or (is_url and scheme not in ("file", "local")) else self._tree
 
     def remember(self) -> None:
         """Stores what a scan without `remember` has fetched, so that the next one need not."""
@@ -196,12 +204,12 @@ class Source:
                     yield functools.partial(self._unwrap, name, payload)
 
     @functools.cached_property
-    def _tree(self) -> Tree:
-        url = self._project.locate(self._settings.path)
+    def _tree(self) -> UnexportedTree:
+        url, name = self._project.locate(self._settings.path), self._settings.name
         if self._dataset:
             with hub.explaining(self._dataset):
-                return Tree(f"{hub.PREFIX}{self._dataset}@{self._commit}")
-        return Tree(url, (str(self._project.folder), self._project.store_url))
+                return UnexportedTree(f"{hub.PREFIX}{self._dataset}@{self._commit}", (), name)
+        return UnexportedTree(url, (str(self._project.folder), self._project.store_url), name)
 
     @functools.cached_property
     def _commit(self) -> str:

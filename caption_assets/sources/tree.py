@@ -105,10 +105,13 @@ class Tree:
 
     def other(self, url: str) -> "Tree":
         """A tree whose copies are kept with this one's."""
-        self._others.append(tree := Tree(url))
+        self._others.append(tree := self._open_other(url))
         if self._copies_in:
             tree.keep_copies(self._copies_in, url)
         return tree
+
+    def _open_other(self, url: str) -> "Tree":
+        return Tree(url)
 
     @contextmanager
     def open_container(self, entry: Entry) -> Iterator[BinaryIO | RangeFile]:

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from caption_assets.export import base
-from caption_assets.export.export import shuffled
 from caption_assets.export.formats import RECORD
 from caption_assets.export.samples import Picture, Sample
+from caption_assets.export.shuffle import shuffled
 from caption_assets.steps.progress import Progress
 from caption_assets_tests.export.conftest import KEYS, RARE
 from caption_assets_tests.support.commands import Cli

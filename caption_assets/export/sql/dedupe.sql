@@ -5,3 +5,4 @@ qualify row_number() over (
     partition by coalesce(duplicates.duplicate_of, image_id)
     order by width::bigint * height desc, source, chosen.key
 ) = 1
+order by shard

@@ -2,6 +2,6 @@
 select flag, count(distinct image_id) as images, list(distinct captioner)
 from (
     select image_id, captioner, unnest(flags) as flag
-    from disqualified join left_out using (image_id) where reason = 'flagged'
+    from disqualified join left_out using (image_id) where reason = 'flagged' and variant = $variant
 )
 group by flag order by images desc, flag

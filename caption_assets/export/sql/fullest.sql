@@ -3,7 +3,7 @@ with counted as (
     select *, len(json_keys(metadata)) as keys,
         ((label is not null)::integer + (source_text is not null)::integer
             + (score is not null)::integer + sign(len(flags)), keys, image_id) as fullness
-    from chosen
+    from chosen where split is not distinct from $split
 )
 select
     max_by(image_id, fullness) filter (label is not null),

@@ -1,0 +1,363 @@
+"""Writes a `.txt` beside each original. Nothing else writes into a source.
+
+The store's log hears of a file before it is written, and each file is renamed into place whole. So
+after a kill at any point, each is the user's, or ours and known to be.
+"""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import os
+import re
+import stat
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import duckdb
+
+from caption_assets.errors import DiskFull, UsageError, is_disk_full
+from caption_assets.export.clashes import folded, refuse_clashes
+from caption_assets.export.left_out import CHANGED, Counts
+from caption_assets.export.samples import one_line
+from caption_assets.sources.base import MISSING, printable
+from caption_assets.sources.containers import container_name
+from caption_assets.sources.conventions import stem
+from caption_assets.sources.files import Entry, local_signature
+from caption_assets.sources.source import Source
+from caption_assets.sources.unexported import UnexportedTree
+from caption_assets.sql import read_sql
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.workspace import Workspace
+from caption_assets.store.parquet import tuples
+from caption_assets.store.sidecars import LogRow, Sidecar, SidecarLog, Written, sidecar_text
+from caption_assets.store.store import Shard, shard_file
+from caption_assets.system.atomic import replacing
+from caption_assets.system.locks import hold
+from caption_assets.system.prefetch import batches, prefetch
+
+YOURS = "with a .txt that you wrote or changed"
+_IN_THE_WAY = "whose .txt is a folder, a list of the source's, or unreadable"
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{32}\.tmp", re.S)  # as `replacing` names them
+_BATCH, _BATCH_BYTES = 20_000, 64 << 20  # of sidecars, for each file of the log
+_THREADS = 16  # a write is mostly a wait for the disk
+
+
+@dataclass
+class InPlace:
+    """What an export has done in the sources."""
+
+    folder: Path  # that holds them all
+    files: Counter[str]  # written, unchanged and removed
+    notes: list[str]
+
+
+class _Place(NamedTuple):
+    """Where a sidecar lies."""
+
+    source: str
+    name: str  # in the source's tree
+    path: str  # with the links in its folder's path resolved
+
+
+class _Image(NamedTuple):
+    row: dict[str, Any]  # of in_place.sql
+    path: str
+    signature: str  # at the scan
+    sidecar: _Place
+
+
+class _Existing(NamedTuple):
+    """What is at a sidecar's place."""
+
+    data: bytes | None  # None if it is no file that can be read
+    signature: str
+    ours: Written | None
+    is_link: bool
+
+
+class _Write(NamedTuple):
+    image: _Image
+    row: LogRow
+    old: _Existing | None
+    needed: bool  # false if the file is right, and only the log lacks its new name or time
+
+
+def write_in_place(
+    workspace: Workspace,
+    database: duckdb.DuckDBPyConnection,
+    counts: Counts,
+    overwrite: bool,
+    progress: Progress,
+) -> InPlace:
+    """Writes the sidecars of the table `chosen`, and removes those of images not in `final`."""
+    with hold(workspace.project.scan_lock, "a scan or another export", progress.note):
+        export = _Export(workspace, database, counts, overwrite)
+        try:
+            progress.begin("Checking the folders")
+            export.check()
+            progress.begin("Exporting", len(database.table("chosen")))
+            export.write(progress)
+            export.take_back()
+        except OSError as error:
+            place = printable(str(error.filename2 or error.filename or export.folder))
+            if is_disk_full(error):
+                raise DiskFull.at(place) from None
+            raise UsageError(
+                f"Cannot write {place}: {error.strerror or error}. The sidecars so far are whole; "
+                "put that right, and export again."
+            ) from None
+    return InPlace(export.folder, export.files, export.notes())
+
+
+class _Export:
+    def __init__(
+        self,
+        workspace: Workspace,
+        database: duckdb.DuckDBPyConnection,
+        counts: Counts,
+        overwrite: bool,
+    ) -> None:
+        self._workspace, self._database = workspace, database
+        self._counts, self._overwrite = counts, overwrite
+        self._log = SidecarLog(workspace.store)
+        self._trees: dict[str, UnexportedTree] = {}  # of the local sources
+        for name in workspace.sources:
+            if isinstance(source := workspace.open(name), Source) and (tree := source.local_tree()):
+                self._trees[name] = tree
+                tree.use_log(self._log)
+        named = (
+            path for s in workspace.sources.values() for path in (s.path, s.labels, s.annotations)
+        )
+        self._lists = set(map(workspace.project.locate, filter(None, named)))
+        self._real_folder = functools.lru_cache(4096)(os.path.realpath)
+        self._folders: set[str] = set()  # that are written to
+        self._kept: set[int] = set()  # the hashes of the folded paths that are not taken back
+        self._yours: list[str] = []  # the first such file
+        self._replaced = self._untouched = 0
+        self.files = Counter(written=0, unchanged=0, removed=0)
+        self.folder = workspace.project.folder
+
+    def check(self) -> None:
+        """Raises `UsageError` for all that can be known before a file is written."""
+        sources = self._database.sql("select distinct source from chosen order by 1").fetchall()
+        for (source,) in sources:
+            if source not in self._trees:
+                raise self._refusal(source, "is not a folder on this machine")
+        self.folder = Path(os.path.commonpath([self._trees[name].root for (name,) in sources]))
+
+        def files() -> Iterator[tuple[str, str]]:
+            for image in self._images():
+                if local_signature(image.path) != MISSING:
+                    self._kept.add(hash(folded(image.sidecar.path)))
+                    if image.row["is_chosen"]:
+                        self._folders.add(os.path.dirname(image.sidecar.path))
+                        yield image.sidecar.path, image.row["key"]
+                    else:
+                        self._untouched += bool((old := self._look(image.sidecar)) and old.ours)
+
+        fix = "Rename one of each pair, or leave it out with --where, --dedupe or `edit`."
+        refuse_clashes(self._database, files(), fix)
+        for folder in sorted(self._folders):
+            if not (os.access(folder, os.W_OK) and os.stat(folder).st_mode & 0o222):  # even as root
+                raise UsageError(
+                    f"{printable(folder)} is read-only, so nothing was written. Make it writable, "
+                    "or export a copy: --format sidecar --names original --out DIR."
+                )
+
+    def write(self, progress: Progress) -> None:
+        for folder in self._folders:
+            for name in filter(_DRAFT.fullmatch, os.listdir(folder)):  # a killed export's
+                os.unlink(os.path.join(folder, name))
+
+        def planned() -> Iterator[_Write]:
+            for image in self._images():
+                if image.row["is_chosen"]:
+                    progress.advance(1)
+                    yield from filter(None, [self._plan(image)])
+
+        def size(write: _Write) -> int:
+            return len(write.row.file.text) + len((write.old and write.old.data) or b"")
+
+        for batch in batches(planned(), size, _BATCH, _BATCH_BYTES):
+            self._log.append([write.row for write in batch])
+            needed = [write for write in batch if write.needed]
+            done = prefetch(
+                self._put, needed, threads=_THREADS, depth=_THREADS, cancel=lambda: None
+            )
+            with contextlib.closing(done):  # no write outlives the lock
+                for write, is_written in zip(needed, done, strict=True):
+                    if is_written:
+                        self._count(write.image, "written")
+                        self._replaced += bool(write.old and not write.old.ours)
+                    else:
+                        self._leave(write.image)
+
+    def take_back(self) -> None:
+        """Removes our sidecars that no image needs. A user's file that one replaced comes back."""
+        if not self._log or not (self._counts.exported or self._yours):
+            return
+        seen = (  # a sidecar may have been renamed with its image since it was written
+            (shard.source, _sidecar_name(locator))
+            for shard in self._workspace.store.shards()
+            if shard.size and shard.source in self._trees
+            for locator, _ in self._members(shard).values()
+            if not container_name(locator)
+        )
+        for source, name in itertools.chain(self._log.names(), seen):
+            if source not in self._trees:
+                continue
+            place = self._place(source, name)
+            if hash(folded(place.path)) in self._kept or not (old := self._look(place)):
+                continue
+            if old.ours and old.ours.replaced != old.data:
+                if old.ours.replaced is None:
+                    os.unlink(place.path)
+                else:
+                    with replacing(Path(place.path)) as draft:
+                        draft.write_bytes(old.ours.replaced)
+                self.files["removed"] += 1
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._yours:
+            notes.append(
+                f"Your own files, such as {self._yours[0]}, are kept as they are. --overwrite "
+                "replaces them, and their text stays the images' source text."
+            )
+        if self._replaced:
+            notes.append(f"{self._replaced:,} files of yours were replaced. The store keeps them.")
+        if self._untouched:
+            notes.append(
+                f"{self._untouched:,} images outside this export keep an earlier export's sidecar."
+            )
+        if self._counts.left_out.total() > self._counts.left_out[YOURS] + self._untouched:
+            notes.append(
+                "A trainer that reads the folder also takes the images that were left out. Move "
+                "them away, or export a copy: --format sidecar --names original --out DIR."
+            )
+        return notes
+
+    def _images(self) -> Iterator[_Image]:
+        """The loose local images that have a final caption. Any other must not be chosen."""
+        shards = {shard.key: shard for shard in self._workspace.shards()}
+        self._database.execute(read_sql("export/in_place"))
+        for (key,) in self._database.sql(
+            "select distinct shard from in_place order by 1"
+        ).fetchall():
+            if key not in shards or (source := shards[key].source) not in self._trees:
+                continue
+            rows = self._database.sql("from in_place where shard = ? order by key", params=[key])
+            members, tree = self._members(shards[key]), self._trees[source]
+            for row in rows.to_arrow_table().to_pylist():
+                locator, signature = members[row["image_id"]]
+                path = tree.path(os.fsdecode(locator))
+                if not (container := container_name(locator)) and path.startswith("/"):
+                    yield _Image(row, path, signature, self._place(source, _sidecar_name(locator)))
+                elif row["is_chosen"]:
+                    what = f"in the container {printable(container)}" if container else "at URLs"
+                    raise self._refusal(source, f"has its images {what}")
+
+    def _members(self, shard: Shard) -> dict[str, tuple[bytes, str]]:
+        columns = ["image_id", "locator", "signature"]
+        table = self._workspace.files.read_table(shard_file(shard.key), columns)
+        return {id: (locator, signature) for id, locator, signature in tuples(table)}
+
+    def _place(self, source: str, name: str) -> _Place:
+        folder, leaf = os.path.split(self._trees[source].path(name))
+        return _Place(source, name, os.path.join(self._real_folder(folder), leaf))
+
+    def _refusal(self, source: str, why: str) -> UsageError:
+        others = f" To write the others' sidecars: --where \"source != '{source}'\"."
+        return UsageError(
+            f"The source {source} {why}, so no .txt can lie beside them, and nothing was written. "
+            "Export a copy: --format sidecar --names original --out DIR."
+            + (others if len(self._workspace.sources) > 1 else "")
+        )
+
+    def _look(self, place: _Place) -> _Existing | None:
+        if not os.path.lexists(place.path):
+            return None
+        is_link = stat.S_ISLNK(os.lstat(place.path).st_mode)
+        entry = Entry(place.name, local_signature(place.path))
+        data = Path(place.path).read_bytes() if entry.is_file else None
+        # A link is the user's, whatever it leads to.
+        ours = None if data is None or is_link else self._trees[place.source].written(entry, data)
+        return _Existing(data, entry.signature, ours, is_link)
+
+    def _plan(self, image: _Image) -> _Write | None:
+        """Counts an image for which no file is written."""
+        place, content_hash = image.sidecar, image.row["content_hash"]
+        if not _is_as_captioned(image):
+            self._counts.left_out[CHANGED] += 1
+            self._counts.unread += 1
+            return None
+        text, old = sidecar_text(one_line(image.row["caption"]).encode()), self._look(place)
+        if old and old.data is not None and sidecar_text(old.data) == text:
+            self._count(image, "unchanged")
+            file = Sidecar(place.source, place.name, text, old.signature.partition(":")[2])
+            row = LogRow(file, content_hash, old.ours)
+            return (
+                None if old.is_link or self._log.has(row) else _Write(image, row, old, needed=False)
+            )
+        if place.path in self._lists or (old and old.data is None and not old.is_link):
+            self._counts.left_out[_IN_THE_WAY] += 1
+            return None
+        if old and not (old.ours or self._overwrite):
+            self._leave(image)
+            return None
+        written = (old.ours or Written(self._as_scanned(place, old))) if old else Written(None)
+        file = Sidecar(place.source, place.name, text, str(time.time_ns()))
+        return _Write(image, LogRow(file, content_hash, written), old, needed=True)
+
+    def _as_scanned(self, place: _Place, old: _Existing) -> bytes | None:
+        """The user's file. A link to one of ours stands for what that replaced."""
+        if old.data is None or not old.is_link:
+            return old.data
+        ours = self._trees[place.source].written(Entry(place.name, old.signature), old.data)
+        return ours.replaced if ours else old.data
+
+    def _put(self, write: _Write) -> bool:
+        """False if the file was written since it was looked at. A link is itself replaced."""
+        path, nanoseconds = write.image.sidecar.path, int(write.row.file.time)
+        try:
+            with replacing(Path(path), create_only=write.old is None) as draft:
+                with draft.open("x", encoding="utf-8") as stream:
+                    stream.write(write.row.file.text)
+                with contextlib.suppress(PermissionError):  # on a share, the other clues must do
+                    os.utime(draft, ns=(nanoseconds, nanoseconds))
+                if (
+                    write.old
+                    and not write.old.is_link
+                    and local_signature(path) != write.old.signature
+                ):
+                    raise FileExistsError(path)
+        except FileExistsError:
+            return False
+        return True
+
+    def _count(self, image: _Image, what: str) -> None:
+        self._counts.exported[image.row["chosen_from"]] += 1
+        self.files[what] += 1
+
+    def _leave(self, image: _Image) -> None:
+        self._counts.left_out[YOURS] += 1
+        self._yours = self._yours or [printable(image.sidecar.name)]
+
+
+def _sidecar_name(locator: bytes) -> str:
+    return f"{stem(os.fsdecode(locator))}.txt"
+
+
+def _is_as_captioned(image: _Image) -> bool:
+    """The picture is read only if its size or time has changed since the scan."""
+    if (signature := local_signature(image.path)) == image.signature:
+        return True
+    if not Entry(image.path, signature).is_file:
+        return False
+    with open(image.path, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest() == image.row["content_hash"]

@@ -1,0 +1,1 @@
+select distinct source, regexp_replace(key, '/?[^/]*$', '') from images where status = 'ok' order by all
