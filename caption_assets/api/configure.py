@@ -37,6 +37,7 @@ from caption_assets.steps.workspace import Workspace
 from caption_assets.store.edits import save_subset
 from caption_assets.system.atomic import replacing
 from caption_assets.system.hub_retries import announcing_waits
+from caption_assets.tables.variants import require_usable_variants
 
 _LARGE_MODEL_MIB = 7_500  # the 2.2B's 4.5 GB of weights, and room to batch; twice that in float32
 
@@ -244,6 +245,7 @@ def save(
         from caption_assets.defs.automation import build_schedules
 
         build_schedules(project)  # only Dagster can refuse a cron expression
+    require_usable_variants(project)
     workspace = Workspace(project)
     added = [s for s in project.config.sources if before is None or s not in before.config.sources]
     with announcing_waits(waiting or note):

@@ -415,7 +415,7 @@ def stream_query(folder: Path, query: str) -> Iterator["Answer"]:
     from caption_assets.project import Project
     from caption_assets.tables import query as tables
 
-    if tables.left_unbuilt(project := Project.open(folder)):
+    if tables.behind(project := Project.open(folder)):
         from caption_assets.tables.build import catch_up
 
         with TerminalProgress() as progress:

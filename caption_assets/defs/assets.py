@@ -40,6 +40,7 @@ from caption_assets.steps.progress import Failures, Outcome, Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import Shard
 from caption_assets.tables.build import build_tables, refreshing_tables
+from caption_assets.tables.variants import require_usable_variants
 
 _LOG_EVERY_SECONDS = 8
 _MOST_OUTPUT = 10_000  # characters in one entry; `logs/` has it all
@@ -238,6 +239,7 @@ class _ShardsOp:
     def _make(self, shards: list[Shard]) -> list[Outcome]:
         """Does the selected assets, builds the tables, and returns what failed."""
         workspace, context, progress = self._workspace, self._context, self._progress
+        require_usable_variants(self._project)  # else only the tables would tell, at the end
         compute = getattr(context.resources, self._names.of("compute")).over(
             workspace.config.compute
         )

@@ -19,7 +19,7 @@ from typing import Any
 import duckdb
 
 from caption_assets import __version__
-from caption_assets.config.schema import FLAGS
+from caption_assets.config.schema import FLAGS, CaptionerSettings
 from caption_assets.errors import DiskFull, UsageError, describe, is_disk_full
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
@@ -34,8 +34,10 @@ from caption_assets.system.locks import Lock, hold
 from caption_assets.system.urls import as_os_errors, open_url
 from caption_assets.tables.query import (
     THREAD_BYTES,
+    behind,
     connect,
     edit_marker,
+    final_settings,
     fit_threads,
     left_unbuilt,
     records,
@@ -158,8 +160,8 @@ def _lapses(workspace: Workspace, shards: list[Shard]) -> Iterator[str]:
 
 
 def catch_up(project: Project, progress: Progress) -> None:
-    """Builds the tables if a run or an edit was stopped before it could, and we may write."""
-    if left_unbuilt(project) and os.access(project.folder, os.W_OK):
+    """Builds the tables if they are `behind`, and we may write."""
+    if behind(project) and os.access(project.folder, os.W_OK):
         with Lock(project.run_lock) as lock:
             idle = lock.take()
         if idle or edit_marker(project).exists():
@@ -193,13 +195,17 @@ def _inputs(workspace: Workspace) -> str:
 
 
 def _project_inputs(workspace: Workspace) -> str:
-    """A hash of the settings, labels, SQL and scans."""
+    """A hash of the settings, the files that they name, the SQL and the scans."""
     config, scans = workspace.config, workspace.files.names("scans")
     settings = config.model_dump(exclude={"compute", "schedule", "checks", "shard_size"})
     queries = [workspace.merge_version, _sql_version(), rules_version(workspace.project)]
-    return fingerprint(
-        [settings, config.compute.price_per_hour, workspace.label_digests, queries, scans]
-    )
+    files = [workspace.label_digests, [_schema_text(workspace, c) for c in config.captioners]]
+    return fingerprint([settings, config.compute.price_per_hour, files, queries, scans])
+
+
+def _schema_text(workspace: Workspace, captioner: CaptionerSettings) -> str | None:
+    schema = workspace.answer_schema(captioner)
+    return None if schema is None else json.dumps(schema)
 
 
 def _sql_version() -> str:
@@ -251,7 +257,7 @@ class _Build:
                 "version": workspace.version(captioner),
                 "subset": captioner.only,
                 "variant": captioner.competes_in,
-                "schema": captioner.schema and json.dumps(captioner.schema),
+                "schema": _schema_text(workspace, captioner),
             }
             for rank, captioner in enumerate(config.captioners)
         ]
@@ -381,6 +387,7 @@ class _Build:
                 build = {"settings": self._settings, "project": self._project_inputs}
                 writer.insert("bookkeeping.build", [build])
                 database.execute(f"comment on table quality is '{self._inputs}'")
+                database.execute(f"comment on table final_variants is '{final_settings(project)}'")
                 quality = database.table("quality").to_arrow_table().to_pylist()
                 database.execute("checkpoint")  # `close` would not report a full disk
             # A log left by someone who wrote to the old file would be replayed onto the new one.

@@ -12,8 +12,10 @@ import duckdb
 from caption_assets.errors import UsageError
 from caption_assets.project import Project
 from caption_assets.sql import hide_progress_bar
+from caption_assets.store.fingerprints import fingerprint
 
 THREAD_BYTES = 320_000_000  # of memory, for each of DuckDB's threads: it cannot spill their buffers
+_FINAL_SETTINGS = "select comment from duckdb_tables() where table_name = 'final_variants'"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,24 @@ def edit_marker(project: Project) -> Path:
 def left_unbuilt(project: Project) -> bool:
     """Whether a run or an edit has begun that the tables lack. Needs no store."""
     return project.unbuilt.exists() or edit_marker(project).exists()
+
+
+def final_settings(project: Project) -> str:
+    """A hash of the keys that choose and reword final captions."""
+    config = project.config
+    moved = {c.name: c.competes_in for c in config.captioners if c.variant or not c.output}
+    return fingerprint([config.model_dump(include={"variants", "final"}), moved])
+
+
+def behind(project: Project) -> bool:
+    """Whether the tables lack a run, an edit or a change of `final_settings`. Needs no store."""
+    if left_unbuilt(project):
+        return True
+    if not project.database.exists():
+        return False
+    if rows := records(project, _FINAL_SETTINGS):
+        return rows[0]["comment"] != final_settings(project)
+    return bool(project.config.variants)  # the file is from before there were any
 
 
 def fit_threads(database: duckdb.DuckDBPyConnection, most: int | None = None) -> tuple[int, int]:

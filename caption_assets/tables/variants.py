@@ -123,7 +123,7 @@ class Rules:
         if not texts:
             return set()
         rows = [{"status": "ok", "caption": text} for text in texts.values()]
-        table = pa.Table.from_pylist(rows, schemas.MERGED)
+        table = pa.Table.from_pylist(rows, schemas.CAPTIONS)
         flags = with_flags(table, self._project.config.flags)["flags"].to_pylist()
         return {row for row, each in zip(texts, flags, strict=True) if "repetition" not in each}
 

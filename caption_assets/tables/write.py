@@ -4,13 +4,16 @@ A full build and an update share the SQL. It works on the rows of `changed_shard
 build are all of them, and keeps each shard's part of the summaries in the schema `bookkeeping`.
 """
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from caption_assets import answers
 from caption_assets.config.schema import FLAGS
 from caption_assets.project import Project
 from caption_assets.sql import read_sql, set_variables
@@ -24,6 +27,7 @@ ShardRows = tuple[pa.Table, pa.Table]  # of `images` and of `captions`
 
 _BATCH_ROWS = 122_880  # DuckDB writes a row group of this size straight to the file
 _VOCABULARY_IMAGES = 100_000
+_ANSWER_IDS = ["image_id", "key"]
 _PARTS = ("sums", "texts", "words", "openings", "wins")  # of parts.sql
 # What identifies a row. DuckDB cannot update a list in place, so other flags make another row.
 _KEYS = {
@@ -35,7 +39,7 @@ _KEYS = {
 SQL_FILES = (
     *("tables", "setup", "stage_all", "stage_shards", "replace_rows", "replace_edits"),
     *("duplicate_of", "duplicates", "parts", "duplicate_flag", "quality", "stage_final"),
-    *("openers", "candidates", "final"),
+    *("openers", "candidates", "final", "replace_answers"),
 )
 
 
@@ -75,7 +79,9 @@ class TableWriter:
         self._run("tables")
         for column in self._similarities:  # a name has only letters, digits and _
             self._database.execute(f"alter table images add column {column} double")
-        self._load(shards, rows, "images", "captions")
+        for table, (_, schema) in _answer_tables(captioners).items():
+            self._create_answers(table, schema)
+        self._load(shards, rows, captioners, prefix="")
         self.insert("captioners", captioners)
         self.insert("edits", edits)
         self._run("stage_all")
@@ -92,9 +98,15 @@ class TableWriter:
     ) -> None:
         """Replaces the rows of these shards. A shard that is gone has none among `rows`."""
         database = self._database
-        for table in ("images", "captions", "edits"):
+        had = _answer_tables(database.table("captioners").to_arrow_table().to_pylist())
+        answered = _answer_tables(captioners)
+        for table in had.keys() - answered.keys():
+            database.execute(f"drop table {table}")
+        for table in answered.keys() - had.keys():
+            self._create_answers(table, answered[table][1])
+        for table in ("images", "captions", "edits", *answered):
             database.execute(f"create temp table new_{table} as from {table} limit 0")
-        self._load(shards, rows, "new_images", "new_captions")
+        self._load(shards, rows, captioners, prefix="new_")
         self.insert("new_edits", edits)
 
         database.begin()  # until it ends, no checkpoint can renumber the rows
@@ -104,6 +116,8 @@ class TableWriter:
                 raise NeedsFullBuild
             self._replace_rows("images")
             self._replace_rows("captions")
+            for table in answered:
+                self._run("replace_answers", table=table)
         self._run("replace_edits")
         if (
             other_captioners := database.table("captioners").to_arrow_table().to_pylist()
@@ -125,11 +139,25 @@ class TableWriter:
         schema = self._database.sql(f"from {table} limit 0").to_arrow_table().schema
         self._append(table, [pa.Table.from_pylist(rows, schema)])
 
-    def _load(self, shards: Sequence[str], rows: Iterable[ShardRows], *tables: str) -> None:
+    def _create_answers(self, table: str, schema: answers.Schema) -> None:
+        ids = [(name, pa.string()) for name in _ANSWER_IDS]
+        empty = pa.schema([*ids, *answers.columns(schema)]).empty_table()
+        self._database.from_arrow(empty).create(table)
+
+    def _load(
+        self,
+        shards: Sequence[str],
+        rows: Iterable[ShardRows],
+        captioners: list[dict[str, Any]],
+        prefix: str,
+    ) -> None:
+        """Appends to `<prefix>images`, `<prefix>captions` and each `<prefix>answers_<name>`."""
         self._database.execute("create temp table changed_shards (shard varchar)")
         self.insert("changed_shards", [{"shard": key} for key in shards])
-        batches: dict[str, list[pa.Table]] = {table: [] for table in tables}
-        for shard_rows in rows:
+        answered = _answer_tables(captioners)
+        batches = {prefix + table: list[pa.Table]() for table in ("images", "captions", *answered)}
+        for images, captions in rows:
+            shard_rows = [images, captions, *(_answers(captions, *a) for a in answered.values())]
             for (table, batch), part in zip(batches.items(), shard_rows, strict=True):
                 batch.append(part)
                 if sum(map(len, batch)) >= _BATCH_ROWS:
@@ -186,6 +214,23 @@ class TableWriter:
     def _ask(self, sql: str) -> bool:
         [(answer,)] = self._database.execute(sql).fetchall()
         return answer
+
+
+def _answer_tables(captioners: list[dict[str, Any]]) -> dict[str, tuple[str, answers.Schema]]:
+    """By its table's name, each captioner that has a schema, with that schema."""
+    return {
+        f"answers_{row['captioner']}": (row["captioner"], json.loads(row["schema"]))
+        for row in captioners
+        if row["schema"]
+    }
+
+
+def _answers(captions: pa.Table, captioner: str, schema: answers.Schema) -> pa.Table:
+    """A shard's rows of one captioner's table of answers."""
+    own = captions.filter((pc.field("captioner") == captioner) & (pc.field("status") == "ok"))
+    fields = answers.table(schema, own["caption"].to_pylist())
+    ids = own.select(_ANSWER_IDS)
+    return pa.table([*ids.columns, *fields.columns], [*_ANSWER_IDS, *fields.column_names])
 
 
 def vocabulary_sample(images: int) -> str:

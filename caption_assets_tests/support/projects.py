@@ -36,6 +36,12 @@ class Notes(Progress):
         self.text += f"{text}\n"
 
 
+def script_captioner(name, more=""):
+    """One that says what the metadata has under its name, spelt backwards there."""
+    text = f'[[captioners]]\nname = "{name}"\nmodel = "{fakes.SCRIPT}"\n{more}\n'
+    return text + f'prompt = "{name} {{metadata.{name}}}"\nfallback_prompt = "nothing"\n'
+
+
 def scripted(folder, source, rows, more=""):
     """Captioners `a` and `b` say what `rows` give for each file: (a's, b's, the source text)."""
     write_photos(source, *(key for key in rows if not (source / key).exists()))
@@ -46,7 +52,5 @@ def scripted(folder, source, rows, more=""):
     write_files(source, {"metadata.jsonl": "\n".join(lines)})
     text = f'shard_size = 3\n[[sources]]\nname = "s"\npath = "{source}"\n'
     text += f'[score]\nenabled = true\nmodel = "{fakes.JUDGE}"\n{more}\n'
-    for name in "ab":
-        text += f'[[captioners]]\nname = "{name}"\nmodel = "{fakes.SCRIPT}"\n'
-        text += f'prompt = "{name} {{metadata.{name}}}"\nfallback_prompt = "nothing"\n'
+    text += script_captioner("a") + script_captioner("b")
     return write_files(folder, {"captions.toml": text})

@@ -22,10 +22,17 @@ from caption_assets.tables import build
 from caption_assets.tables.write import TableWriter, vocabulary_sample
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.pictures import encode, picture
-from caption_assets_tests.support.projects import Notes, scripted, table
+from caption_assets_tests.support.projects import Notes, script_captioner, scripted, table
 from caption_assets_tests.support.sources import write_files
 
 TEXTS = ["A dog.", "A dog.", "a DOG.", "The image shows a cat.", "A wrong bird.", ""]
+# Beside `main`, which has no rules.
+OTHER_TASKS = (
+    '[variants.short]\nprefix = "ohwx, "\nmax_tokens = 12\nreplace = {dog = "sks dog"}\n'
+    + script_captioner("c", 'variant = "short"')
+    + script_captioner("d", 'schema = {properties = {legs = {type = "integer"}}}')
+)
+LONG_TEXTS = [*TEXTS, "A dog. It lies on a rug by the fire.", "A big old dog lies on a red rug."]
 ROWS = {f"{n // 3}/{n}.jpg": (f"Ant {n}.", f"A bee, number {n}.") for n in range(12)}
 
 
@@ -33,8 +40,9 @@ def workspace(folder):
     return Workspace(Project.open(folder))
 
 
-def edit(folder, key, **change):
-    apply_edits(workspace(folder), [{"key": key, **change}], notes := Notes())
+def edit(folder, key, variants=("main",), **change):
+    rows = [{"key": key, "variant": variant, **change} for variant in variants]
+    apply_edits(workspace(folder), rows, notes := Notes())
     assert "update failed" not in notes.text
 
 
@@ -82,21 +90,25 @@ class RandomUser:
         self.rng, self.rows, self.edited = random.Random(seed), {}, []
         for _ in range(7):
             self.add()
-        scripted(self.folder, self.photos, self.rows, "[flags]\nduplicate_images = 3")
+        settings = "[flags]\nduplicate_images = 3\n"
+        scripted(self.folder, self.photos, dict.fromkeys(self.rows, ("", "")), settings)
+        with (self.folder / "captions.toml").open("a") as config:
+            config.write(OTHER_TASKS)
+        self.describe()
 
     def add(self, data=None):
         number = self.rng.randrange(10**6)
         flat = Image.new("RGB", (64, 48), "red")
         data = data or encode(picture(number, (64, 48)) if number % 7 else flat)
         write_files(self.photos, {(key := f"{number}.jpg"): data})
-        self.rows[key] = (*self.rng.choices(TEXTS, k=2), self.rng.choice([None, "ant", "bee"]))
+        said = [*self.rng.choices(TEXTS, k=2), self.rng.choice(LONG_TEXTS)]
+        said.append(json.dumps({"legs": number % 3}))
+        self.rows[key] = {name: text[::-1] for name, text in zip("abcd", said, strict=True)}
+        self.rows[key]["label"] = self.rng.choice([None, "ant", "bee"])
         self.describe()
 
     def describe(self):
-        rows = [
-            {"file_name": key, "a": a[::-1], "b": b[::-1], "label": label}
-            for key, (a, b, label) in self.rows.items()
-        ]
+        rows = [{"file_name": key, **row} for key, row in self.rows.items()]
         write_files(self.photos, {"metadata.jsonl": "\n".join(map(json.dumps, rows))})
 
     def do(self, step):
@@ -112,16 +124,20 @@ class RandomUser:
             file.write_bytes(encode(picture(self.rng.randrange(10**6))))
         elif step in ("correct", "exclude"):
             self.edited.append(key)
-            edit(self.folder, key, **{"caption": "Mine."} if step == "correct" else {"exclude": 1})
+            change = {"caption": "My dog."} if step == "correct" else {"exclude": 1}
+            edit(self.folder, key, self.rng.choice([["short"], ["main", "short"]]), **change)
         elif step == "undo":
             for key in self.rows.keys() & self.edited[-2:]:
-                edit(self.folder, key, caption=None, exclude=False)
+                edit(self.folder, key, ["main", "short"], caption=None, exclude=False)
         elif step == "redo":
             given = {"model": fakes.MODEL, "prompt": f"again {self.rng.random()}"}
             add_redo(Project.open(self.folder), f"key <= '{key}'", given, print)
         elif step == "setting":
             config = self.folder / "captions.toml"
-            config.write_text(config.read_text().replace("images = 3", "images = 2"))
+            old, new = self.rng.choice(
+                [("images = 3", "images = 2"), ("tokens = 12", "tokens = 9")]
+            )
+            config.write_text(config.read_text().replace(old, new))
         if step in ("remove", "rename"):
             file.unlink()
             del self.rows[key]
