@@ -32,6 +32,7 @@ class Image(NamedTuple):
     image_id: str
     content_hash: str
     shard: str
+    skipped: str | None
 
 
 class Change(NamedTuple):
@@ -75,6 +76,12 @@ def _apply(workspace: Workspace, rows: Rows, origin: str, progress: Progress) ->
             with contextlib.suppress(FileExistsError):  # another machine has just edited the store
                 counts = _store(workspace, changes)
     build_tables(workspace, progress)
+    corrected = {image for (image, _), change in changes.items() if change.caption}
+    if filtered := sum(image.skipped == "filter" for image in corrected):
+        progress.note(
+            f"[filter] skips {filtered:,} of the corrected images. Their edits are kept, and "
+            "become final captions when it lets them in."
+        )
     return counts
 
 
@@ -140,7 +147,7 @@ def _store(workspace: Workspace, changes: Changes) -> Counter[Effect]:
     }
 
     def stored(image: Image, variant: str) -> Edit:
-        id, content, _ = image
+        id, content = image.image_id, image.content_hash
         blank = Edit(
             image_id=id, content_hash=content, caption=None, exclude=False, variant=variant
         )

@@ -147,6 +147,18 @@ def test_an_edit_is_of_one_variant_and_an_exclusion_of_all(project, tmp_path):
             project.edit([{"key": "0.jpg", **row} for row in rows])
 
 
+def test_an_image_that_the_filter_skips_has_no_final_caption_but_keeps_its_edit(
+    project, cli, capfd
+):
+    cli.edit("# more", "[final]\nuse_source_text = true\n[filter]\nwhere = \"key > '2'\"")
+    project.edit([{"key": "0.jpg", "variant": "long", "caption": "Mine."}])
+    assert "[filter] skips 1 of the corrected images" in capfd.readouterr().err
+    assert (list(finals(project)), list(finals(project, "long"))) == (["2.jpg", "3.jpg"], ["3.jpg"])
+    cli.edit("key > '2'", "true")
+    project.edit([])
+    assert (finals(project)["1.jpg"], finals(project, "long")["0.jpg"]) == ("Alt text.", "Mine.")
+
+
 def test_an_export_gets_the_rows_under_its_options_and_the_reasons(captioned):
     rows, why = exported(captioned, ["long"])
     assert rows == {"long 0.jpg": "A dog.", "long 3.jpg": "A hen."}
