@@ -166,7 +166,7 @@ def search(
 
 
 def edit(
-    file: Annotated[Path, Argument(help="A CSV with key or image_id, and caption or exclude.")],
+    file: Annotated[Path, Argument(help="A CSV: key or image_id, caption or exclude, variant.")],
     project: options.ProjectFolder = None,
     as_json: options.Json = False,
 ) -> Reply:
