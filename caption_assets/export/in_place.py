@@ -9,8 +9,6 @@ import functools
 import hashlib
 import itertools
 import os
-import re
-import stat
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -24,6 +22,7 @@ from caption_assets.errors import DiskFull, UsageError, is_disk_full
 from caption_assets.export.clashes import folded, refuse_clashes
 from caption_assets.export.left_out import CHANGED, Counts
 from caption_assets.export.samples import one_line
+from caption_assets.export.sidecar_file import Existing, Place, look, put, remove_drafts, take_back
 from caption_assets.sources.base import MISSING, printable
 from caption_assets.sources.containers import container_name
 from caption_assets.sources.conventions import stem
@@ -36,13 +35,11 @@ from caption_assets.steps.workspace import Workspace
 from caption_assets.store.parquet import tuples
 from caption_assets.store.sidecars import LogRow, Sidecar, SidecarLog, Written, sidecar_text
 from caption_assets.store.store import Shard, shard_file
-from caption_assets.system.atomic import replacing
 from caption_assets.system.locks import hold
 from caption_assets.system.prefetch import batches, prefetch
 
 YOURS = "with a .txt that you wrote or changed"
 _IN_THE_WAY = "whose .txt is a folder, a list of the source's, or unreadable"
-_DRAFT = re.compile(r"\..+\.[0-9a-f]{32}\.tmp", re.S)  # as `replacing` names them
 _BATCH, _BATCH_BYTES = 20_000, 64 << 20  # of sidecars, for each file of the log
 _THREADS = 16  # a write is mostly a wait for the disk
 
@@ -56,35 +53,18 @@ class InPlace:
     notes: list[str]
 
 
-class _Place(NamedTuple):
-    """Where a sidecar lies."""
-
-    source: str
-    name: str  # in the source's tree
-    path: str  # with the links in its folder's path resolved
-
-
 class _Image(NamedTuple):
     row: dict[str, Any]  # of in_place.sql
     path: str
     signature: str  # at the scan
-    sidecar: _Place
+    sidecar: Place
 
 
-class _Existing(NamedTuple):
-    """What is at a sidecar's place."""
-
-    data: bytes | None  # None if it is no file that can be read
-    signature: str
-    ours: Written | None
-    is_link: bool
-
-
-class _Write(NamedTuple):
+class _Change(NamedTuple):
     image: _Image
-    row: LogRow
-    old: _Existing | None
-    needed: bool  # false if the file is right, and only the log lacks its new name or time
+    old: Existing | None
+    rows: list[LogRow]
+    new: Sidecar | None  # None if the file is right, and only the log lacks its name or time
 
 
 def write_in_place(
@@ -102,7 +82,7 @@ def write_in_place(
             export.check()
             progress.begin("Exporting", len(database.table("chosen")))
             export.write(progress)
-            export.take_back()
+            export.remove_unneeded()
         except OSError as error:
             place = printable(str(error.filename2 or error.filename or export.folder))
             if is_disk_full(error):
@@ -136,8 +116,8 @@ class _Export:
         self._lists = set(map(workspace.project.locate, filter(None, named)))
         self._real_folder = functools.lru_cache(4096)(os.path.realpath)
         self._folders: set[str] = set()  # that are written to
-        self._kept: set[int] = set()  # the hashes of the folded paths that are not taken back
-        self._yours: list[str] = []  # the first such file
+        self._kept: set[int] = set()  # the hashes of the folded paths that are not removed
+        self._yours = ""  # the name of the first such file
         self._replaced = self._untouched = 0
         self.files = Counter(written=0, unchanged=0, removed=0)
         self.folder = workspace.project.folder
@@ -171,33 +151,34 @@ class _Export:
 
     def write(self, progress: Progress) -> None:
         for folder in self._folders:
-            for name in filter(_DRAFT.fullmatch, os.listdir(folder)):  # a killed export's
-                os.unlink(os.path.join(folder, name))
+            remove_drafts(folder)
 
-        def planned() -> Iterator[_Write]:
+        def planned() -> Iterator[_Change]:
             for image in self._images():
                 if image.row["is_chosen"]:
                     progress.advance(1)
                     yield from filter(None, [self._plan(image)])
 
-        def size(write: _Write) -> int:
-            return len(write.row.file.text) + len((write.old and write.old.data) or b"")
+        def size(change: _Change) -> int:
+            return len(change.image.row["caption"]) + len((change.old and change.old.users) or b"")
+
+        def write(change: _Change) -> bool:
+            assert change.new
+            return put(change.image.sidecar, change.new, change.old)
 
         for batch in batches(planned(), size, _BATCH, _BATCH_BYTES):
-            self._log.append([write.row for write in batch])
-            needed = [write for write in batch if write.needed]
-            done = prefetch(
-                self._put, needed, threads=_THREADS, depth=_THREADS, cancel=lambda: None
-            )
+            self._log.append([row for change in batch for row in change.rows])
+            needed = [change for change in batch if change.new]
+            done = prefetch(write, needed, threads=_THREADS, depth=_THREADS, cancel=lambda: None)
             with contextlib.closing(done):  # no write outlives the lock
-                for write, is_written in zip(needed, done, strict=True):
+                for change, is_written in zip(needed, done, strict=True):
                     if is_written:
-                        self._count(write.image, "written")
-                        self._replaced += bool(write.old and not write.old.ours)
+                        self._count(change.image, "written")
+                        self._replaced += bool(change.old and not change.old.ours)
                     else:
-                        self._leave(write.image)
+                        self._leave(change.image)
 
-    def take_back(self) -> None:
+    def remove_unneeded(self) -> None:
         """Removes our sidecars that no image needs. A user's file that one replaced comes back."""
         if not self._log or not (self._counts.exported or self._yours):
             return
@@ -212,21 +193,14 @@ class _Export:
             if source not in self._trees:
                 continue
             place = self._place(source, name)
-            if hash(folded(place.path)) in self._kept or not (old := self._look(place)):
-                continue
-            if old.ours and old.ours.replaced != old.data:
-                if old.ours.replaced is None:
-                    os.unlink(place.path)
-                else:
-                    with replacing(Path(place.path)) as draft:
-                        draft.write_bytes(old.ours.replaced)
-                self.files["removed"] += 1
+            if hash(folded(place.path)) not in self._kept and (old := self._look(place)):
+                self.files["removed"] += take_back(place, old)
 
     def notes(self) -> list[str]:
         notes = []
         if self._yours:
             notes.append(
-                f"Your own files, such as {self._yours[0]}, are kept as they are. --overwrite "
+                f"Your own files, such as {self._yours}, are kept as they are. --overwrite "
                 "replaces them, and their text stays the images' source text."
             )
         if self._replaced:
@@ -246,9 +220,8 @@ class _Export:
         """The loose local images that have a final caption. Any other must not be chosen."""
         shards = {shard.key: shard for shard in self._workspace.shards()}
         self._database.execute(read_sql("export/in_place"))
-        for (key,) in self._database.sql(
-            "select distinct shard from in_place order by 1"
-        ).fetchall():
+        keys = self._database.sql("select distinct shard from in_place order by 1").fetchall()
+        for (key,) in keys:
             if key not in shards or (source := shards[key].source) not in self._trees:
                 continue
             rows = self._database.sql("from in_place where shard = ? order by key", params=[key])
@@ -267,9 +240,9 @@ class _Export:
         table = self._workspace.files.read_table(shard_file(shard.key), columns)
         return {id: (locator, signature) for id, locator, signature in tuples(table)}
 
-    def _place(self, source: str, name: str) -> _Place:
+    def _place(self, source: str, name: str) -> Place:
         folder, leaf = os.path.split(self._trees[source].path(name))
-        return _Place(source, name, os.path.join(self._real_folder(folder), leaf))
+        return Place(source, name, os.path.join(self._real_folder(folder), leaf))
 
     def _refusal(self, source: str, why: str) -> UsageError:
         others = f" To write the others' sidecars: --where \"source != '{source}'\"."
@@ -279,17 +252,10 @@ class _Export:
             + (others if len(self._workspace.sources) > 1 else "")
         )
 
-    def _look(self, place: _Place) -> _Existing | None:
-        if not os.path.lexists(place.path):
-            return None
-        is_link = stat.S_ISLNK(os.lstat(place.path).st_mode)
-        entry = Entry(place.name, local_signature(place.path))
-        data = Path(place.path).read_bytes() if entry.is_file else None
-        # A link is the user's, whatever it leads to.
-        ours = None if data is None or is_link else self._trees[place.source].written(entry, data)
-        return _Existing(data, entry.signature, ours, is_link)
+    def _look(self, place: Place) -> Existing | None:
+        return look(self._trees[place.source], place)
 
-    def _plan(self, image: _Image) -> _Write | None:
+    def _plan(self, image: _Image) -> _Change | None:
         """Counts an image for which no file is written."""
         place, content_hash = image.sidecar, image.row["content_hash"]
         if not _is_as_captioned(image):
@@ -297,48 +263,23 @@ class _Export:
             self._counts.unread += 1
             return None
         text, old = sidecar_text(one_line(image.row["caption"]).encode()), self._look(place)
-        if old and old.data is not None and sidecar_text(old.data) == text:
+        is_right = bool(old and old.file and old.file.text == text)
+        rows = []  # first that of the file as it is, which may have been copied or renamed
+        if old and old.file and not old.is_link and (old.ours or is_right):
+            row = LogRow(old.file, content_hash, old.ours)
+            rows = [] if self._log.has(row) else [row]
+        if is_right:
             self._count(image, "unchanged")
-            file = Sidecar(place.source, place.name, text, old.signature.partition(":")[2])
-            row = LogRow(file, content_hash, old.ours)
-            return (
-                None if old.is_link or self._log.has(row) else _Write(image, row, old, needed=False)
-            )
-        if place.path in self._lists or (old and old.data is None and not old.is_link):
+            return _Change(image, old, rows, None) if rows else None
+        if place.path in self._lists or (old and not (old.file or old.is_link)):
             self._counts.left_out[_IN_THE_WAY] += 1
             return None
         if old and not (old.ours or self._overwrite):
             self._leave(image)
             return None
-        written = (old.ours or Written(self._as_scanned(place, old))) if old else Written(None)
-        file = Sidecar(place.source, place.name, text, str(time.time_ns()))
-        return _Write(image, LogRow(file, content_hash, written), old, needed=True)
-
-    def _as_scanned(self, place: _Place, old: _Existing) -> bytes | None:
-        """The user's file. A link to one of ours stands for what that replaced."""
-        if old.data is None or not old.is_link:
-            return old.data
-        ours = self._trees[place.source].written(Entry(place.name, old.signature), old.data)
-        return ours.replaced if ours else old.data
-
-    def _put(self, write: _Write) -> bool:
-        """False if the file was written since it was looked at. A link is itself replaced."""
-        path, nanoseconds = write.image.sidecar.path, int(write.row.file.time)
-        try:
-            with replacing(Path(path), create_only=write.old is None) as draft:
-                with draft.open("x", encoding="utf-8") as stream:
-                    stream.write(write.row.file.text)
-                with contextlib.suppress(PermissionError):  # on a share, the other clues must do
-                    os.utime(draft, ns=(nanoseconds, nanoseconds))
-                if (
-                    write.old
-                    and not write.old.is_link
-                    and local_signature(path) != write.old.signature
-                ):
-                    raise FileExistsError(path)
-        except FileExistsError:
-            return False
-        return True
+        new = Sidecar(place.source, place.name, text, str(time.time_ns()))
+        rows.append(LogRow(new, content_hash, Written(old.users if old else None)))
+        return _Change(image, old, rows, new)
 
     def _count(self, image: _Image, what: str) -> None:
         self._counts.exported[image.row["chosen_from"]] += 1
@@ -346,7 +287,7 @@ class _Export:
 
     def _leave(self, image: _Image) -> None:
         self._counts.left_out[YOURS] += 1
-        self._yours = self._yours or [printable(image.sidecar.name)]
+        self._yours = self._yours or printable(image.sidecar.name)
 
 
 def _sidecar_name(locator: bytes) -> str:

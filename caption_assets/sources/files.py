@@ -26,9 +26,14 @@ class Entry(NamedTuple):
         return ":" in self.signature
 
     @property
+    def version(self) -> str:
+        """What its signature shows besides its size. Of a local file, the time in nanoseconds."""
+        return self.signature.partition(":")[2]
+
+    @property
     def is_versioned(self) -> bool:
         """Whether its signature shows more than its size."""
-        return bool(self.signature.partition(":")[2])
+        return bool(self.version)
 
 
 @dataclass(frozen=True, slots=True)

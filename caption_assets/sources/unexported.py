@@ -47,8 +47,7 @@ class UnexportedTree(Tree):
         """None if the file, which holds `data`, is the user's."""
         if not self._log:
             return None
-        time = entry.signature.partition(":")[2]
-        file = Sidecar(self._source, entry.name, sidecar_text(data), time)
+        file = Sidecar(self._source, entry.name, sidecar_text(data), entry.version)
         return self._log.find(file, lambda: self._hash_pictures(entry.name))
 
     def _open_other(self, url: str) -> Tree:

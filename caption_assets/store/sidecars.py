@@ -2,7 +2,8 @@
 
 A file is ours if it has a text that we wrote, and also that file's time, name or picture. The text
 alone would claim a user's equal caption; any one of the others is lost by a copy, a rename or a
-retouch. Rows are stored before their files are written, and never removed.
+retouch. A text that we have since replaced counts only with its time, as a user who goes back to it
+has changed the file. Rows are stored before their files are written, and never removed.
 """
 
 import hashlib
@@ -18,7 +19,7 @@ from caption_assets.store.parquet import tuples
 from caption_assets.store.store import Store
 from caption_assets.text_files import decode
 
-_MARKS = ["text_mark", "time_mark", "name_mark", "picture_mark"]
+_MARKS = ["text_mark", "time_mark", "name_mark", "picture_mark", "place_mark"]
 _SCHEMA = pa.schema(
     {"source": pa.string(), "name": pa.binary(), "ours": pa.bool_(), "replaced": pa.large_binary()}
     | dict.fromkeys(_MARKS, pa.uint64())
@@ -50,7 +51,7 @@ class LogRow(NamedTuple):
     def marks(self) -> list[int]:
         file, picture = self.file, self.content_hash if self.written else ""
         clues = [(), (file.time,), (file.source, file.name), (picture,)]
-        return [_mark(file.text, *clue) for clue in clues]
+        return [*(_mark(file.text, *clue) for clue in clues), _mark("", file.source, file.name, "")]
 
 
 def sidecar_text(data: bytes) -> str:
@@ -59,7 +60,7 @@ def sidecar_text(data: bytes) -> str:
 
 
 class SidecarLog:
-    """As it was when it was opened. It holds 64 bytes for each row, and the replaced files."""
+    """As it was when it was opened. It holds 82 bytes for each row, and the replaced files."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -70,6 +71,9 @@ class SidecarLog:
         marks = np.stack([table[name].to_numpy() for name in _MARKS], axis=1).ravel()
         self._order = marks.argsort(kind="stable")
         self._marks = marks[self._order]
+        _, from_the_end = np.unique(table["place_mark"].to_numpy()[::-1], return_index=True)
+        self._is_latest = np.zeros(len(table), bool)  # of the rows with its source and name
+        self._is_latest[len(table) - 1 - from_the_end] = True
 
     def __len__(self) -> int:
         return len(self._replaced)
@@ -80,11 +84,12 @@ class SidecarLog:
             return None
 
         def marks() -> Iterator[int]:
-            yield _mark(file.text, file.time)
             yield _mark(file.text, file.source, file.name)
             yield from (_mark(file.text, content_hash) for content_hash in pictures())
 
-        row = next((row for row in map(self._row, marks()) if row is not None), None)
+        if (row := self._row(_mark(file.text, file.time))) is None:
+            rows = (row for row in map(self._row, marks()) if row is not None)
+            row = next((row for row in rows if self._is_latest[row]), None)
         return Written(self._replaced[row].as_py()) if row is not None and self._ours[row] else None
 
     def has(self, row: LogRow) -> bool:

@@ -113,6 +113,16 @@ def test_an_edited_sidecar_is_the_users_but_one_that_is_only_saved_again_is_not(
     assert folder.texts() == {"a.txt": "Mine now.", "dog/c.txt": copied, "new.txt": copied}
 
 
+def test_a_user_who_goes_back_to_an_earlier_text_has_changed_the_file(folder, monkeypatch):
+    folder.run()
+    folder.export()
+    earlier = folder.texts()["a.txt"]
+    monkeypatch.setattr(in_place, "one_line", "ohwx, {}".format)
+    assert folder.export().sidecars["written"] == 3
+    write_files(folder.photos, {"a.txt": earlier})
+    assert folder.export().left_out == {in_place.YOURS: 1}
+
+
 def test_ours_are_known_after_a_copy_a_rename_and_a_retouch(folder, tmp_path):
     write_files(folder.photos, {"a.txt": "An ant."})
     folder.run()
