@@ -88,7 +88,7 @@ class Resize(Section):
 
 class Filter(Section):
     where: Text | None = None  # SQL over the columns of `images`
-    duplicate_distance: int = Field(default=4, ge=0, le=12)  # bits of 64; more in new projects
+    duplicate_distance: int = Field(default=4, ge=0, le=10)  # bits, of a hash of 64
 
 
 class CaptionerSettings(Section):

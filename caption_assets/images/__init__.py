@@ -13,14 +13,9 @@ import pillow_heif
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from caption_assets.errors import UnreadableImage, describe
-from caption_assets.images import colour, damage, deep, measures
-
-try:
-    import cykooz_resizer as simd
-except ImportError:  # it has no wheels for Linux on ARM
-    simd = None
-
-Box = tuple[float, float, float, float]
+from caption_assets.images import colour, damage, deep
+from caption_assets.images.measures import measure
+from caption_assets.images.resample import Box, resample
 
 pillow_heif.register_heif_opener()
 # `max_pixels` below replaces Pillow's own limit, and damaged metadata is not worth a warning.
@@ -36,7 +31,6 @@ _MAGIC = re.compile(
     rb"|.{4}ftyp(avi[fs]|hei[cx]|m[is]f1)|P[1-6]\s",
     re.DOTALL,
 )
-_COSINES = np.cos(np.outer(np.arange(8), np.arange(32) + 0.5) * np.pi / 32).astype(np.float32)
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -57,7 +51,7 @@ class Resized:
     jpeg: bytes
     width: int  # of the original, upright
     height: int
-    measures: dict[str, float | None]  # as `measures_of` gives them
+    measures: dict[str, float | None]  # as `measure` gives them
 
 
 def resize(
@@ -98,16 +92,7 @@ def resize(
         raise UnreadableImage("not an image in a format that can be read") from None
     except Exception as error:  # decoders raise many types on damaged bytes
         raise UnreadableImage(f"damaged image ({describe(error)})") from None
-    return Resized(out.getvalue(), width, height, measures_of(picture))
-
-
-def measures_of(picture: Image.Image) -> dict[str, float | None]:
-    """A resized picture's `phash`, `sharpness`, `brightness` and `entropy`."""
-    grey = picture.convert("L")
-    if (scale := measures.SIDE / max(grey.size)) < 1:
-        size = (max(1, round(grey.width * scale)), max(1, round(grey.height * scale)))
-        grey = _resample(grey, size, (0, 0, *grey.size))
-    return {"phash": _perceptual_hash(picture), **measures.measure(grey)._asdict()}
+    return Resized(out.getvalue(), width, height, measure(picture))
 
 
 def decode(jpeg: bytes) -> Image.Image:
@@ -145,15 +130,6 @@ def plain_extension(data: bytes) -> str | None:
         )
     extensions = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}
     return extensions.get(picture.format or "") if plain else None
-
-
-def _perceptual_hash(picture: Image.Image) -> int | None:
-    """The signs of its 64 lowest frequencies. None for a flat picture, where they are noise."""
-    small = picture.resize((32, 32), Image.Resampling.BOX, reducing_gap=1.0).convert("L")
-    low = (_COSINES @ np.asarray(small, np.float32) @ _COSINES.T).ravel()
-    if np.count_nonzero(np.abs(low) > 64) < 16:
-        return None
-    return int.from_bytes(np.packbits(low > 0).tobytes(), signed=True)
 
 
 def looks_like_image(data: bytes) -> bool:
@@ -221,23 +197,10 @@ def _to_srgb(original: Image.Image, data: bytes, size: tuple[int, int], box: Box
     code, profile = colour.code_points(original, data), original.info.get("icc_profile")
     picture = deep.eight_bits(original, data, exact=bool(code))
     if code is None:
-        return colour.from_profile(_resample(_flatten(picture), size, box), profile)
+        return colour.from_profile(resample(_flatten(picture), size, box), profile)
     if picture.has_transparency_data:  # the white behind it is sRGB's
-        return _resample(_flatten(colour.from_code_points(picture, code)), size, box)
-    return colour.from_code_points(_resample(_flatten(picture), size, box), code)
-
-
-def _resample(picture: Image.Image, size: tuple[int, int], box: Box) -> Image.Image:
-    """Bicubic. The SIMD resizer has Pillow's filter, at three times its speed."""
-    if simd is None or picture.mode != "RGB" or picture.size == size:
-        return picture.resize(size, Image.Resampling.BICUBIC, box=box)
-    left, top, right, bottom = box
-    options = simd.ResizeOptions(
-        resize_alg=simd.ResizeAlg.convolution(simd.FilterType.catmull_rom),
-        crop_box=simd.CropBox(left, top, right - left, bottom - top),
-    )
-    simd.Resizer().resize_pil(picture, resized := Image.new("RGB", size, None), options)
-    return resized
+        return resample(_flatten(colour.from_code_points(picture, code)), size, box)
+    return colour.from_code_points(resample(_flatten(picture), size, box), code)
 
 
 def _flatten(picture: Image.Image) -> Image.Image:

@@ -1,27 +1,40 @@
-"""How sharp, bright and varied a picture is, from its grey values."""
-
-from typing import NamedTuple
+"""A picture's perceptual hash, and how sharp, bright and varied it is. All go by its grey."""
 
 import numpy as np
 from PIL import Image
 
-SIDE = 256  # a larger picture is shrunk to this first, so that its size hardly matters
+from caption_assets.images.resample import resample
+
+_SIDE = 256  # a larger picture is shrunk to this first, so that its size hardly matters
 _LEVELS = np.arange(256)
+_COSINES = np.cos(np.outer(np.arange(8), np.arange(32) + 0.5) * np.pi / 32).astype(np.float32)
 
 
-class Measures(NamedTuple):
-    sharpness: float  # 0 if it is flat, and 100 for pure noise
-    brightness: float  # the mean, from 0 to 255
-    entropy: float  # of the histogram, from 0 to 8 bits
-
-
-def measure(grey: Image.Image) -> Measures:
-    """`grey` has mode L, and no side over `SIDE`."""
-    shares = np.array(grey.histogram()) / (grey.width * grey.height)
-    used = shares[shares > 0]
-    entropy = abs(float(used @ np.log2(used)))
+def measure(picture: Image.Image) -> dict[str, float | None]:
+    """The columns of `schemas.MEASURES`."""
+    grey = picture.convert("L")
+    if (scale := _SIDE / max(grey.size)) < 1:
+        size = (max(1, round(grey.width * scale)), max(1, round(grey.height * scale)))
+        grey = resample(grey, size)
     pixels = np.asarray(grey).astype(np.float32)
-    return Measures(min(_sharpness(pixels), _sharpness(pixels.T)), float(shares @ _LEVELS), entropy)
+    shares = np.array(grey.histogram()) / pixels.size
+    used = shares[shares > 0]
+    return {
+        "phash": _perceptual_hash(grey),
+        "sharpness": min(_sharpness(pixels), _sharpness(pixels.T)),
+        "brightness": float(shares @ _LEVELS),
+        "entropy": abs(float(used @ np.log2(used))),  # bits
+    }
+
+
+def _perceptual_hash(grey: Image.Image) -> int | None:
+    """The signs of its 64 lowest frequencies. None for a flat picture, where they are noise."""
+    # A box filter's edges snap to whole pixels, which flips several bits between two sizes.
+    small = resample(grey, (32, 32), filter=Image.Resampling.BILINEAR)
+    low = (_COSINES @ np.asarray(small, np.float32) @ _COSINES.T).ravel()
+    if np.count_nonzero(np.abs(low) > 64) < 16:
+        return None
+    return int.from_bytes(np.packbits(low > 0).tobytes(), signed=True)
 
 
 def _sharpness(pixels: np.ndarray) -> float:

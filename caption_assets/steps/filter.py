@@ -178,10 +178,9 @@ class Filter(Step):
         return images.append_column("passed_over", passed_over).select(PICTURES.names)
 
     def _images(self, shard: Shard) -> pa.Table:
-        workspace, columns = self.workspace, self._conditions.columns
-        measure_if_lacking(
-            workspace, shard, [*columns, "phash"] if self.needs_all_shards else columns
-        )
+        workspace = self.workspace
+        if self._conditions.need_measures:
+            measure_if_lacking(workspace, shard)
         states = self.states(shard)
         rows = unfiltered_rows(workspace, shard, states, stored_scores(workspace, shard, states))
         return rows.filter(pc.field("status") == "ok")

@@ -45,6 +45,10 @@ class ImageConditions:
     def need_duplicates(self) -> bool:
         return "duplicate_of" in self.columns
 
+    @property
+    def need_measures(self) -> bool:
+        return self.need_duplicates or not set(schemas.MEASURES.names).isdisjoint(self.columns)
+
     @functools.cached_property
     def phrases(self) -> dict[str, str]:
         """By column, those that a condition names."""

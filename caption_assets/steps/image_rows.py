@@ -76,7 +76,7 @@ def unfiltered_rows(
     }
     if states[Resize.name].current:
         wanted = ["status", "error", "width", "height", "content_hash", *schemas.MEASURES.names]
-        for file in filter(None, [late_measures(workspace, shard), workspace.resized_file(shard)]):
+        for file in filter(None, [workspace.resized_file(shard), late_measures(workspace, shard)]):
             stored = files.read_table(file, wanted)  # those of them that it has
             columns |= {name: stored[name] for name in stored.column_names}
     if len(scores) and members["source_text"].null_count < shard.size:

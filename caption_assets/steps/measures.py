@@ -1,10 +1,9 @@
 """Reads a shard's measures, and takes them from the stored JPEGs if its resized file lacks them."""
 
-from collections.abc import Collection
-
 import pyarrow as pa
 
 from caption_assets import images
+from caption_assets.images.measures import measure
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
 from caption_assets.store.fingerprints import fingerprint, resize_spec
@@ -28,13 +27,16 @@ def late_measures(workspace: Workspace, shard: Shard) -> str | None:
     return None
 
 
-def measure_if_lacking(workspace: Workspace, shard: Shard, needed: Collection[str]) -> None:
-    """The resized file is left as it is: it may be gigabytes, and other results name it."""
-    files, wanted = workspace.files, [name for name in schemas.MEASURES.names if name in needed]
-    if not wanted or late_measures(workspace, shard):
+def measure_if_lacking(workspace: Workspace, shard: Shard) -> None:
+    """Also hashes the pictures again, as such a file's hashes miss a third of rescaled copies.
+
+    The resized file is left as it is: it may be gigabytes, and other results name it.
+    """
+    files = workspace.files
+    if late_measures(workspace, shard):
         return
     with files.parquet(workspace.resized_file(shard)) as resized:
-        if resized.read(wanted, group=0).num_columns == len(wanted):
+        if resized.read(["sharpness"], group=0).num_columns:
             return
         stored = (
             image and image["bytes"]
@@ -50,4 +52,4 @@ def measure_if_lacking(workspace: Workspace, shard: Shard, needed: Collection[st
 
 
 def _measure(jpeg: bytes | None) -> dict[str, float | None]:
-    return images.measures_of(images.decode(jpeg)) if jpeg else {}
+    return measure(images.decode(jpeg)) if jpeg else {}

@@ -26,7 +26,7 @@ LISTING = pa.schema(
     ]
 )
 
-# What is taken from the resized picture. An older file may lack any of these columns.
+# What is taken from the resized picture. An older file has only `phash`.
 MEASURES = pa.schema(
     [
         ("phash", pa.int64()),  # differs in few bits between copies of a picture

@@ -1,9 +1,13 @@
 -- Each of `pictures` that is a copy, with the one that is kept of its group: the largest that is not
 -- `passed_over`. `similar_hashes` maps each perceptual hash that has a near one to the least of its
 -- group. A flat picture has no such hash, so only the same bytes are a copy of it.
-with grouped as (
-    select *, coalesce(root, phash, (hash(content_hash) >> 1)::bigint) as group_id
-    from pictures left join similar_hashes using (phash)
+with hashed as (
+    -- An older resized file may have another hash for the same bytes.
+    select content_hash, min(coalesce(root, phash)) as group_id
+    from pictures left join similar_hashes using (phash) group by all
+), grouped as (
+    select pictures.*, coalesce(group_id, (hash(content_hash) >> 1)::bigint) as group_id
+    from pictures join hashed using (content_hash)
 ), crowded as (
     from grouped where group_id in (select group_id from grouped group by all having count(*) > 1)
 )
