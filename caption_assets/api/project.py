@@ -71,9 +71,11 @@ class CaptionProject:
         """Does whatever is missing. Raises `RunFailed`, with the tables built, if any is left."""
         return self._run(True, allow_removals, quiet)
 
-    def prepare(self, *, allow_removals: bool = False, quiet: bool = False) -> "Status":
-        """As `run`, but only scans and resizes."""
-        return self._run(False, allow_removals, quiet)
+    def prepare(
+        self, *, score: bool = False, allow_removals: bool = False, quiet: bool = False
+    ) -> "Status":
+        """As `run`, but only scans, resizes and filters. With `score` it embeds the images too."""
+        return self._run(False, allow_removals, quiet, score=score or None)
 
     def status(self, *, scan: bool | None = None, quiet: bool = False) -> "Status":
         """What is done, and what the next run would do. `scan` lists the sources too."""
@@ -182,7 +184,7 @@ class CaptionProject:
             return write_report(self._workspace(), _path("out", out), progress)
 
     def search(self, text: str, *, limit: int = 10, quiet: bool = False) -> list[results.SearchHit]:
-        """The images that look most like a text, the best first. It needs a scored run."""
+        """The images that look most like a text, the best first. It needs embeddings."""
         with TerminalProgress(quiet):
             from caption_assets.api.search import search
 
@@ -380,13 +382,13 @@ class CaptionProject:
             )
         return build_definitions(Project.open(self.folder), names=Names(name))
 
-    def _run(self, captions: bool, allow_removals: bool, quiet: bool) -> "Status":
+    def _run(self, captions: bool, allow_removals: bool, quiet: bool, **settings: Setting) -> "Status":
         with TerminalProgress(quiet) as progress:
             from caption_assets.api.run import run
             from caption_assets.config.edit import Overrides
 
             summary = run(
-                self.folder, Overrides(), progress, captions=captions, allow_removals=allow_removals
+                self.folder, Overrides.pick(settings), progress, captions=captions, allow_removals=allow_removals
             )
         _require_finished(summary)
         return self.status(scan=False, quiet=quiet)

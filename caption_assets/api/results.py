@@ -25,10 +25,22 @@ class CaptionerSummary(Readable):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SkipReason(Readable):
+    """The images that fail one of the filter's conditions, or that edits exclude."""
+
+    condition: str | None  # None for the exclusions
+    images: int
+    nulls: int  # of those, the ones for which the condition is null
+    examples: list[str]  # a few of their keys
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunSummary(Readable):
     """The project after a run. After `prepare`, the fields on captions are empty."""
 
     images: dict[str, int]  # found, ok, rejected and pending
+    skipped: dict[str, int] = field(default_factory=dict)  # of the ok ones: filter and excluded
+    skip_reasons: list[SkipReason] = field(default_factory=list)
     captioners: list[CaptionerSummary]
     final_captions: int | None
     left_out: dict[str, int]  # the ok images with no final caption, by reason

@@ -8,9 +8,11 @@ from typing import Any
 from caption_assets.api.configure import add_redo, configure, draft, save
 from caption_assets.api.progress import TerminalProgress
 from caption_assets.api.results import CaptionerSummary, RedoResult, RunSummary
+from caption_assets.api.skipped import count_skipped
 from caption_assets.config.edit import Overrides, Values
 from caption_assets.config.schema import MAIN
 from caption_assets.export.left_out import REASONS, left_out
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.sql import read_sql
 from caption_assets.steps.workspace import Workspace
@@ -29,9 +31,13 @@ def run(
     captions: bool,
     allow_removals: bool,
 ) -> RunSummary:
-    """Saves the flags, and does whatever is missing. Shards that fail are in the summary."""
+    """Saves the flags, and does whatever is missing. Shards that fail are in the summary.
+
+    Without `captions` it resizes and filters, and embeds if the flags turn scoring on.
+    """
     project = configure(folder, flags, progress.note, pin_models=captions)
-    _execute(project, progress, captions=captions, allow_removals=allow_removals)
+    embed = bool(flags.section("score").get("enabled"))
+    _execute(project, progress, captions=captions, embed=embed, allow_removals=allow_removals)
     return summarize(project, progress, captions)
 
 
@@ -94,8 +100,11 @@ def summarize(
                 reasons = {why: count for why, count in found.most_common() if why not in not_ok}
     images = {status: counts.get(status, 0) for status in ("ok", "rejected", "pending")}
     uncaptioned = sum(c.failed + c.pending for c in captioners if only in (None, c.name))
+    skipped = count_skipped(Graph(Workspace(project)))
     return RunSummary(
         images={"found": sum(counts.values()), **images},
+        skipped=skipped.counts,
+        skip_reasons=skipped.reasons,
         captioners=captioners,
         final_captions=final,
         left_out=reasons,

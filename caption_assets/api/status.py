@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from caption_assets.api.results import Readable
+from caption_assets.api.results import Readable, SkipReason
+from caption_assets.api.skipped import count_skipped
 from caption_assets.errors import UsageError
 from caption_assets.pipeline.graph import Graph, is_done, of_step
 from caption_assets.steps.base import StepState
@@ -23,6 +24,8 @@ class Status(Readable):
     next_run: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # on sources that were listed only in part
     steps: dict[str, dict[str, int]] = field(default_factory=dict)  # shards `done` and `left`
+    skipped: dict[str, int] = field(default_factory=dict)  # of the ok images: filter and excluded
+    skip_reasons: list[SkipReason] = field(default_factory=list)
 
 
 def status(workspace: Workspace, scan: bool | None = None) -> Status:
@@ -31,6 +34,8 @@ def status(workspace: Workspace, scan: bool | None = None) -> Status:
     resized = _counts(of_step(survey, graph[Resize.name]).values(), "ok", "rejected", "pending")
     found = sum(shard.live for shard in survey)
     result = Status({"found": found, **resized}, len(survey), {})
+    skipped = count_skipped(graph, survey)
+    result.skipped, result.skip_reasons = skipped.counts, skipped.reasons
 
     if found <= QUICK_SCAN_IMAGES if scan is None else scan:
         _look_at_sources(workspace, result)

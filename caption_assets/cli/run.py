@@ -109,13 +109,17 @@ def prepare(
     subset: options.Subset = None,
     split: options.Split = None,
     revision: options.Revision = None,
+    score: Annotated[
+        bool | None,
+        typer.Option("--score", help="Also embed the images, for search and similarities."),
+    ] = None,
     launcher: options.Launcher = None,
     nodes: options.Nodes = None,
     shard_size: options.ShardSize = None,
     allow_removals: options.AllowRemovals = False,
     as_json: options.Json = False,
 ) -> Reply:
-    """Scan, resize and build the tables. Loads no model."""
+    """Scan, resize, filter and build the tables. Loads no captioner."""
     return _run(locals(), captions=False)
 
 
@@ -160,6 +164,7 @@ def print_summary(summary: "RunSummary", folder: Path) -> None:
     found, ok, rejected, pending = summary.images.values()
     waiting = f", {pending:,} pending" if pending else ""
     say(f"\n{found:,} images: {ok:,} ok, {rejected:,} rejected{waiting}")
+    _print_skipped(summary)
     if captions := summary.final_captions is not None:
         _print_captions(summary)
     say()
@@ -179,6 +184,19 @@ def print_summary(summary: "RunSummary", folder: Path) -> None:
             say(f"  or: {command('report')}")
         else:
             say(f"Next: {command('run')}")
+
+
+def _print_skipped(found: "RunSummary | Status") -> None:
+    if not found.skip_reasons:
+        return
+    skipped, ok = sum(found.skipped.values()), found.images["ok"]
+    say(f"{skipped:,} of the {ok:,} are skipped" + (", so none is left:" if skipped == ok else ":"))
+    for reason in found.skip_reasons:
+        why = f"fail {reason.condition}" if reason.condition else "are excluded by an edit"
+        nulls = f" (null for {reason.nulls:,})" if reason.nulls else ""
+        more = ", ..." if reason.images > len(reason.examples) else ""
+        examples = f": {', '.join(reason.examples)}{more}" if reason.examples else ""
+        say(f"  {reason.images:,} {' '.join(why.split())}{nulls}{examples}")
 
 
 def _print_captions(summary: "RunSummary") -> None:
@@ -254,7 +272,9 @@ def status(
 
 def _print_status(found: "Status") -> None:
     counts = ", ".join(f"{count:,} {name}" for name, count in found.images.items())
-    say(f"Images: {counts}. Shards: {found.shards:,}.\n")
+    say(f"Images: {counts}. Shards: {found.shards:,}.")
+    _print_skipped(found)
+    say()
     columns = ["model", "ok", "failed", "pending"]
     rows = ([name, *map(row.get, columns)] for name, row in found.captioners.items())
     table(["captioner", *columns], rows)

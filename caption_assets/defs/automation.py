@@ -19,6 +19,7 @@ from caption_assets.project import Project
 from caption_assets.steps.scan.changes import QUICK_SCAN_IMAGES, check, compare
 from caption_assets.steps.scan.scan import hold_back
 from caption_assets.steps.workspace import Workspace
+from caption_assets.store.filtered import PICTURES_FILE
 from caption_assets.store.fingerprints import fingerprint
 
 _CRON, _WATCH = "cron", "watch"  # values of the automatic tag
@@ -112,6 +113,8 @@ def _launch(
     # broken captioner every minute.
     news = [workspace.files.names("scans"), len(keys), project.config.model_dump()]
     mark = [scheduled, fingerprint(news) if watched else None]
+    if workspace.conditions.need_duplicates:  # a run may have let in a copy in another shard
+        mark.append((workspace.files.footer(PICTURES_FILE) or {}).get("write_id"))
     last, owed = json.loads(cursor) if cursor else (None, [])  # owed: wanted, but then in flight
     # In this order, a run that ends meanwhile is seen as in flight or as done.
     busy = in_flight(instance, names, keys)

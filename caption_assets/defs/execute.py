@@ -1,11 +1,12 @@
 """Runs the project's jobs in this process, on the instance that the UI shows."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import dagster as dg
@@ -13,7 +14,7 @@ import dagster as dg
 from caption_assets.defs.assets import POOL
 from caption_assets.defs.definitions import build_definitions
 from caption_assets.defs.instance import clear_dead_runs, open_instance, owner_tag
-from caption_assets.defs.planning import batches, range_tags, ranges
+from caption_assets.defs.planning import Batch, caption_batches, prepare_batches, range_tags, ranges
 from caption_assets.defs.specs import OWN
 from caption_assets.errors import DiskFull, RunFailed, UsageError, describe, is_disk_full
 from caption_assets.pipeline.graph import Graph
@@ -31,18 +32,25 @@ def execute(
     progress: Progress,
     *,
     captions: bool = True,
+    embed: bool = False,
     allow_removals: bool = False,
     captioner: str | None = None,
 ) -> None:
     """Scans, then does whatever is missing. `progress` hears of the shards that fail.
 
-    With a `captioner`, no other one runs.
+    With a `captioner`, no other one runs. Without `captions`, the images are embedded only if
+    `embed` says so or the filter needs it.
     """
+    if captions:
+        plan = functools.partial(caption_batches, captioner=captioner)
+    else:
+        plan = functools.partial(prepare_batches, embed=embed)
     with _launcher(project, progress) as launcher:
         launcher.scan(allow_removals)
-        if not (tried := launcher.work_off(captions, captioner, set())):
+        if not (tried := launcher.work_off(plan, set())):
             launcher.run("tables")
-        launcher.work_off(captions, captioner, tried)  # building the tables may have found damage
+        # Building the tables may have found damage, or copies in other shards.
+        launcher.work_off(plan, tried)
 
 
 def execute_scan(project: Project, progress: Progress, allow_removals: bool = False) -> None:
@@ -78,11 +86,11 @@ class _Launcher:
     def scan(self, allow_removals: bool) -> None:
         self.run("scan", {"ops": {"scan_sources": {"config": {"allow_removals": allow_removals}}}})
 
-    def work_off(self, captions: bool, captioner: str | None, tried: set[str]) -> set[str]:
+    def work_off(self, plan: Callable[[Graph], list[Batch]], tried: set[str]) -> set[str]:
         """Runs the shards that have work left and were not `tried`, and returns them."""
         keys = self._instance.get_dynamic_partitions(OWN.shards)
         launched: set[str] = set()
-        for batch in batches(Graph(Workspace(self._project)), captions, captioner):
+        for batch in plan(Graph(Workspace(self._project))):
             wanted = batch.shards.intersection(keys) - tried
             for span in ranges(list(keys), wanted, avoid=batch.avoid):
                 if self._instance.event_log_storage.get_concurrency_info(POOL).active_slot_count:

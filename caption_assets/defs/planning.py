@@ -10,6 +10,8 @@ from caption_assets.defs.instance import UNFINISHED
 from caption_assets.defs.specs import OWN, Names
 from caption_assets.pipeline.graph import Graph, is_done
 from caption_assets.steps.base import Step
+from caption_assets.steps.embed import Embed
+from caption_assets.steps.filter import Filter
 from caption_assets.steps.generate import Generate
 from caption_assets.steps.resize import Resize
 
@@ -67,15 +69,26 @@ class Batch:
     avoid: Collection[str] = ()  # shards on which these assets would fail
 
 
-def batches(graph: Graph, captions: bool, captioner: str | None) -> list[Batch]:
-    """What the CLI has left to do: everything, only resizing, or only one captioner's work."""
-    if captions and not captioner:
+def prepare_batches(graph: Graph, embed: bool) -> list[Batch]:
+    """What is left of resizing and filtering, with the steps that those need."""
+    names = {Resize.name, Filter.name, *([Embed.name] if embed else [])}
+    last = [step for step in graph if step.name in names]
+    steps = [step for step in graph if any(step in (each, *each.ancestors) for each in last)]
+    wanted = {
+        shard.key
+        for shard, states in graph.survey(graph.workspace.store.shards()).items()
+        if not all(states[step.name].done for step in steps)
+    }
+    return [Batch(wanted, _assets(steps))]
+
+
+def caption_batches(graph: Graph, captioner: str | None) -> list[Batch]:
+    """What is left of everything, or of one captioner's work."""
+    if not captioner:
         return [Batch(unfinished(graph))]
-    step = graph[f"captions/{captioner}" if captioner else Resize.name]
+    step = graph[f"captions/{captioner}"]
     survey = {shard.key: states for shard, states in graph.survey().items()}
     wanted = {key for key, states in survey.items() if not states[step.name].done}
-    if not captioner:
-        return [Batch(wanted, _assets([*step.ancestors, step]))]
     # Until the other captioners are done with a shard, it can be neither scored nor merged.
     others = [each for each in graph if isinstance(each, Generate) and each is not step]
     incomplete = {k for k, states in survey.items() if not all(states[s.name].done for s in others)}

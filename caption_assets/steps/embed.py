@@ -244,16 +244,14 @@ class ScorePlanner(ModelPlanner):
 
     def _fold(self, shard: Shard, inputs: str | None) -> None:
         """The footer lists the images with no embedding, and all whose captions are not scored."""
-        scores, excluded = self._scores(shard), self.workspace.decisions.excluded(shard)
-        stored, dropped = scores.read(), self.step.skipped(shard) - excluded
-        unembedded = {id for id in dropped if stored.rows.get(id, {}).get("status") != "ok"}
-        left_out = excluded | unembedded
+        stored, skipped = (scores := self._scores(shard)).read(), self.step.skipped(shard)
+        left_out = {id for id in skipped if stored.rows.get(id, {}).get("status") != "ok"}
         scores.fold(
             [id for id in usable_ids(self.workspace, shard) if id not in left_out],
             stored,
             inputs=inputs,
-            skipped=sorted(excluded | (unembedded - stored.rows.keys())),
-            dropped=sorted(dropped),
+            skipped=sorted(skipped - stored.rows.keys()),
+            unscored=sorted(skipped),
         )
         if self._index:
             self._index.add(scores)

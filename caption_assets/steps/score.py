@@ -66,7 +66,7 @@ class Score(ScorerStep):
                     )
                 )
                 return self._state(
-                    shard, footer if same_texts else None, version, "skipped", "dropped"
+                    shard, footer if same_texts else None, version, "skipped", "unscored"
                 )
         return StepState(pending=shard.live)
 
