@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from caption_assets.api.results import ReportResult as ReportResult
     from caption_assets.api.results import RunSummary as RunSummary
     from caption_assets.api.results import SearchHit as SearchHit
+    from caption_assets.api.results import SkipReason as SkipReason
     from caption_assets.api.results import TrialCaption as TrialCaption
     from caption_assets.api.results import TrialColumn as TrialColumn
     from caption_assets.api.results import TrialResult as TrialResult
@@ -54,6 +55,7 @@ _HOMES = {
         "ReportResult",
         "RunSummary",
         "SearchHit",
+        "SkipReason",
         "TrialCaption",
         "TrialColumn",
         "TrialResult",

@@ -382,13 +382,19 @@ class CaptionProject:
             )
         return build_definitions(Project.open(self.folder), names=Names(name))
 
-    def _run(self, captions: bool, allow_removals: bool, quiet: bool, **settings: Setting) -> "Status":
+    def _run(
+        self, captions: bool, allow_removals: bool, quiet: bool, **settings: Setting
+    ) -> "Status":
         with TerminalProgress(quiet) as progress:
             from caption_assets.api.run import run
             from caption_assets.config.edit import Overrides
 
             summary = run(
-                self.folder, Overrides.pick(settings), progress, captions=captions, allow_removals=allow_removals
+                self.folder,
+                Overrides.pick(settings),
+                progress,
+                captions=captions,
+                allow_removals=allow_removals,
             )
         _require_finished(summary)
         return self.status(scan=False, quiet=quiet)

@@ -10,7 +10,7 @@ import itertools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,10 @@ import jinja2
 
 from caption_assets import images
 from caption_assets.api.results import ReportResult
+from caption_assets.api.skipped import Example, count_skipped
 from caption_assets.config.schema import FLAGS
 from caption_assets.errors import UsageError, describe
+from caption_assets.pipeline.graph import Graph
 from caption_assets.sql import read_sql
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
@@ -35,7 +37,7 @@ _EACH = 80  # cards of each kind
 _CARD_BYTES = 7_500_000
 _BINS, _CELLS = 30, 60
 _MARK = b'<meta name="generator" content="caption-assets">'
-_THUMBNAIL_SIDE = 320
+_THUMBNAIL_SIDE, _SKIPPED_SIDE = 320, 160
 _PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     autoescape=True,
@@ -49,9 +51,9 @@ def _figure(value: float | None, pattern: str = ",") -> str:
     return "\N{EN DASH}" if value is None else format(value, pattern)
 
 
-def thumbnail(jpeg: bytes) -> str:
+def thumbnail(jpeg: bytes, side: int = _THUMBNAIL_SIDE) -> str:
     picture, out = images.decode(jpeg), io.BytesIO()
-    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    picture.thumbnail((side, side))
     picture.save(out, "JPEG", quality=70)
     return f"data:image/jpeg;base64,{base64.b64encode(out.getvalue()).decode()}"
 
@@ -123,6 +125,8 @@ def write_report(workspace: Workspace, out: Path, progress: Progress) -> ReportR
         waiting=heatmap("waiting"),
         reasons=rows(read_sql("api/reasons")),
         rejected=rows(read_sql("api/rejected")),
+        variants=rows(read_sql("api/variants")) if workspace.config.variant_names[1:] else [],
+        skipped=_skipped(workspace, rows),
         cards=cards,
     )
     return ReportResult(
@@ -152,6 +156,32 @@ def _cards(workspace: Workspace, rows: Callable[..., list[Row]]) -> list[Row]:
             break
         cards.append({**card, "places": json.loads(pick["places"])})
     return cards
+
+
+def _skipped(workspace: Workspace, rows: Callable[..., list[Row]]) -> list[Row]:
+    """For each condition, and for the exclusions: its counts, and examples with their values."""
+    tallies, where = count_skipped(Graph(workspace)).tallies, workspace.conditions.where
+    reads = {part.text: part.names for part in where.parts} if where else {}
+    ids = [example.image_id for tally in tallies for example in tally.examples]
+    found = {row["image_id"]: row for row in rows(read_sql("api/skipped"), ids=ids)} if ids else {}
+    shards = {shard.key: shard for shard in workspace.shards()}
+
+    def shown(example: Example, names: Collection[str]) -> Row:
+        jpeg = _pixels(workspace, shards.get(example.shard), example.image_id)
+        row = found.get(example.image_id, {})
+        return {
+            "key": example.key,
+            "picture": jpeg and thumbnail(jpeg, _SKIPPED_SIDE),
+            "columns": {name: row[name] for name in row if name.lower() in names and name != "key"},
+        }
+
+    return [
+        {
+            "tally": tally,
+            "examples": [shown(e, reads.get(tally.condition or "", ())) for e in tally.examples],
+        }
+        for tally in tallies
+    ]
 
 
 def _pixels(workspace: Workspace, shard: Shard | None, image_id: str) -> bytes | None:

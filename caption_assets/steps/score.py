@@ -28,7 +28,8 @@ class Score(ScorerStep):
 
     @functools.cached_property
     def captioners(self) -> list[Generate]:
-        return captioning_steps(self)
+        """Those that write prose. A cosine says nothing about JSON."""
+        return [step for step in captioning_steps(self) if step.captioner.schema is None]
 
     def captions(self, shard: Shard) -> dict[str, bool]:
         return {

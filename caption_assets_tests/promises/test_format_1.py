@@ -88,6 +88,18 @@ def test_only_what_it_lacked_is_done(old, cli, control, monkeypatch, tmp_path):
     assert len(list(tmp_path.glob("out/images/*/*"))) == 4
 
 
+def test_a_filter_measures_its_stored_pictures(old, cli, control, monkeypatch):
+    pixels, ok = cli.stamps("resized/*/*"), "from images where status = 'ok'"
+    with (old / "captions.toml").open("a") as config:
+        config.write('\n[filter]\nwhere = "brightness > 0 and sharpness >= 0"\n')
+    assert inline.run(old, monkeypatch) == []
+    assert table(old, f"select count(*) = count(entropy), count(skipped) {ok}") == [(True, 1)]
+    assert [call["prompt"] for call in control.read("calls")] == ["a cat"]
+    assert cli.stamps("resized/*/*") == pixels
+    cli("gc", "--delete", "--removed")
+    assert table(old, f"select count(*) = count(entropy) {ok}") == [(True,)]
+
+
 def test_its_containers_are_read_again_for_a_new_size(old, cli, control, monkeypatch):
     cli.edit("size = 16", "size = 20")
     assert inline.run(old, monkeypatch) == []

@@ -1,7 +1,8 @@
--- $bins bins of each captioner's words or scores. The last takes the longest hundredth.
+-- $bins bins of each prose captioner's words or scores. The last takes the longest hundredth.
 with measured as (
     select captioner, if($scores, score, len(string_split(trim(caption), ' '))) as value
-    from captions where status = 'ok' and value is not null
+    from captions join captioners using (captioner)
+    where status = 'ok' and schema is null and value is not null
 ), span as (
     select if($scores, floor(min(value) * 50) / 50, 0) as low,
         if($scores, greatest(max(value) - low, 0.02) / $bins, ceil((approx_quantile(value, 0.99) + 1) / $bins)) as step

@@ -4,19 +4,20 @@ with open as (
     select image_id from images
     anti join (from edits where caption is not null and variant = 'main') using (image_id, content_hash)
     where status = 'ok' and skipped is null
-), per_image as (
+), per_variant as (
+    -- Only the captioners of one variant are asked the same, and so can disagree.
     select image_id, max(len(flags) + (status = 'failed')::integer) as faults, min(score) as low,
         max(score) - min(score) as gap, count(distinct caption) as texts,
         -- With no scores: the share of the words that the first and the last text do not share.
         min(caption) as one, max(caption) as other
-    from captions semi join open using (image_id)
+    from captions join captioners using (captioner) semi join open using (image_id)
     where status != 'pending'
-    group by image_id
+    group by image_id, variant, if(variant is null, captioner, null)
 ), measured as (
-    select image_id, faults, low, if(texts < 2, null, coalesce(gap, 1 -
+    select image_id, max(faults) as faults, min(low) as low, max(if(texts < 2, null, coalesce(gap, 1 -
         len(list_intersect(string_split(lower(one), ' '), string_split(lower(other), ' ')))
-        / greatest(len(string_split(one, ' ')), len(string_split(other, ' '))))) as gap
-    from per_image
+        / greatest(len(string_split(one, ' ')), len(string_split(other, ' ')))))) as gap
+    from per_variant group by image_id
 ), worst as (
     from measured where faults > 0 or low is not null order by faults > 0 desc, low, faults desc, image_id limit $each
 ), apart as (
