@@ -196,6 +196,7 @@ class CaptionProject:
         """Imports corrections and exclusions, all or none, from a CSV file or from rows.
 
         A row has `key` or `image_id`, and `caption` or `exclude`.
+        Its `variant` is by default `main`.
         """
         with TerminalProgress(quiet) as progress:
             from caption_assets.api import edits as api

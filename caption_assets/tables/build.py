@@ -387,7 +387,7 @@ class _Build:
                 build = {"settings": self._settings, "project": self._project_inputs}
                 writer.insert("bookkeeping.build", [build])
                 database.execute(f"comment on table quality is '{self._inputs}'")
-                database.execute(f"comment on table final_variants is '{final_settings(project)}'")
+                database.execute(f"comment on table final_captions is '{final_settings(project)}'")
                 quality = database.table("quality").to_arrow_table().to_pylist()
                 database.execute("checkpoint")  # `close` would not report a full disk
             # A log left by someone who wrote to the old file would be replayed onto the new one.

@@ -1,4 +1,4 @@
-"""Chooses the final captions: for the table `final_variants`, or anew under an export's options."""
+"""Chooses the final captions: for the tables, or anew under an export's options."""
 
 from collections.abc import Sequence
 
@@ -98,12 +98,14 @@ class Chooser:
             strip_openers=project.config.final.strip_openers,
         )
 
-    def insert(self, table: str, variants: Sequence[str] | None = None, prefix: str = "") -> None:
+    def insert(self, table: str, variants: Sequence[str], prefix: str = "") -> None:
         """Adds the final captions of `<prefix>images`, from `<prefix>captions`, to a table."""
-        for name in self._rules if variants is None else variants:
-            self.run("final", name, table=table, prefix=prefix)
+        columns = ", ".join(self._database.table(table).columns)
+        for name in variants:
+            self.run("final", name, table=table, columns=columns, prefix=prefix)
 
-    def run(self, file: str, variant: str, **tables: str) -> None:
+    def run(self, file: str, variant: str, **fragments: str) -> None:
+        """`fragments` are our own SQL, and never a user's text."""
         config, captioner, rules = self._config, self._captioner, self._rules[variant]
         members = [each.name for each in config.captioners if each.competes_in == variant]
         alone = captioner is not None and variant_of(config, captioner) == variant
@@ -121,4 +123,6 @@ class Chooser:
             disqualifying=rules.disqualifying,
         )
         candidates = read_sql("tables/candidates")
-        self._database.execute(read_sql(f"tables/{file}").format(candidates=candidates, **tables))
+        self._database.execute(
+            read_sql(f"tables/{file}").format(candidates=candidates, **fragments)
+        )

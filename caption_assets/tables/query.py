@@ -15,7 +15,7 @@ from caption_assets.sql import hide_progress_bar
 from caption_assets.store.fingerprints import fingerprint
 
 THREAD_BYTES = 320_000_000  # of memory, for each of DuckDB's threads: it cannot spill their buffers
-_FINAL_SETTINGS = "select comment from duckdb_tables() where table_name = 'final_variants'"
+_FINAL_SETTINGS = "select comment from duckdb_tables() where table_name = 'final_captions'"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ def behind(project: Project) -> bool:
         return True
     if not project.database.exists():
         return False
-    if rows := records(project, _FINAL_SETTINGS):
+    rows = records(project, _FINAL_SETTINGS)
+    if rows and rows[0]["comment"]:
         return rows[0]["comment"] != final_settings(project)
     return bool(project.config.variants)  # the file is from before there were any
 

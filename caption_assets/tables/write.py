@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from caption_assets import answers
-from caption_assets.config.schema import FLAGS
+from caption_assets.config.schema import FLAGS, MAIN
 from caption_assets.project import Project
 from caption_assets.sql import read_sql, set_variables
 from caption_assets.steps.image_conditions import ImageConditions, similarity_columns
@@ -33,7 +33,8 @@ _PARTS = ("sums", "texts", "words", "openings", "wins")  # of parts.sql
 _KEYS = {
     "images": ["image_id", "shard"],
     "captions": ["image_id", "captioner", "flags"],
-    "final_variants": ["image_id", "variant", "flags"],
+    "final_captions": ["image_id", "flags"],
+    "bookkeeping.other_variants": ["image_id", "variant", "flags"],
 }
 # The files whose text decides what the tables hold.
 SQL_FILES = (
@@ -57,6 +58,7 @@ class TableWriter:
         self._database = database
         self._progress = progress
         self._chooser = Chooser(database, project)
+        self._other_variants = [name for name in project.config.variant_names if name != MAIN]
         self._distance = project.config.filter.duplicate_distance
         self._similarities = similarity_columns(project.config)
         set_variables(
@@ -87,7 +89,8 @@ class TableWriter:
         self._run("stage_all")
         self._summarize()
         self._progress.detail("choosing final captions")
-        self._chooser.insert("final_variants")
+        self._chooser.insert("final_captions", [MAIN])
+        self._chooser.insert("bookkeeping.other_variants", self._other_variants)
 
     def update(
         self,
@@ -131,8 +134,11 @@ class TableWriter:
             database.execute("set max_vacuum_tasks = 0")
         self._progress.detail("choosing final captions")
         self._run("stage_final")
-        self._chooser.insert("new_final_variants", prefix="changed_")
-        self._replace_rows("final_variants")
+        self._chooser.insert("new_final_captions", [MAIN], prefix="changed_")
+        self._replace_rows("final_captions")
+        if self._other_variants:
+            self._chooser.insert("new_other_variants", self._other_variants, prefix="changed_")
+            self._replace_rows("bookkeeping.other_variants")
         database.commit()
 
     def insert(self, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -177,6 +183,7 @@ class TableWriter:
         self._run(
             "replace_rows",
             table=table,
+            name=table.removeprefix("bookkeeping."),
             keys=", ".join(_KEYS[table]),
             values=", ".join(values),
             old_values=", ".join(f"old.{name}" for name in values),

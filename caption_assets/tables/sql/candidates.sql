@@ -1,7 +1,7 @@
 -- The texts that compete in one variant, each as its rules leave it. `faults` are the flags that
 -- disqualify it. final.py sets the variables, and the caller defines `pictures` and `replies`.
-eligible as (
-    select image_id, key, content_hash, source_text, source_score from pictures
+eligible as not materialized (
+    select image_id, content_hash, source_text, source_score from pictures
     where status = 'ok' and skipped is null
 ), texts as (
     select image_id, caption, 'edit' as chosen_from, null::double as score, []::varchar[] as flags,
@@ -10,7 +10,8 @@ eligible as (
     where getvariable('use_edits') and variant = getvariable('variant') and caption is not null
     union all
     select image_id, caption, captioner, score, flags, if(subset is null, rank, -rank)
-    from replies join captioners using (captioner) semi join eligible using (image_id)
+    from replies join captioners using (captioner)
+    anti join (from pictures where skipped is not null) using (image_id)
     where status = 'ok' and list_contains(getvariable('competitors'), captioner)
     union all
     select image_id, source_text, 'source_text', source_score, [], 0 from eligible

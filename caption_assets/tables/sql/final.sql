@@ -13,11 +13,15 @@ replies as not materialized (from {prefix}captions),
             when chosen_from = 'source_text' then 2 else 1 end,
         len(faults), len(flags), -coalesce(score, -2), rank
     )
-)
-select image_id, key, getvariable('variant'),
+), stripped as (
     -- Without rules, an opener changes no choice, so only the chosen lose theirs.
-    if(getvariable('rewrites') or not getvariable('strip_openers')
-        or chosen_from in ('edit', 'source_text'), caption, recased(caption, without_opener(caption))),
-    chosen_from, raw_caption, score, flags
-from chosen join pictures using (image_id)
+    select *, if(getvariable('rewrites') or not getvariable('strip_openers')
+        or chosen_from in ('edit', 'source_text'), caption, without_opener(caption)) as short
+    from chosen
+), finals as (
+    select * replace (if(short = caption, caption, recased(caption, short)) as caption),
+        getvariable('variant') as variant
+    from stripped
+)
+select {columns} from finals join pictures using (image_id)
 order by key, image_id

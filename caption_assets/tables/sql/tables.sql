@@ -21,14 +21,10 @@ create table edits (
     image_id varchar, content_hash varchar, caption varchar, exclude boolean, variant varchar
 );
 
-create table final_variants (
-    image_id varchar, key varchar, variant varchar, caption varchar, chosen_from varchar,
-    raw_caption varchar, score double, flags varchar[]
+create table final_captions (
+    image_id varchar, key varchar, caption varchar, chosen_from varchar, raw_caption varchar,
+    score double, flags varchar[]
 );
-
-create view final_captions as
-select image_id, key, caption, chosen_from, raw_caption, score, flags
-from final_variants where variant = 'main';
 
 create table duplicates (image_id varchar, key varchar, duplicate_of varchar, kind varchar);
 
@@ -42,3 +38,12 @@ create table bookkeeping.similar_hashes (phash bigint, root bigint);
 create table bookkeeping.repeated_texts (text ubigint);
 create table bookkeeping.shard_vocabularies (captioner varchar, shard varchar, vocabulary bigint);
 create table bookkeeping.label_vocabularies (captioner varchar, label varchar, vocabulary bigint);
+
+-- `main` is stored once, in `final_captions`.
+create table bookkeeping.other_variants as
+select image_id, key, 'main' as variant, * exclude (image_id, key) from final_captions;
+
+create view final_variants as
+select image_id, key, 'main' as variant, caption, chosen_from, raw_caption, score, flags
+from final_captions
+union all from bookkeeping.other_variants;
