@@ -145,9 +145,10 @@ def _answers(
     for captioner in workspace.config.captioners:
         if captioner.name in extras.answers:
             yield from _captioner(workspace, captioner, f"{sizes[captioner.name]:,} images")
-            column = extras.schema.field(f"answers_{captioner.name}")
-            fields = "\n".join(f"{column.name}.{each.name}: {each.type}" for each in column.type)
-            yield from ["", _block(fields)] if FORMATS[format].answers else []
+            if FORMATS[format].answers:
+                kinds = extras.features[column := f"answers_{captioner.name}"]
+                fields = _keys({f"{column}.{name}": kind for name, kind in kinds.items()})
+                yield from ["", _block(fields.rstrip())]
 
 
 def _keys(values: dict[str, Any]) -> str:

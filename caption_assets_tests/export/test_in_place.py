@@ -113,6 +113,7 @@ def test_an_edited_sidecar_is_the_users_but_one_that_is_only_saved_again_is_not(
     assert folder.texts() == {"a.txt": "Mine now.", "dog/c.txt": copied, "new.txt": copied}
 
 
+@pytest.mark.acceptance
 def test_a_user_who_goes_back_to_an_earlier_text_has_changed_the_file(folder, monkeypatch):
     folder.run()
     folder.export()
@@ -123,6 +124,7 @@ def test_a_user_who_goes_back_to_an_earlier_text_has_changed_the_file(folder, mo
     assert folder.export().left_out == {in_place.YOURS: 1}
 
 
+@pytest.mark.acceptance
 def test_ours_are_known_after_a_copy_a_rename_and_a_retouch(folder, tmp_path):
     write_files(folder.photos, {"a.txt": "An ant."})
     folder.run()
@@ -145,6 +147,7 @@ def test_ours_are_known_after_a_copy_a_rename_and_a_retouch(folder, tmp_path):
     assert folder.scanned() == {"ant.jpg": "An ant.", "dog/b2.jpg": None, "dog/c.jpg": None}
 
 
+@pytest.mark.acceptance
 def test_a_users_equal_text_beside_a_copy_of_the_picture_stays_theirs(folder):
     shutil.copy(folder.photos / "a.jpg", folder.photos / "copy.jpg")
     write_files(folder.photos, {"copy.txt": "An ant."})
@@ -155,6 +158,7 @@ def test_a_users_equal_text_beside_a_copy_of_the_picture_stays_theirs(folder):
     assert folder.scanned() == {}
 
 
+@pytest.mark.acceptance
 def test_ours_hide_no_other_text_of_a_glob_or_of_annotations(folder):
     write_files(folder.photos, {"captions/a.txt": "From afar."})
     for more, path in (("", None), (f'annotations = "{folder.photos}"', folder.photos / "*.jpg")):
@@ -180,6 +184,7 @@ def test_no_link_is_written_through(folder, tmp_path):
     assert folder.scanned() == {}
 
 
+@pytest.mark.acceptance
 def test_a_file_that_appears_while_it_writes_is_kept(folder, monkeypatch):
     folder.run()
     append = in_place.SidecarLog.append
@@ -194,6 +199,7 @@ def test_a_file_that_appears_while_it_writes_is_kept(folder, monkeypatch):
     assert folder.texts()["a.txt"] == folder.texts()["b.txt"] == "Just saved."
 
 
+@pytest.mark.acceptance
 def test_after_a_kill_at_any_point_a_scan_finds_nothing_and_an_export_finishes(folder, monkeypatch):
     write_files(folder.photos, {"a.txt": "An ant."})
     folder.run()
@@ -226,6 +232,7 @@ def test_after_a_kill_at_any_point_a_scan_finds_nothing_and_an_export_finishes(f
     assert not list(folder.photos.rglob(".*"))
 
 
+@pytest.mark.acceptance
 def test_a_condition_leaves_the_other_sidecars_alone(folder):
     folder.run()
     folder.export()
@@ -254,3 +261,14 @@ def test_what_cannot_be_done_is_refused_before_anything_is_written(cli, folder, 
     cli.edit(str(folder.photos), "memory://photos")
     assert "s is not a folder on this machine" in refusal()
     assert folder.texts() == {}
+
+
+@pytest.mark.acceptance
+def test_a_manifests_images_get_sidecars_but_the_manifest_is_never_replaced(folder):
+    write_photos(folder.photos, "list.jpg")
+    listed = "list.jpg\ndog\\c.jpg\n"
+    folder.configure(path=write_files(folder.photos, {"list.txt": listed}) / "list.txt")
+    folder.run()
+    assert folder.export(overwrite=True).exported == 1
+    assert folder.texts().keys() == {"list.txt", "dog/c.txt"}
+    assert folder.texts()["list.txt"] == listed

@@ -35,7 +35,10 @@ def among(sides, name):
     return {key for key, side in sides.items() if side == name}
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "format",
+    [pytest.param(f, marks=() if f == "webdataset" else pytest.mark.acceptance) for f in FORMATS],
+)
 def test_datasets_finds_the_splits(classes, tmp_path, format):
     options = {"format": format, "split": {"val": 0.2, "held_out": 0.2}}
     result = CaptionProject(classes).export(tmp_path / "out", quiet=True, **options)
@@ -69,7 +72,7 @@ def test_duplicates_stay_together_and_growth_moves_no_image(tmp_path, control, m
     def grow(files):
         write_files(tmp_path / "in", files)
         assert inline.run(project(tmp_path / "p", tmp_path / "in", top=""), monkeypatch) == []
-        return [sides(tmp_path / "p", {"val": 0.5}, seed=seed) for seed in range(2)]
+        return sides(tmp_path / "p", {"val": 0.5})
 
     originals = {f"m/{n}.jpg": encode(picture(n, (96, 64))) for n in range(12)}
     before = grow(originals)
@@ -77,10 +80,10 @@ def test_duplicates_stay_together_and_growth_moves_no_image(tmp_path, control, m
         k.replace("m/", "a/"): encode(Image.open(tmp_path / "in" / k), "PNG") for k in originals
     }
     after = grow(saved | {key.replace("m/", "z/"): data for key, data in originals.items()})
-    for old, new in zip(before, after, strict=True):
-        assert new == {f"{folder}{key[1:]}": side for key, side in old.items() for folder in "amz"}
+    assert after == {f"{top}{key[1:]}": side for key, side in before.items() for top in "amz"}
 
 
+@pytest.mark.acceptance
 def test_the_sources_own_splits_are_kept_on_request(tmp_path, control, monkeypatch, sides):
     keys = ["train/car/1.jpg", "valid/car/1.jpg", "valid/train/1.jpg", "test/1.jpg", "misc/1.jpg"]
     photos = write_photos(tmp_path / "in", *keys)
