@@ -15,6 +15,7 @@ from torch import Tensor
 from caption_assets.backends import sanity
 from caption_assets.backends.base import Placement, Request, Result, prompt_too_long
 from caption_assets.backends.decoding import Decoding
+from caption_assets.backends.vocabulary import Vocabulary
 from caption_assets.config import schema
 from caption_assets.engine import memory
 from caption_assets.engine.budget import choose_budget
@@ -67,6 +68,7 @@ class NativeCaptioner:
             self.model.end_ids,
             self.model.banned_ids,
             checkpoint.repetition_penalty(),
+            Vocabulary(lambda: self.model.tokenizer, self.model.end_ids, placement.threads),
         )
         budget = choose_budget(
             self.kernels,
@@ -123,6 +125,7 @@ class NativeCaptioner:
 
     def require_settings(self, settings: schema.CaptionerSettings) -> None:
         self._prompt(sanity.test_picture(), "", settings)
+        self._decoding.require_settings(settings)
 
     def ask(
         self,
@@ -158,7 +161,9 @@ class NativeCaptioner:
         length, most = len(prompt.token_ids), self.model.max_tokens
         if length >= most:
             return Result(request.id, error=prompt_too_long(length, most))
-        params = self._decoding.params(settings, room=most - length)
+        params = self._decoding.params(settings, most - length, prompt.token_ids[-1])
+        if len(params.opening) >= params.max_new_tokens:
+            return Result(request.id, error=prompt_too_long(length + len(params.opening), most))
         return Sequence(request.id, prompt, params, request.seed, request.failed_before)
 
     def _picture(self, image: bytes) -> Picture:

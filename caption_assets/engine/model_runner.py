@@ -81,7 +81,7 @@ class ModelRunner:
             tokens += sequence.token_ids[cached:]
             last_rows.append(len(tokens) - 1)
             positions.append(prompt.positions[cached:])
-            if sequence.output:  # it was preempted
+            if sequence.output:  # it has an opening, or was preempted
                 positions.append(
                     prompt.positions[-1] + 1 + torch.arange(len(sequence.output))[:, None]
                 )

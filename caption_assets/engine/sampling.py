@@ -23,6 +23,13 @@ class LogitsProcessor(Protocol):
         """Changes float32 [completions, vocabulary] in place. A step may be repeated."""
 
 
+class Guide(Protocol):
+    """Follows one reply, and holds what its logits processor needs to know of it."""
+
+    def take(self, output: list[int], token: int) -> int:
+        """The token that is to follow `output`: this one or another. Called once for each."""
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     max_new_tokens: int
@@ -32,6 +39,8 @@ class SamplingParams:
     processors: tuple[LogitsProcessor, ...] = ()
     # Is given the reply's tokens after each one, and says if it ends early, and as what.
     stop: Callable[[list[int]], FinishReason | None] = lambda _: None
+    opening: tuple[int, ...] = ()  # the reply's first tokens, whatever is sampled
+    guide: Guide | None = None
 
 
 class Completion:
@@ -50,10 +59,15 @@ class Completion:
         self.draw = 1 - self._random.random() if self._random else 1.0
 
     def append(self, token: int) -> None:
+        """`output` may then end with another token, if the params say so."""
+        params, output = self.params, self.output
+        if len(output) < len(params.opening):
+            token = params.opening[len(output)]
         if token == OVERFLOW:
             self.fail(OVERFLOW_ERROR)
             return
-        params, output = self.params, self.output
+        if params.guide:
+            token = params.guide.take(output, token)
         output.append(token)
         self.token_ids.append(token)
         self.length += 1

@@ -32,6 +32,8 @@ class Sequence(Completion):
         self.prefixes = _prefixes(prompt, rows)
         self.block_table: list[int] = []
         self.cached = Match()  # what its latest prefill did not have to compute
+        for token in params.opening:  # and so they are prefilled with the prompt
+            self.append(token)
 
     @property
     def look(self) -> bytes | None:

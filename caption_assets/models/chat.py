@@ -87,7 +87,7 @@ class Chat:
         """`image_token` is its spelling or its id, and None for a model that reads only text."""
         self._checkpoint = checkpoint
         file = checkpoint.folder / "tokenizer.json"
-        self._tokenizer = self._continuing = tokenizer = read_tokenizer(checkpoint, file)
+        self.tokenizer = self._continuing = tokenizer = read_tokenizer(checkpoint, file)
         words = tokenizer.pre_tokenizer
         if isinstance(words, pre_tokenizers.Metaspace) and words.prepend_scheme == "first":
             # SentencePiece puts a space before the prompt, but not before each part of it.
@@ -119,7 +119,7 @@ class Chat:
 
     def decode(self, ids: list[int]) -> str:
         shown = [id for id in ids if id not in self._hidden]
-        return self._reply_start + self._tokenizer.decode(shown, skip_special_tokens=False)
+        return self._reply_start + self.tokenizer.decode(shown, skip_special_tokens=False)
 
     def _encode(self, image: str | None, question: str, system: str | None) -> list[int]:
         """`image` spells the image's special tokens. In the other two, such spellings are text."""
@@ -135,7 +135,7 @@ class Chat:
                 ids.append(self._special[part])
             elif part:
                 text = _PLACEHOLDER.sub(lambda match: texts[match[0]], part)
-                tokenizer = self._continuing if ids else self._tokenizer
+                tokenizer = self._continuing if ids else self.tokenizer
                 ids += tokenizer.encode(text, add_special_tokens=False).ids
         return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
 

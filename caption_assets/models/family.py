@@ -4,6 +4,7 @@ import functools
 from typing import Protocol
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from caption_assets.config.schema import CaptionerSettings
@@ -15,6 +16,7 @@ OLD_BUFFERS: tuple[str, ...] = (r"\.inv_freq$", r"\.position_ids$")
 
 class Family(Model, Protocol):
     unused_tensors: tuple[str, ...]  # patterns of those in its checkpoints that no caption needs
+    tokenizer: Tokenizer
 
     def preprocess(self, pixels: Tensor) -> Picture:
         """From uint8 [3, height, width], on either device. Called from several threads."""

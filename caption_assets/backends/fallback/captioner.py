@@ -17,6 +17,7 @@ from caption_assets.backends.fallback.loaders import Loaders
 from caption_assets.backends.fallback.model import AutoModelWrapper, BlipWrapper, ModelWrapper
 from caption_assets.backends.fallback.moondream import MoondreamWrapper
 from caption_assets.backends.sanity import Enough
+from caption_assets.backends.vocabulary import Vocabulary
 from caption_assets.config.schema import DEFAULT_PROMPT, CaptionerSettings
 from caption_assets.engine import memory
 from caption_assets.engine.kernels.config import choose_device
@@ -51,7 +52,8 @@ class TransformersCaptioner:
 
         wrapper, text = self.wrapper, self.preprocessor.text
         penalty = wrapper.model.generation_config.repetition_penalty or 1.0
-        self._decoding = Decoding(text, wrapper.end_ids, wrapper.banned_ids, penalty)
+        vocabulary = Vocabulary(self.preprocessor.fast_tokenizer, wrapper.end_ids, placement.threads)
+        self._decoding = Decoding(text, wrapper.end_ids, wrapper.banned_ids, penalty, vocabulary)
         self._has_encoder = bool(wrapper.model.config.is_encoder_decoder)
         if wrapper.tower is not None:  # else its time counts as prefill
             _time_vision(wrapper.tower, self.stats)
@@ -67,6 +69,7 @@ class TransformersCaptioner:
 
     def require_settings(self, settings: CaptionerSettings) -> None:
         self.preprocessor.require_settings(settings)
+        self._decoding.require_settings(settings)
         if doubt := self.preprocessor.doubt(settings.prompt):
             self._warn(doubt)
 
@@ -134,7 +137,9 @@ class TransformersCaptioner:
         crowded = room < max(each.max_new_tokens for each in settings) and not self._has_encoder
         if length >= most or (crowded and not inputs["attention_mask"].all()):
             raise _TooLong(prompt_too_long(length, most))
-        return self._generate(batch, inputs, [self._decoding.params(s, room) for s in settings])
+        prompts = zip(settings, inputs["input_ids"][:, -1].tolist(), strict=True)
+        params = [self._decoding.params(each, room, last) for each, last in prompts]
+        return self._generate(batch, inputs, params)
 
     def _generate(
         self, batch: list[Request], inputs: Inputs, params: list[SamplingParams]
@@ -171,7 +176,9 @@ class TransformersCaptioner:
     def _result(self, request: Request, completion: Completion, prompt_tokens: int) -> Result:
         if (result := self._decoding.result(request.id, completion)).error:
             return result
-        reply = self.preprocessor.reply(request.prompt, completion.output)
+        reply = result.caption
+        if (request.settings or self._settings).schema is None:
+            reply = self.preprocessor.reply(request.prompt, completion.output)
         return dataclasses.replace(result, caption=reply, prompt_tokens=prompt_tokens)
 
 
@@ -187,11 +194,10 @@ class _Steps:
         self.first_token_at = 0.0
 
     def choose(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        chosen = sample(scores, self.completions)
-        for completion, token in zip(self.completions, chosen, strict=True):
+        for completion, token in zip(self.completions, sample(scores, self.completions), strict=True):
             if not completion.finished:
                 completion.append(token)
-        index = tokens.new_tensor(chosen).clamp(min=0)[:, None]
+        index = tokens.new_tensor([each.output[-1:] or [0] for each in self.completions])
         return torch.full_like(scores, -torch.inf).scatter_(1, index, 0.0)
 
     def finished(self, tokens: Tensor, *_: object, **__: object) -> Tensor:

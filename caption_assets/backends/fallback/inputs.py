@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from jinja2 import TemplateError
+from tokenizers import Tokenizer
 
 from caption_assets import images
 from caption_assets.backends.base import Request
@@ -42,6 +43,9 @@ class Preprocessor(abc.ABC):
 
     @abc.abstractmethod
     def text(self, token_ids: list[int]) -> str: ...
+
+    @abc.abstractmethod
+    def fast_tokenizer(self) -> Tokenizer | None: ...
 
     def reply(self, prompt: str, token_ids: list[int]) -> str:
         return self.text(token_ids).strip()
@@ -97,6 +101,9 @@ class AutoPreprocessor(Preprocessor):
 
     def text(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode([id for id in token_ids if id not in self._hidden])
+
+    def fast_tokenizer(self) -> Tokenizer | None:
+        return getattr(self.tokenizer, "backend_tokenizer", None)
 
     def _as_text(self, prompt: str) -> str:
         # A processor tokenizes template and prompt as one string. A zero-width space keeps text

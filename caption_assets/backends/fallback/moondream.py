@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from caption_assets import images
@@ -68,6 +69,9 @@ class MoondreamPreprocessor(Preprocessor):
 
     def text(self, token_ids: list[int]) -> str:
         return self.inputs.text(token_ids)
+
+    def fast_tokenizer(self) -> Tokenizer:
+        return self.inputs.tokenizer
 
 
 class MoondreamWrapper:

@@ -47,6 +47,7 @@ class JoyCaption:
         self._filter = Image.Resampling(images["resample"])
         self._normalize = Normalizer(kernels, images["image_mean"], images["image_std"])
         self._chat = Chat(checkpoint, config.get("image_token_index", 32000))
+        self.tokenizer = self._chat.tokenizer
 
         # The published names have no `model.` in front; transformers can also save its own.
         root = Weights(checkpoint, kernels)

@@ -36,7 +36,7 @@ class MoondreamInputs:
         self.language = _TEXT | config.get("text", {})
         self.grid: int = self.vision["crop_size"] // self.vision["enc_patch_size"]
         self._max_crops = settings.max_crops
-        self._tokenizer = read_tokenizer(checkpoint, tokenizer_file(checkpoint.folder))
+        self.tokenizer = read_tokenizer(checkpoint, tokenizer_file(checkpoint.folder))
 
     def preprocess(self, pixels: Tensor) -> Picture:
         return Picture(*self._cut(pixels))
@@ -49,14 +49,14 @@ class MoondreamInputs:
         if settings.mode in _LENGTH_IDS:
             task = [1, 32708, 2, _LENGTH_IDS[settings.mode], ANSWER_ID]
         else:
-            words = self._tokenizer.encode(question, add_special_tokens=False).ids
+            words = self.tokenizer.encode(question, add_special_tokens=False).ids
             task = [1, 15381, 2, *words, ANSWER_ID, ANSWER_ID]
         ids = [EDGE_ID] * (1 + self.grid**2) + task
         rows, positions = torch.arange(1, 1 + self.grid**2), torch.arange(len(ids))[:, None]
         return Prompt(ids, rows, positions, picture, bidirectional_prefix=1 + self.grid**2)
 
     def text(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode([id for id in token_ids if id != EDGE_ID])
+        return self.tokenizer.decode([id for id in token_ids if id != EDGE_ID])
 
     def _cut(self, pixels: Tensor) -> tuple[Tensor, tuple[int, int]]:
         """The whole picture, then its crops. A lone crop would equal it, and is left out."""

@@ -103,6 +103,7 @@ class Moondream:
         self, checkpoint: Checkpoint, kernels: KernelConfig, settings: CaptionerSettings
     ) -> None:
         self._inputs = MoondreamInputs(checkpoint, settings)
+        self.tokenizer = self._inputs.tokenizer
         vision, text = self._inputs.vision, self._inputs.language
         weights = Weights(checkpoint, kernels) / "model"
         self.patch_size: int = vision["enc_patch_size"]

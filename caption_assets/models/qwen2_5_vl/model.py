@@ -74,6 +74,7 @@ class QwenVL:
         self._least = min(self._most, images.get("min_pixels") or size.get("shortest_edge", 3136))
         self._filter = Image.Resampling(images.get("resample", Image.Resampling.BICUBIC))
         self._chat = Chat(checkpoint, _IMAGE)
+        self.tokenizer = self._chat.tokenizer
 
         self.patch_size = tower.patches.size
         self.footprint = Footprint(tower.footprint, decoder.footprint, decoder.vocabulary)

@@ -58,6 +58,7 @@ class SmolVLM:
         self._filter = Image.Resampling(images.get("resample", Image.Resampling.LANCZOS))
         self._normalize = Normalizer(kernels, images["image_mean"], images["image_std"])
         self._chat = Chat(checkpoint, _IMAGE)
+        self.tokenizer = self._chat.tokenizer
 
         self.footprint = Footprint(
             self._tower.footprint, self.decoder.footprint, self.decoder.vocabulary

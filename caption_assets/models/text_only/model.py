@@ -28,6 +28,7 @@ class TextModel:
         qwen = config["model_type"] == "qwen3"
         config = (QWEN3_DEFAULTS if qwen else LLAMA_DEFAULTS) | config
         self._chat = Chat(checkpoint, None)
+        self.tokenizer = self._chat.tokenizer
         self.decoder = LlamaDecoder(Weights(checkpoint, kernels), "model", config, qk_norm=qwen)
         self.footprint = Footprint(1, self.decoder.footprint, self.decoder.vocabulary)
         self.end_ids = checkpoint.end_ids()

@@ -1,0 +1,114 @@
+"""Holds a local model's reply to a schema, and ends it before its tokens run out."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+import torch
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
+from torch import Tensor
+
+from caption_assets.answers import Schema, subschemas
+from caption_assets.backends.grammar import Ending, Endings, compile_grammar, in_string
+from caption_assets.engine.sampling import Completion
+
+_NUMBER_TOKENS = 5  # kept back for a number that is yet to come
+_MARGIN = 2  # tokens, as a model may split an ending otherwise than its tokenizer
+_PROPERTY_TOKENS = 5  # a property's quotes, colon, comma and empty value
+_INTEGER = re.compile(rb"[ \[]-?\d+\Z")
+
+
+class Grammar:
+    """One schema for one model. As a `LogitsProcessor`, it masks the tokens that would not fit."""
+
+    def __init__(
+        self, schema: Schema, captioner: str, tokenizer: LLTokenizer, executor: LLExecutor
+    ) -> None:
+        grammar = compile_grammar(schema, captioner)
+        self.tokenizer = tokenizer
+        self.matcher = LLMatcher(tokenizer, grammar, log_level=0)  # each reply takes a copy
+        self.endings = Endings(grammar)
+        self._executor = executor
+        parts = list(subschemas(schema))
+        values = [value for each in parts for value in each.get("enum", [each.get("const")])]
+        lengths = [self._count(json.dumps(value, ensure_ascii=False)) for value in values]
+        has_numbers = any(re.search("integer|number", str(each.get("type"))) for each in parts)
+        self._choice_tokens = max([*lengths, _NUMBER_TOKENS * has_numbers])
+        self.least_tokens = self.tokens_for(self.endings.after(b""))
+        # With more left than all its properties take, no token can leave too few.
+        self.ample_tokens = self.least_tokens + sum(
+            self._count(name) + _PROPERTY_TOKENS + self._choice_tokens
+            for each in parts
+            for name in each.get("properties", ())
+        )
+
+    def _count(self, text: str) -> int:
+        return len(self.tokenizer.tokenize_str(text))
+
+    def tokens_for(self, ending: Ending | None) -> int:
+        """Enough to end an answer so, whichever values the model chooses on the way."""
+        if ending is None or not ending.text:
+            return 0
+        tokens = self.tokenizer.tokenize_bytes(ending.text)
+        return len(tokens) + ending.choices * self._choice_tokens + _MARGIN
+
+    def __call__(self, logits: Tensor, completions: list[Completion]) -> None:
+        """A GPU is still at its step while the masks are made. They go to it packed, at once."""
+        width = logits.shape[1]  # may be more than the tokenizer has, or fewer
+        words = np.zeros((len(completions), -(-self.tokenizer.vocab_size // 32)), np.int32)
+        guides = [cast(AnswerGuide, each.params.guide) for each in completions]
+        matchers = [(guide.matcher, row) for row, guide in enumerate(guides)]
+        fill_next_token_bitmask_par(self._executor, matchers, words)
+        packed = torch.from_numpy(words.view(np.uint8)).to(logits.device)
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+        allowed = (packed[:, :, None] & bits).flatten(1)[:, :width].bool()
+        logits[:, : allowed.shape[1]].masked_fill_(allowed.logical_not_(), -torch.inf)
+        logits[:, allowed.shape[1] :] = -torch.inf
+
+
+class AnswerGuide:
+    """Follows one answer. When tokens run short, it ends the open string, list or object.
+
+    What the schema still requires then follows, and the model chooses those values too.
+    """
+
+    def __init__(
+        self, grammar: Grammar, limit: int, is_loop: Callable[[list[int]], bool] | None
+    ) -> None:
+        """With `is_loop`, a string or list that repeats itself is ended at once."""
+        self.matcher = grammar.matcher.deep_copy()
+        self.text = b""
+        self.shortened = False
+        self._grammar = grammar
+        self._limit = limit
+        self._is_loop = is_loop
+        self._looping = False
+
+    def take(self, output: list[int], token: int) -> int:
+        grammar, left = self._grammar, self._limit - len(output) - 1
+        self._looping = self._looping or bool(self._is_loop and self._is_loop(output))
+        if self._looping or (left < grammar.ample_tokens and self._needed_after(token) > left):
+            closer = self._closer(token)
+            if closer != token and (
+                self._looping or self._needed_after(closer) < self._needed_after(token)
+            ):
+                token, self.shortened, self._looping = closer, True, False
+        self.matcher.consume_token(token)
+        self.text += grammar.tokenizer.decode_bytes([token])
+        return token
+
+    def _needed_after(self, token: int) -> int:
+        grammar = self._grammar
+        text = self.text + grammar.tokenizer.decode_bytes([token])
+        return grammar.tokens_for(grammar.endings.after(text))
+
+    def _closer(self, token: int) -> int:
+        """The first token of the soonest ending. But `token`, if that would invent a value."""
+        tokenizer, ending = self._grammar.tokenizer, self._grammar.endings.after(self.text)
+        if not ending or (_INTEGER.search(self.text) and not in_string(self.text)):
+            return token  # 120 is not to be cut to 12
+        closer = tokenizer.tokenize_bytes(ending.text)[0]
+        return closer if len(tokenizer.decode_bytes([closer])) <= ending.plain else token
