@@ -1,4 +1,4 @@
-"""Answers: replies that are JSON of a captioner's `schema`, and their typed columns."""
+"""A captioner's `schema`: reading it, saying it in words, and the typed columns of its answers."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 from jsonschema import Draft202012Validator, SchemaError
+from jsonschema.protocols import Validator
 from jsonschema.validators import validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
@@ -26,6 +27,14 @@ _SCALARS = {
     _JSON: pa.string(),
 }
 _NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_LIMITS = {
+    "format": "as {}",
+    "minimum": "from {}",
+    "maximum": "up to {}",
+    "maxLength": "at most {} characters",
+    "minItems": "at least {} items",
+    "maxItems": "at most {} items",
+}
 _OWN_COLUMNS = ("image_id", "key")  # of `answers_<name>`
 # A key of `_SCALARS`, a list of its items' shape, or the shape of each property.
 Shape = str | list["Shape"] | dict[str, "Shape"]
@@ -45,7 +54,7 @@ def read_schema(given: str | Schema, folder: Path, captioner: str) -> Schema:
                 "file from the project's folder, or a table."
             ) from None
     try:
-        schema = _loads(given) if isinstance(given, str) else given
+        schema = loads(given) if isinstance(given, str) else given
     except ValueError as error:
         raise UsageError(f"Fix {origin}: it is not valid JSON ({error}).") from None
     if problem := _problem(schema):
@@ -65,7 +74,40 @@ def table(schema: Schema, replies: Sequence[str | None]) -> pa.Table:
     return pa.Table.from_pylist(rows, columns(schema))
 
 
-def _loads(text: str) -> Any:
+def instructions(schema: Schema) -> str:
+    """What follows the prompt. A grammar shows a model neither a field's meaning nor its choices."""
+    return "\n".join(["Answer in JSON with these fields:", *_field_lines(schema, schema, "", ())])
+
+
+def _field_lines(schema: Any, root: Schema, path: str, within: tuple[str, ...]) -> Iterator[str]:
+    flat = _flattened(schema, root)
+    if flat.get("$ref") in within:
+        return
+    within += (flat["$ref"],) if "$ref" in flat else ()
+    for name, each in flat.get("properties", {}).items():
+        meaning = _flattened(each, root).get("description")
+        yield f"- {path}{name} ({_in_words(each, root)}){f': {meaning}' if meaning else ''}"
+        yield from _field_lines(each, root, f"{path}{name}.", within)
+    for each in (flat.get("items"), *flat.get("anyOf", ()), *flat.get("oneOf", ())):
+        yield from _field_lines(each, root, path, within) if each else ()
+
+
+def _in_words(schema: Any, root: Schema, depth: int = 0) -> str:
+    flat = _flattened(schema, root) if depth < 4 else {}
+    if "const" in flat or "enum" in flat:
+        values = [flat["const"]] if "const" in flat else flat["enum"]
+        return " or ".join(json.dumps(value, ensure_ascii=False) for value in values)
+    if options := flat.get("anyOf") or flat.get("oneOf"):
+        return " or ".join(_in_words(option, root, depth + 1) for option in options)
+    kinds = flat.get("type", "object" if flat.get("properties") else "value")
+    words = {"boolean": "true or false"}
+    if "array" in kinds:
+        words["array"] = f"list of {_in_words(flat.get('items'), root, depth + 1)}"
+    text = " or ".join(words.get(k, k) for k in ([kinds] if isinstance(kinds, str) else kinds))
+    return ", ".join([text, *(say.format(flat[key]) for key, say in _LIMITS.items() if key in flat)])
+
+
+def loads(text: str) -> Any:
     """Python's parser would take NaN and Infinity, which are no JSON."""
 
     def refuse(constant: str) -> None:
@@ -74,12 +116,18 @@ def _loads(text: str) -> Any:
     return json.loads(text, parse_constant=refuse)
 
 
+def validator(schema: Schema) -> Validator:
+    """Of the draft that the schema names. Its empty registry fetches nothing."""
+    named = schema if isinstance(schema.get("$schema"), str) else {}
+    return validator_for(named, Draft202012Validator)(schema, registry=Registry())
+
+
 def _problem(schema: Any) -> str | None:
     if not isinstance(schema, dict):
         return 'it must be a JSON Schema, such as {"type": "object", "properties": {...}}'
     try:
-        named = isinstance(schema.get("$schema"), str)
-        validator_for(schema if named else {}, Draft202012Validator).check_schema(schema)
+        json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()  # as workers get it
+        validator(schema).check_schema(schema)
         for each in subschemas(schema):
             _flattened(each, schema)
     except SchemaError as error:

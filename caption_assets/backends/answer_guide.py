@@ -1,7 +1,9 @@
 """Holds a local model's reply to a schema, and ends it before its tokens run out."""
 
+import functools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import cast
 
@@ -18,7 +20,48 @@ from caption_assets.engine.sampling import Completion
 _NUMBER_TOKENS = 5  # kept back for a number that is yet to come
 _MARGIN = 2  # tokens, as a model may split an ending otherwise than its tokenizer
 _PROPERTY_TOKENS = 5  # a property's quotes, colon, comma and empty value
+_MOST_STUBS = 2048  # a mask with more tokens is no enum's
+_LONG_STRING = 64  # bytes. A loop is within such a string, and else in the list around it
 _INTEGER = re.compile(rb"[ \[]-?\d+\Z")
+
+
+class _Options:
+    """Has a model choose among an enum's strings by the tokens in which it would write them.
+
+    The grammar allows any spelling. So a model that wants to say "a plane" could take the token
+    "a", and would then have to go on to "animal".
+    """
+
+    def __init__(self, strings: list[str], tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
+        # By how a string has begun: each option's remaining bytes, and the first token of those.
+        self._next: dict[bytes, dict[bytes, int]] = defaultdict(dict)
+        for string in strings:
+            whole, done = json.dumps(string, ensure_ascii=False)[1:].encode(), 0
+            for token in tokenizer.tokenize_bytes(whole[:-1]):
+                self._next[whole[:done]][whole[done:]] = token
+                done += len(tokenizer.decode_bytes([token]))
+        self._stubs = functools.lru_cache(1024)(self._find_stubs)
+
+    def narrow(self, text: bytes, mask: np.ndarray) -> None:
+        """`mask` has a bit for each token that the grammar allows after `text`."""
+        begun = text.rpartition(b'"')[2]
+        if begun in self._next and in_string(text) and np.count_nonzero(mask) < _MOST_STUBS:
+            for token in self._stubs(begun, mask.tobytes()):
+                mask[token // 8] ^= 1 << token % 8
+
+    def _find_stubs(self, begun: bytes, mask: bytes) -> list[int]:
+        """The allowed tokens that begin an option otherwise than the tokenizer does."""
+        bits, options = np.frombuffer(mask, np.uint8), self._next[begun]
+        allowed = np.unpackbits(bits, bitorder="little").nonzero()[0].tolist()
+        usual, stubs = set(options.values()).intersection(allowed), []
+        for token in set(allowed) - usual:
+            text = self._tokenizer.decode_bytes([token])
+            if any(rest.startswith(text) for rest in options if options[rest] in usual):
+                stubs.append(token)
+            elif not text.startswith(b'"'):
+                return []  # the string is free
+        return stubs
 
 
 class Grammar:
@@ -37,12 +80,12 @@ class Grammar:
         lengths = [self._count(json.dumps(value, ensure_ascii=False)) for value in values]
         has_numbers = any(re.search("integer|number", str(each.get("type"))) for each in parts)
         self._choice_tokens = max([*lengths, _NUMBER_TOKENS * has_numbers])
+        names = [name for each in parts for name in each.get("properties", ())]
+        self._options = _Options([*names, *(v for v in values if isinstance(v, str))], tokenizer)
         self.least_tokens = self.tokens_for(self.endings.after(b""))
         # With more left than all its properties take, no token can leave too few.
         self.ample_tokens = self.least_tokens + sum(
-            self._count(name) + _PROPERTY_TOKENS + self._choice_tokens
-            for each in parts
-            for name in each.get("properties", ())
+            self._count(name) + _PROPERTY_TOKENS + self._choice_tokens for name in names
         )
 
     def _count(self, text: str) -> int:
@@ -62,6 +105,8 @@ class Grammar:
         guides = [cast(AnswerGuide, each.params.guide) for each in completions]
         matchers = [(guide.matcher, row) for row, guide in enumerate(guides)]
         fill_next_token_bitmask_par(self._executor, matchers, words)
+        for guide, mask in zip(guides, words, strict=True):
+            self._options.narrow(guide.text, mask.view(np.uint8))
         packed = torch.from_numpy(words.view(np.uint8)).to(logits.device)
         bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
         allowed = (packed[:, :, None] & bits).flatten(1)[:, :width].bool()
@@ -90,15 +135,21 @@ class AnswerGuide:
     def take(self, output: list[int], token: int) -> int:
         grammar, left = self._grammar, self._limit - len(output) - 1
         self._looping = self._looping or bool(self._is_loop and self._is_loop(output))
-        if self._looping or (left < grammar.ample_tokens and self._needed_after(token) > left):
+        ends_loop = self._looping and self._is_good_place_to_end(token)
+        if ends_loop or (left < grammar.ample_tokens and self._needed_after(token) > left):
             closer = self._closer(token)
             if closer != token and (
-                self._looping or self._needed_after(closer) < self._needed_after(token)
+                ends_loop or self._needed_after(closer) < self._needed_after(token)
             ):
                 token, self.shortened, self._looping = closer, True, False
         self.matcher.consume_token(token)
         self.text += grammar.tokenizer.decode_bytes([token])
         return token
+
+    def _is_good_place_to_end(self, token: int) -> bool:
+        """A list is ended between its items."""
+        closes = b'"' in self._grammar.tokenizer.decode_bytes([token])
+        return closes or not in_string(self.text) or b'"' not in self.text[-_LONG_STRING:]
 
     def _needed_after(self, token: int) -> int:
         grammar = self._grammar

@@ -1,4 +1,9 @@
-"""Keeps words and phrases out of a local model's reply, however its tokens would spell them."""
+"""Keeps words and phrases out of a local model's reply, however its tokens would spell them.
+
+Only the token after "water" tells it from "watermelon". So our engine lets a word be written, and
+takes it back if it ends as a banned one. transformers' loop cannot go back. There, masks keep a
+reply from ending a banned word, and a penalty keeps it from getting that far.
+"""
 
 import bisect
 import codecs
@@ -13,12 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from caption_assets.engine.sampling import Completion
+from caption_assets.engine.sampling import Completion, Rewind
 from caption_assets.words import LETTER, folded, whole_words
 
-# For a token that ends on a banned word, which must then grow into a longer one: "cat" into
-# "catfish". With no penalty the model would take it as often as ever, and then misspell it.
-_PENALTY = -8.0
+# For a token that ends on a banned word. At -8, SmolVLM2 made "imageframe" of a banned "image".
+_PENALTY = -20.0
+_REWINDS_PER_TOKEN = 2  # of the limit. After so many, masks take over
 _CACHED_ROWS = 256
 
 
@@ -53,24 +58,33 @@ class BannedWords:
         self._holding = [id for id, text in enumerate(texts) if self._pattern.search(text)]
         self._plain_row = functools.cache(self._make_plain_row)
         self._row = functools.lru_cache(_CACHED_ROWS)(self._make_row)
-        self.after = functools.lru_cache(1 << 16)(self._after)
+        self.step = functools.lru_cache(1 << 16)(self._step)
 
     def __call__(self, logits: Tensor, completions: list[Completion]) -> None:
-        places: dict[tuple[_Context, bool], int] = {}
-        index = [
-            places.setdefault(cast(WordGuide, each.params.guide).place(each.output), len(places))
-            for each in completions
-        ]
-        rows = torch.stack([self._row(*place, logits.shape[1], logits.device) for place in places])
-        logits += rows[torch.tensor(index, device=logits.device)]
+        guides = [cast(WordGuide, each.params.guide) for each in completions]
+        device, width = logits.device, logits.shape[1]
+        if tried := [(row, id) for row, guide in enumerate(guides) for id in guide.taken_back]:
+            logits[tuple(torch.tensor(tried, device=device).T)] = -torch.inf
+        if masked := [row for row, guide in enumerate(guides) if not guide.rewinds_left]:
+            rows = [self._row(guides[r].context, guides[r].at_last, width, device) for r in masked]
+            logits.index_add_(0, torch.tensor(masked, device=device), torch.stack(rows).float())
 
     def ends_on_one(self, context: _Context) -> bool:
         return any("" in self._rests[start] for start in self._starts(context.text))
 
-    def _after(self, context: _Context, token: int) -> _Context:
-        text, unfinished = context.extended(self._tokens[token] if token < len(self._tokens) else b"")
+    def continues_a_word(self, context: _Context, token: int) -> bool:
+        text = self._text(token).decode(errors="ignore") or "a"  # it may be part of a letter
+        return bool(context.unfinished or (LETTER.match(context.text[-1]) and LETTER.match(text)))
+
+    def _text(self, token: int) -> bytes:
+        return self._tokens[token] if token < len(self._tokens) else b""
+
+    def _step(self, context: _Context, token: int) -> tuple[_Context, float]:
+        """The context after the token, and the token's bias."""
+        text, unfinished = context.extended(self._text(token))
         kept = len(next(iter(self._starts(text)), ""))
-        return _Context(_kind(text[-kept - 1]) + text[len(text) - kept :], unfinished)
+        after = _Context(_kind(text[-kept - 1]) + text[len(text) - kept :], unfinished)
+        return after, self._bias(context, token)
 
     def _starts(self, text: str) -> list[str]:
         """The starts of phrases with which it ends, the longest first."""
@@ -81,7 +95,7 @@ class BannedWords:
         ]
 
     def _bias(self, context: _Context, token: int) -> float:
-        text, unfinished = context.extended(self._tokens[token])
+        text, unfinished = context.extended(self._text(token))
         text += "\ufffd" * bool(unfinished)  # which may turn out to be no letter
         if not self._pattern.search(text, 1):
             return 0.0
@@ -120,18 +134,45 @@ def _kind(character: str) -> str:
 class WordGuide:
     """Follows one reply."""
 
-    def __init__(self, banned: BannedWords, limit: int) -> None:
+    def __init__(self, banned: BannedWords, limit: int, opening: int, may_rewind: bool) -> None:
+        """The first `opening` tokens are forced."""
+        self.rewinds_left = _REWINDS_PER_TOKEN * limit if may_rewind else 0
         self._banned = banned
         self._limit = limit
-        self._context = _Context()
+        self._opening = opening
+        # Before each token, and the next: the context, and the tokens that were taken back there.
+        self._places: list[tuple[_Context, list[int]]] = [(_Context(), [])]
+
+    @property
+    def context(self) -> _Context:
+        return self._places[-1][0]
+
+    @property
+    def taken_back(self) -> list[int]:
+        return self._places[-1][1]
+
+    @property
+    def at_last(self) -> bool:
+        return len(self._places) >= self._limit
 
     @property
     def must_go_on(self) -> bool:
-        return self._banned.ends_on_one(self._context)
+        return self._banned.ends_on_one(self.context)
 
-    def place(self, output: list[int]) -> tuple[_Context, bool]:
-        return self._context, len(output) + 1 >= self._limit
-
-    def take(self, output: list[int], token: int) -> int:
-        self._context = self._banned.after(self._context, token)
-        return token
+    def take(self, output: list[int], token: int) -> int | Rewind:
+        after, bias = self._banned.step(self.context, token)
+        is_banned = bias == -np.inf or (bias < 0 and self.at_last)
+        if not (is_banned and self.rewinds_left and len(output) >= self._opening):
+            self._places.append((after, []))
+            return token
+        # To where the word began. Of a phrase, that is its last word.
+        tokens = [*output, token]
+        start = max(self._opening, len(output) - self.must_go_on)
+        while start > self._opening and self._banned.continues_a_word(
+            self._places[start][0], tokens[start]
+        ):
+            start -= 1
+        del self._places[start + 1 :]
+        self.taken_back.append(tokens[start])
+        self.rewinds_left -= 1
+        return Rewind(start)

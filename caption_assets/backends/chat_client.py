@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx
 
+from caption_assets.answers import Schema, subschemas
 from caption_assets.backends.base import Request, Result, token_count, valid_text
 from caption_assets.config import schema
 from caption_assets.config.schema import CaptionerSettings
@@ -33,6 +34,7 @@ _NO_VISION = re.compile(
     r"|only supports text input",
     re.I,
 )
+_NO_SCHEMA = re.compile(r"response.?format|schema|grammar|structured.output|json.mode", re.I)
 # In an error's text or a finish_reason, where each host has its own word.
 FILTERED = re.compile(
     r"moderat|flagged|content.?(policy|filter)|safety|prohibited|blocklist|recitation|spii"
@@ -68,6 +70,8 @@ class ChatClient:
         assert settings.endpoint
         self.url = settings.endpoint
         self._settings = settings
+        ours = "response_format" not in (settings.extra_body or {})
+        self._sends_schema = ours and settings.schema is not None
         self._key = os.environ.get(settings.api_key_env, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise UsageError(
@@ -142,7 +146,7 @@ class ChatClient:
         """The error to stop with, if no image can succeed.
 
         Servers give 400 for a wrong key or model too, and llama.cpp and Ollama 500 for a model
-        that takes no images. So until an image has been captioned, the words count for those.
+        that takes no images or schema. So until an image is captioned, the words count for those.
         """
         status, variable = fault.status or 0, self._settings.api_key_env
         if status == 402 or (status < 500 and "insufficient_quota" in fault.body):
@@ -156,7 +160,14 @@ class ChatClient:
             )
         if status == 403 and not FILTERED.search(fault.body):
             return UsageError(f"{self.url} denies access ({fault}). Check ${variable} and --model.")
-        blind = _NO_VISION.search(fault.body if status == 500 and not has_captioned else words)
+        words_or_500 = fault.body if status == 500 and not has_captioned else words
+        if self._sends_schema and _NO_SCHEMA.search(words_or_500):
+            return UsageError(
+                f"{self.url} does not take the schema of {self._settings.name} ({fault}). Change "
+                "what it names, or have the prompt alone ask for the fields, with --extra-body "
+                """'{"response_format": null}'."""
+            )
+        blind = _NO_VISION.search(words_or_500)
         if status in (404, 405) or 300 <= status < 400 or blind or _WRONG_MODEL.search(words):
             choices = f" It lists {', '.join(self.models()[:10])}." if self.models() else ""
             text_only = " For a step that reads only text, set image = false." if blind else ""
@@ -209,8 +220,22 @@ def request_body(
     if settings.temperature > 0:
         body["seed"] = request.seed % 2**31
         body["top_p"] = settings.top_p  # also at 1, or a server may use the checkpoint's
+    if isinstance(settings.schema, dict):
+        body["response_format"] = _response_format(settings.schema)
     merged = (body | extra).items()
     return {key: value for key, value in merged if value is not None and key not in without}
+
+
+def _response_format(answer: Schema) -> dict[str, Any]:
+    """OpenAI enforces a schema only if it is `strict`, and takes that only if its objects are."""
+    strict = all(
+        each.get("additionalProperties") is False
+        and set(each.get("required", ())) == set(each.get("properties", ()))
+        for each in subschemas(answer)
+        if "properties" in each or each.get("type") == "object"
+    )
+    named = {"name": "answer", "schema": answer, "strict": strict}
+    return {"type": "json_schema", "json_schema": named}
 
 
 def refused_default(

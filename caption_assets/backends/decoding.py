@@ -39,8 +39,10 @@ class Decoding:
         banned_ids: Collection[int] = (),
         repetition_penalty: float = 1.0,
         vocabulary: Vocabulary | None = None,
+        may_rewind: bool = False,
     ) -> None:
-        """`repetition_penalty` is the checkpoint's."""
+        """`repetition_penalty` is the checkpoint's. `may_rewind`: the backend can take tokens back."""
+        self._may_rewind = may_rewind
         self._text = text
         self._end_ids = frozenset(end_ids)
         self._banned = [BannedAfterFirst(frozenset(banned_ids))] if banned_ids else []
@@ -96,7 +98,7 @@ class Decoding:
             processors.append(_SpaceAfter(len(opening), self._vocabulary))
         if settings.banned_words:
             processors.append(banned := self._banned_words(settings.banned_words))
-            words = WordGuide(banned, limit)
+            words = WordGuide(banned, limit, len(opening), self._may_rewind)
 
         def stop(tokens: list[int]) -> FinishReason | None:
             reason = self._stop(settings, tokens) if len(tokens) > len(opening) else None

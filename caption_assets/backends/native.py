@@ -69,6 +69,7 @@ class NativeCaptioner:
             self.model.banned_ids,
             checkpoint.repetition_penalty(),
             Vocabulary(lambda: self.model.tokenizer, self.model.end_ids, placement.threads),
+            may_rewind=True,
         )
         budget = choose_budget(
             self.kernels,

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from caption_assets.prompts import placeholders, prompt_over_limit
+from caption_assets.replies import first_sentence
+from caption_assets.words import folded, whole_words
 
 # The defaults of what a fingerprint hashes are frozen, this one too: stored results rely on them.
 DEFAULT_PROMPT = "Caption this image in one short sentence."
@@ -202,6 +204,20 @@ class CaptionerSettings(Section):
     def _prompts_are_within_the_limit(self) -> Self:
         if (length := max(len(self.prompt), len(self.fallback_prompt))) > self.max_prompt_chars:
             raise ValueError(prompt_over_limit(length, self.max_prompt_chars))
+        return self
+
+    @model_validator(mode="after")
+    def _the_reply_can_be_written(self) -> Self:
+        opening = self.start_with or ""
+        if self.schema is not None and (opening or self.banned_words):
+            raise ValueError(
+                f"a schema alone says what an answer holds, so remove start_with and banned_words "
+                f"from {self.name}; a property's enum or pattern can do their work"
+            )
+        if self.banned_words and (word := whole_words(self.banned_words).search(folded(opening))):
+            raise ValueError(f"start_with holds {word[0]!r}, which is in banned_words; remove one")
+        if self.first_sentence and first_sentence(f"{opening} "):
+            raise ValueError("start_with is a whole sentence, so remove it or first_sentence")
         return self
 
 

@@ -110,7 +110,7 @@ class ModelRunner:
         self._stats.idle_rows += width - len(batch)
         return self._step(
             [
-                [s.output[-1], s.length - 1, s.last_position + len(s.output), *s.block_table]
+                [s.token_ids[-1], s.length - 1, s.last_position + len(s.output), *s.block_table]
                 for s in batch
             ]
         )

@@ -5,7 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,11 +23,17 @@ class LogitsProcessor(Protocol):
         """Changes float32 [completions, vocabulary] in place. A step may be repeated."""
 
 
+class Rewind(NamedTuple):
+    """In place of a token: the reply goes back to this many, and on from there."""
+
+    tokens: int
+
+
 class Guide(Protocol):
     """Follows one reply, and holds what its logits processor needs to know of it."""
 
-    def take(self, output: list[int], token: int) -> int:
-        """The token that is to follow `output`: this one or another. Called once for each."""
+    def take(self, output: list[int], token: int) -> int | Rewind:
+        """What is to follow `output`: this token, or another. Called once for each."""
 
 
 @dataclass(frozen=True)
@@ -59,20 +65,24 @@ class Completion:
         self.draw = 1 - self._random.random() if self._random else 1.0
 
     def append(self, token: int) -> None:
-        """`output` may then end with another token, if the params say so."""
+        """The params' opening or guide may put another in its place."""
         params, output = self.params, self.output
         if len(output) < len(params.opening):
             token = params.opening[len(output)]
         if token == OVERFLOW:
             self.fail(OVERFLOW_ERROR)
             return
+        if self._random and len(output) >= len(params.opening):
+            self.draw = 1 - self._random.random()
         if params.guide:
-            token = params.guide.take(output, token)
+            if isinstance(taken := params.guide.take(output, token), Rewind):
+                self.length -= len(output) - taken.tokens
+                del output[taken.tokens :], self.token_ids[self.length :]
+                return  # the next step writes over the cache's later keys
+            token = taken
         output.append(token)
         self.token_ids.append(token)
         self.length += 1
-        if self._random:
-            self.draw = 1 - self._random.random()
         reason: FinishReason | None = "stop" if token in params.end_ids else params.stop(output)
         if reason or len(output) >= params.max_new_tokens:
             self.finish_reason, self.finished = reason or "length", True

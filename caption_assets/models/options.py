@@ -15,7 +15,8 @@ from caption_assets.models.catalog import (
 from caption_assets.models.quantized import quant_method
 
 _PARTICULAR = ("tiling", "pixel_budget", "mode", "max_crops")
-_LOCAL = ("dtype", "quantize", "repetition_penalty", "stop_loops")
+_STEERING = ("start_with", "banned_words")
+_LOCAL = ("dtype", "quantize", "repetition_penalty", "stop_loops", *_STEERING)
 _FALLBACK = ("tiling", "pixel_budget")  # those of `_PARTICULAR` that transformers may apply
 ONCE_FALLBACK = ("llava", "qwen3_vl")  # earlier releases ran them through transformers
 
@@ -49,6 +50,8 @@ def effective(settings: CaptionerSettings, kind: str | None) -> CaptionerSetting
 
     Flags apply to all captioners, and must not redo the work of those that they mean nothing to.
     """
+    if settings.schema is not None and settings.first_sentence:
+        settings = settings.model_copy(update={"first_sentence": False})
     if kind is None:  # a plug-in may use any
         return settings
     has = FAMILIES[kind].options if kind in FAMILIES else _FALLBACK
@@ -99,6 +102,10 @@ def ignored_options(settings: CaptionerSettings, kind: str | None) -> list[str]:
             why = "this model or engine does not have it"
             if key == "prompt":
                 why = f"mode {used.mode} has its own; --mode prompt uses yours"
+            elif key == "first_sentence":
+                why = "an answer with a schema is kept whole"
+            elif key in _STEERING:
+                why = "only a local model's decoding can be steered; ask for it in the prompt"
             elif key == "quantize" and _int8_was_ignored(settings, kind):
                 why = "for this model it needs --engine native"
             sentences.append(f"{settings.name} ignores the {key} setting: {why}.")
@@ -108,8 +115,11 @@ def ignored_options(settings: CaptionerSettings, kind: str | None) -> list[str]:
             for key in _FALLBACK
             if getattr(settings, key) and key not in FAMILIES[kind].options
         ]
-    if kind is None and settings.system_prompt:
-        sentences.append(f"{settings.name} is a plug-in: system_prompt acts only if it reads that.")
+    sentences += [
+        f"{settings.name} is a plug-in: {key} acts only if it reads that."
+        for key in ("system_prompt", *_STEERING)
+        if kind is None and getattr(settings, key)
+    ]
     if kind is None and not settings.image:
         sentences.append(f"{settings.name} is a plug-in: image = false acts only if it reads that.")
     return sentences

@@ -13,6 +13,7 @@ class TaskModel:
     caption_task: str  # stands in for the default prompt
     accepts: str  # a pattern for its prompts
     advice: str
+    takes_an_opening: bool = False  # whether `start_with` can begin its reply
 
     def task(self, prompt: str) -> str:
         """These models answer an instruction with nonsense, so one raises `ValueError`."""
@@ -27,6 +28,10 @@ class TaskModel:
             raise UsageError(f'{self.name} takes no system prompt. Give --system-prompt "".')
         if not settings.image:
             raise UsageError(f"{self.name} needs a picture. Remove image = false.")
+        if settings.schema is not None:
+            raise UsageError(f"{self.name} cannot answer in JSON. Give the schema to a chat model.")
+        if settings.start_with and not self.takes_an_opening:
+            raise UsageError(f"{self.name} takes no start_with. Remove it. {self.advice}.")
         try:
             if not settings.prompt.startswith("{"):  # else each image's own text decides
                 self.task(settings.prompt)
@@ -49,5 +54,5 @@ TASK_MODELS = {
         "It only continues a caption's opening words, such as 'a photo of'. Give those, or no "
         "prompt",
     ),
-    "paligemma": TaskModel("PaliGemma", "caption en", r".*", ""),
+    "paligemma": TaskModel("PaliGemma", "caption en", r".*", "", takes_an_opening=True),
 }

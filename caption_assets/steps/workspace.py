@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Collection
 
 from caption_assets import answers, replies
+from caption_assets.backends.grammar import compile_grammar
 from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
 from caption_assets.models.catalog import PRESETS
 from caption_assets.models.locate import ModelName
@@ -132,6 +133,8 @@ class Workspace:
         """The JSON Schema of its replies, checked. A file is read once."""
         if captioner.schema is not None and captioner not in self._schemas:
             schema = answers.read_schema(captioner.schema, self.project.folder, captioner.name)
+            if self.model(captioner).kind in ("hub", "folder"):
+                compile_grammar(schema, captioner.name)  # refuses it before any model loads
             self._schemas[captioner] = schema
         return self._schemas.get(captioner)
 

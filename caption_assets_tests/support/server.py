@@ -43,7 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.current.body = body
-        prompt = body["messages"][-1]["content"][1]["text"]
+        content = body["messages"][-1]["content"]
+        prompt = content if isinstance(content, str) else content[1]["text"]
         with server.lock:
             tries = sum(call["prompt"] == prompt for call in server.calls)
             call = {"prompt": prompt, "body": body, "key": self.headers["Authorization"]}

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
-from caption_assets import prompts
+from caption_assets import answers, prompts
 from caption_assets.backends.base import (
     Captioner,
     Request,
@@ -25,10 +25,12 @@ from caption_assets.backends.base import (
 )
 from caption_assets.backends.load import require_ready
 from caption_assets.errors import Unavailable, UsageError, describe
+from caption_assets.execution.worker.answer_check import AnswerCheck
 from caption_assets.execution.worker.committer import Committer
 from caption_assets.execution.worker.events import Event, EventWriter, Kind
 from caption_assets.execution.worker.job import Claim, Job, ShardWork, WorkQueue
 from caption_assets.execution.worker.timesheet import Timesheet
+from caption_assets.models.locate import PLUGIN_PREFIX
 from caption_assets.replies import clean_reply
 from caption_assets.store.captions import Row
 from caption_assets.store.files import Files
@@ -255,6 +257,13 @@ class CaptionFeed(Feed[Captioner, Request]):
         super().__init__(job, files, events, committer)
         self._settings = {each.name: each for each in (job.settings, *job.others)}
         self._failures = {name: Breaker() for name in self._settings}
+        schemas = {n: s.schema for n, s in self._settings.items() if isinstance(s.schema, dict)}
+        self._checks = {name: AnswerCheck(schema) for name, schema in schemas.items()}
+        self._instructions = {
+            name: f"\n{answers.instructions(schema)}"
+            for name, schema in schemas.items()
+            if not job.model.startswith(PLUGIN_PREFIX)  # which has the schema in its settings
+        }
 
     def check(self, model: Captioner) -> None:
         assert not self._job.others or isinstance(model, SharedCaptioner)
@@ -292,11 +301,20 @@ class CaptionFeed(Feed[Captioner, Request]):
         """One that can be stored, for each request that the model takes."""
         for result in map(_checked, self._answers(model.caption, requests)):
             cut = result.caption if result.finish_reason == "length" else None
-            if cut and not clean_reply(cut):
+            if check := self._checks.get(owner := self._in_flight[result.id][0].owner):
+                result = check(result)
+                if cut and result.error is None:
+                    self._note(
+                        "An answer ran out of tokens or into a loop, so a string or list in it was "
+                        "ended early, and its finish_reason is length. Raise max_new_tokens, or "
+                        "bound them with maxLength and maxItems.",
+                        owner,
+                    )
+            elif cut and not clean_reply(cut):
                 self._note(
                     "A reply used all its tokens before its caption, as a reasoning model does. "
                     "Raise max_new_tokens, or turn reasoning off with extra_body or system_prompt.",
-                    self._in_flight[result.id][0].owner,
+                    owner,
                 )
             yield result
         while self._unanswered:
@@ -310,7 +328,8 @@ class CaptionFeed(Feed[Captioner, Request]):
         seed = int(fingerprint([settings.seed, content]), 16)
         failed = image["image_id"] in shard.failed
         own = settings if self._job.others else None
-        request = Request(next(self._ids), image["image"]["bytes"], prompt, seed, failed, own)
+        asked = prompt + self._instructions.get(shard.owner, "")
+        request = Request(next(self._ids), image["image"]["bytes"], asked, seed, failed, own)
         row = {"image_id": image["image_id"], "content_hash": content, "prompt": prompt}
         self._in_flight[request.id] = (shard, row)
         if len(prompt) <= settings.max_prompt_chars:
