@@ -1,4 +1,4 @@
-"""A captioner's `schema`: reading it, saying it in words, and the typed columns of its answers."""
+"""A captioner's `schema`: reading it, and the typed columns of its answers."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -27,14 +27,6 @@ _SCALARS = {
     _JSON: pa.string(),
 }
 _NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-_LIMITS = {
-    "format": "as {}",
-    "minimum": "from {}",
-    "maximum": "up to {}",
-    "maxLength": "at most {} characters",
-    "minItems": "at least {} items",
-    "maxItems": "at most {} items",
-}
 _OWN_COLUMNS = ("image_id", "key")  # of `answers_<name>`
 # A key of `_SCALARS`, a list of its items' shape, or the shape of each property.
 Shape = str | list["Shape"] | dict[str, "Shape"]
@@ -72,39 +64,6 @@ def table(schema: Schema, replies: Sequence[str | None]) -> pa.Table:
     shapes = _shapes(schema)
     rows = [{} if reply is None else _cell(shapes, json.loads(reply)) for reply in replies]
     return pa.Table.from_pylist(rows, columns(schema))
-
-
-def instructions(schema: Schema) -> str:
-    """What follows the prompt. A grammar shows a model neither a field's meaning nor its choices."""
-    return "\n".join(["Answer in JSON with these fields:", *_field_lines(schema, schema, "", ())])
-
-
-def _field_lines(schema: Any, root: Schema, path: str, within: tuple[str, ...]) -> Iterator[str]:
-    flat = _flattened(schema, root)
-    if flat.get("$ref") in within:
-        return
-    within += (flat["$ref"],) if "$ref" in flat else ()
-    for name, each in flat.get("properties", {}).items():
-        meaning = _flattened(each, root).get("description")
-        yield f"- {path}{name} ({_in_words(each, root)}){f': {meaning}' if meaning else ''}"
-        yield from _field_lines(each, root, f"{path}{name}.", within)
-    for each in (flat.get("items"), *flat.get("anyOf", ()), *flat.get("oneOf", ())):
-        yield from _field_lines(each, root, path, within) if each else ()
-
-
-def _in_words(schema: Any, root: Schema, depth: int = 0) -> str:
-    flat = _flattened(schema, root) if depth < 4 else {}
-    if "const" in flat or "enum" in flat:
-        values = [flat["const"]] if "const" in flat else flat["enum"]
-        return " or ".join(json.dumps(value, ensure_ascii=False) for value in values)
-    if options := flat.get("anyOf") or flat.get("oneOf"):
-        return " or ".join(_in_words(option, root, depth + 1) for option in options)
-    kinds = flat.get("type", "object" if flat.get("properties") else "value")
-    words = {"boolean": "true or false"}
-    if "array" in kinds:
-        words["array"] = f"list of {_in_words(flat.get('items'), root, depth + 1)}"
-    text = " or ".join(words.get(k, k) for k in ([kinds] if isinstance(kinds, str) else kinds))
-    return ", ".join([text, *(say.format(flat[key]) for key, say in _LIMITS.items() if key in flat)])
 
 
 def loads(text: str) -> Any:

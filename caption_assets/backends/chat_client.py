@@ -164,7 +164,7 @@ class ChatClient:
         if self._sends_schema and _NO_SCHEMA.search(words_or_500):
             return UsageError(
                 f"{self.url} does not take the schema of {self._settings.name} ({fault}). Change "
-                "what it names, or have the prompt alone ask for the fields, with --extra-body "
+                "what it names. Or ask for the JSON in the prompt, and give --extra-body "
                 """'{"response_format": null}'."""
             )
         blind = _NO_VISION.search(words_or_500)

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
-from caption_assets import answers, prompts
+from caption_assets import prompts
 from caption_assets.backends.base import (
     Captioner,
     Request,
@@ -30,7 +30,6 @@ from caption_assets.execution.worker.committer import Committer
 from caption_assets.execution.worker.events import Event, EventWriter, Kind
 from caption_assets.execution.worker.job import Claim, Job, ShardWork, WorkQueue
 from caption_assets.execution.worker.timesheet import Timesheet
-from caption_assets.models.locate import PLUGIN_PREFIX
 from caption_assets.replies import clean_reply
 from caption_assets.store.captions import Row
 from caption_assets.store.files import Files
@@ -257,12 +256,10 @@ class CaptionFeed(Feed[Captioner, Request]):
         super().__init__(job, files, events, committer)
         self._settings = {each.name: each for each in (job.settings, *job.others)}
         self._failures = {name: Breaker() for name in self._settings}
-        schemas = {n: s.schema for n, s in self._settings.items() if isinstance(s.schema, dict)}
-        self._checks = {name: AnswerCheck(schema) for name, schema in schemas.items()}
-        self._instructions = {
-            name: f"\n{answers.instructions(schema)}"
-            for name, schema in schemas.items()
-            if not job.model.startswith(PLUGIN_PREFIX)  # which has the schema in its settings
+        self._checks = {
+            name: AnswerCheck(each.schema)
+            for name, each in self._settings.items()
+            if isinstance(each.schema, dict)
         }
 
     def check(self, model: Captioner) -> None:
@@ -328,8 +325,7 @@ class CaptionFeed(Feed[Captioner, Request]):
         seed = int(fingerprint([settings.seed, content]), 16)
         failed = image["image_id"] in shard.failed
         own = settings if self._job.others else None
-        asked = prompt + self._instructions.get(shard.owner, "")
-        request = Request(next(self._ids), image["image"]["bytes"], asked, seed, failed, own)
+        request = Request(next(self._ids), image["image"]["bytes"], prompt, seed, failed, own)
         row = {"image_id": image["image_id"], "content_hash": content, "prompt": prompt}
         self._in_flight[request.id] = (shard, row)
         if len(prompt) <= settings.max_prompt_chars:
