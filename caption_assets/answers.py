@@ -140,8 +140,11 @@ def _flattened(schema: Any, root: Schema, within: tuple[int, ...] = ()) -> Schem
         return {}
     if id(schema) in within:
         raise ValueError("a $ref leads back to itself")
+    within = (*within, id(schema))
+    for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
+        _flattened(option, root, within)  # only to find such a circle
     parts = [_target(schema["$ref"], root)] if "$ref" in schema else []
-    parts = [_flattened(p, root, (*within, id(schema))) for p in parts + schema.get("allOf", [])]
+    parts = [_flattened(part, root, within) for part in parts + schema.get("allOf", [])]
     flat: Schema = {}
     for part in [*parts, schema]:
         flat |= part | {"properties": flat.get("properties", {}) | part.get("properties", {})}

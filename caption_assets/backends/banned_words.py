@@ -9,7 +9,6 @@ import bisect
 import codecs
 import functools
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, cast
@@ -91,7 +90,8 @@ class BannedWords:
         return [
             text[at:]
             for at in range(1, len(text))
-            if text[at:] in self._rests and not (LETTER.match(text, at - 1) and LETTER.match(text, at))
+            if text[at:] in self._rests
+            and not (LETTER.match(text, at - 1) and LETTER.match(text, at))
         ]
 
     def _bias(self, context: _Context, token: int) -> float:

@@ -41,7 +41,7 @@ class Decoding:
         vocabulary: Vocabulary | None = None,
         may_rewind: bool = False,
     ) -> None:
-        """`repetition_penalty` is the checkpoint's. `may_rewind`: the backend can take tokens back."""
+        """`repetition_penalty` is the checkpoint's. With `may_rewind`, tokens can be taken back."""
         self._may_rewind = may_rewind
         self._text = text
         self._end_ids = frozenset(end_ids)
@@ -148,7 +148,9 @@ class Decoding:
             gist = error.partition("\n")[0]
             return Result(id, error=f"the grammar failed ({gist}); simplify the schema")
         reason = "length" if answer.shortened else completion.finish_reason
-        return Result(id, answer.text.decode(errors="replace").strip(), reason, *counts, tuple(output))
+        return Result(
+            id, answer.text.decode(errors="replace").strip(), reason, *counts, tuple(output)
+        )
 
     def _stop(self, settings: CaptionerSettings, tokens: list[int]) -> FinishReason | None:
         """Looks at the tokens first, which spares decoding the text at every step."""

@@ -67,7 +67,7 @@ class CaptionPlanner(ModelPlanner):
         """The planners of a launch share `requests`, and fill it by the hash of `model_work`."""
         super().__init__(step, queue, run, step.captioner)
         self._all_requests = requests
-        self._garbage = GarbageWatch(self.workspace.config.flags)
+        self._garbage = GarbageWatch(self.workspace.config.flags, step.captioner)
         self._reused = 0
         self._attempts_at_start: dict[str, dict[str, int]] = {}  # by shard and image id
         self._looked_up: dict[str, tuple[dict[int, Wanted], dict[Key, Row]]] = {}  # by shard

@@ -1,8 +1,10 @@
 """Applies flags.sql, and stops a captioner that writes mostly garbage."""
 
+from collections.abc import Collection
+
 import pyarrow as pa
 
-from caption_assets.config.schema import ROW_FLAGS, Flags
+from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings, Flags
 from caption_assets.execution.worker.feed import Breaker
 from caption_assets.sql import run_sql
 from caption_assets.store import schemas
@@ -12,20 +14,24 @@ _GARBAGE = {"empty", "repetition", "garbage"}
 _JUDGED = 200  # rows of each chunk
 
 
-def with_flags(rows: pa.Table, settings: Flags) -> pa.Table:
-    """Adds the column `flags` to rows of captions. A merged row's other columns count as null."""
-    for field in map(schemas.MERGED.field, ("score", "label", "source_text", "reply")):
+def with_flags(rows: pa.Table, settings: Flags, answering: Collection[str] = ()) -> pa.Table:
+    """Adds the column `flags` to rows of captions. A merged row's other columns count as null.
+
+    The rows of the captioners that are `answering` in JSON get no flags.
+    """
+    for field in map(schemas.MERGED.field, ("score", "label", "source_text", "reply", "captioner")):
         if field.name not in rows.column_names:
             rows = rows.append_column(field, pa.nulls(len(rows), field.type))
     limits = settings.model_dump(include=ROW_FLAGS)
-    return run_sql("steps/flags", {"unflagged": rows}, **limits)
+    return run_sql("steps/flags", {"unflagged": rows}, answering=list(answering), **limits)
 
 
 class GarbageWatch:
     """Flags a sample of a captioner's output while it runs."""
 
-    def __init__(self, settings: Flags) -> None:
+    def __init__(self, settings: Flags, captioner: CaptionerSettings) -> None:
         self._settings = settings
+        self._captioner = captioner.model_copy(update={"first_sentence": False})
         self._breaker = Breaker(
             "captions are garbage",
             "Check the model and its dtype, or set stop_on_garbage = false under [checks].",
@@ -33,7 +39,9 @@ class GarbageWatch:
 
     def judge(self, chunk: pa.Table) -> None:
         """Raises `Unavailable` once most of the latest captions are garbage."""
-        rows = cleaned(chunk[:_JUDGED], one_sentence=False)
+        if self._captioner.schema is not None:  # the worker has checked each answer
+            return
+        rows = cleaned(chunk[:_JUDGED], self._captioner)
         for row in (
             with_flags(rows, self._settings).select(["status", "caption", "flags"]).to_pylist()
         ):

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
-from caption_assets.replies import clean_reply
 from caption_assets.steps.base import (
     Check,
     Finding,
@@ -30,7 +29,7 @@ from caption_assets.steps.resize import Resize, usable_ids, usable_rows
 from caption_assets.steps.sharing import sharing_a_model
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
-from caption_assets.store.captions import Stored, cleaned, least_attempts
+from caption_assets.store.captions import Stored, caption_of, cleaned, least_attempts
 from caption_assets.store.fingerprints import caption_spec, fingerprint
 from caption_assets.store.parquet import Footer, tuples
 from caption_assets.store.store import Shard, merged_file, shard_file
@@ -90,7 +89,7 @@ class Generate(Step):
         table = captions.table(folded=False) if captions else schemas.CAPTIONS.empty_table()
         ids = pa.array(usable_ids(self.workspace, shard, self.captioner), pa.string())
         table = table.filter(pc.field("image_id").isin(ids) & (pc.field("status") == "ok"))
-        return cleaned(table, self.captioner.first_sentence)
+        return cleaned(table, self.captioner)
 
     def state(self, shard: Shard, earlier: States) -> StepState:
         """It is current and has no version where the shard has no image for this captioner."""
@@ -254,11 +253,11 @@ class Generate(Step):
             example = f"{keys[failed[0]['image_id']]}: {failed[0]['error']}"
             return self.failure(shard, f"{len(failed)} of {len(rows)} images failed, as {example}")
         timed = [row["seconds"] for row in rows if row["seconds"] is not None]
-        seconds, one_sentence = sum(timed), self.captioner.first_sentence
+        seconds = sum(timed)
         preview = [
             {
                 "key": keys[row["image_id"]],
-                "caption": clean_reply(row["caption"], one_sentence=one_sentence),
+                "caption": caption_of(row["caption"], self.captioner),
             }
             for row in rows[:5]
         ]

@@ -146,7 +146,7 @@ class Merge(Step):
             )
             captions = workspace.captions(captioner, shard)
             if captions and state.ok + state.failed:
-                table = cleaned(captions.table(state.current), captioner.first_sentence)
+                table = cleaned(captions.table(state.current), captioner)
                 names = pa.repeat(captioner.name, len(table))
                 results.append(table.append_column("captioner", names))
         tables = {
@@ -155,7 +155,8 @@ class Merge(Step):
             "captioners": pa.Table.from_pylist(captioners, _CAPTIONERS),
             "results": pa.concat_tables(results, promote_options="default"),
         }
-        flagged = with_flags(run_sql("steps/merge", tables), workspace.config.flags)
+        answering = [c.name for c in workspace.config.captioners if c.schema is not None]
+        flagged = with_flags(run_sql("steps/merge", tables), workspace.config.flags, answering)
         return flagged.select(schemas.MERGED.names).cast(schemas.MERGED)
 
     def image_rows(self, shard: Shard, states: States) -> pa.Table:

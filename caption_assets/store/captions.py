@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from caption_assets.config.schema import CaptionerSettings
 from caption_assets.replies import clean_reply
 from caption_assets.store import schemas
 from caption_assets.store.files import DamagedFile, Files
@@ -107,10 +108,23 @@ class ShardCaptions:
         return pa.Table.from_pylist(list(self.read().rows.values()), self.schema)
 
 
-def cleaned(rows: pa.Table, one_sentence: bool) -> pa.Table:
-    """Stored rows with the caption alone in `caption`, and in `reply` what differs from that."""
+def caption_of(reply: str, captioner: CaptionerSettings) -> str:
+    """An answer is stored as bare JSON, which no rule for prose may touch."""
+    if captioner.schema is not None:
+        return reply
+    return clean_reply(reply, one_sentence=captioner.first_sentence)
+
+
+def cleaned(rows: pa.Table, captioner: CaptionerSettings) -> pa.Table:
+    """Stored rows with the caption alone in `caption`, and in `reply` what differs from that.
+
+    A failed row has no caption, though it has a reply if that did not fit a schema.
+    """
     replies = rows["caption"].to_pylist()
-    captions = [reply and clean_reply(reply, one_sentence=one_sentence) for reply in replies]
+    captions = [
+        reply and caption_of(reply, captioner) if status == "ok" else None
+        for reply, status in zip(replies, rows["status"].to_pylist(), strict=True)
+    ]
     changed = [None if a == b else a for a, b in zip(replies, captions, strict=True)]
     place = rows.column_names.index("caption")
     rows = rows.set_column(place, "caption", pa.array(captions, pa.string()))

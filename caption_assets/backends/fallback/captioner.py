@@ -52,7 +52,9 @@ class TransformersCaptioner:
 
         wrapper, text = self.wrapper, self.preprocessor.text
         penalty = wrapper.model.generation_config.repetition_penalty or 1.0
-        vocabulary = Vocabulary(self.preprocessor.fast_tokenizer, wrapper.end_ids, placement.threads)
+        vocabulary = Vocabulary(
+            self.preprocessor.fast_tokenizer, wrapper.end_ids, placement.threads
+        )
         self._decoding = Decoding(text, wrapper.end_ids, wrapper.banned_ids, penalty, vocabulary)
         self._has_encoder = bool(wrapper.model.config.is_encoder_decoder)
         if wrapper.tower is not None:  # else its time counts as prefill
@@ -194,7 +196,9 @@ class _Steps:
         self.first_token_at = 0.0
 
     def choose(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        for completion, token in zip(self.completions, sample(scores, self.completions), strict=True):
+        for completion, token in zip(
+            self.completions, sample(scores, self.completions), strict=True
+        ):
             if not completion.finished:
                 completion.append(token)
         index = tokens.new_tensor([each.output[-1:] or [0] for each in self.completions])

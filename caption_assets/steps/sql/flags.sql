@@ -29,7 +29,8 @@ with texts as (
         else 0 end as _again
     from split
 )
-select * exclude (_text, _asked, _empty, _words, _again, _instruction, _own), if(status != 'ok', [], list_filter([
+select * exclude (_text, _asked, _empty, _words, _again, _instruction, _own),
+if(status != 'ok' or list_contains($answering::varchar[], captioner), [], list_filter([
     if(_empty, 'empty', null),
     if(finish_reason = 'length', 'truncated', null),
     if(_again >= 16 or _again >= greatest(2, 0.35 * (len(_words) - 3)), 'repetition', null),
