@@ -62,7 +62,7 @@ def columns(schema: Schema) -> pa.Schema:
 def table(schema: Schema, replies: Sequence[str | None]) -> pa.Table:
     """A row for each stored answer, and a row of nulls for None."""
     shapes = _shapes(schema)
-    rows = [{} if reply is None else _cell(shapes, json.loads(reply)) for reply in replies]
+    rows = [_cell(shapes, json.loads("{}" if reply is None else reply)) for reply in replies]
     return pa.Table.from_pylist(rows, columns(schema))
 
 

@@ -47,7 +47,9 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """With no space put first, and with the spellings of special tokens as text."""
-        return self.tokenizer.tokenize_str(text)
+        tokens = self.tokenizer.tokenize_str(text)
+        spells_special = any(map(self.tokenizer.is_special_token, tokens))
+        return self.tokenizer.greedy_tokenize(text) if spells_special else tokens
 
     def ends_with_text(self, token: int) -> bool:
         return bool(self._bytes(token)[-1:].strip())
