@@ -6,12 +6,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_PLACEHOLDER = re.compile(r"\{(label|source_text|metadata\.[^{}\n]+)\}")
+_PLACEHOLDER = re.compile(r"\{(label|source_text|(?:metadata|captions)\.[^{}\n]+)\}")
+_GROUPS = ("metadata", "captions")  # a name follows each
 
 
 def placeholders(template: str) -> set[str]:
     """The names that a template asks for, such as `label` or `metadata.city`."""
     return set(_PLACEHOLDER.findall(template))
+
+
+def quoted_answers(template: str) -> list[tuple[str, str | None]]:
+    """The captioner and the field of each `{captions.NAME}` and `{captions.NAME.FIELD}`."""
+    paths = (name.split(".", 2) for name in _PLACEHOLDER.findall(template))
+    return [(path[1], path[2] if path[2:] else None) for path in paths if path[0] == "captions"]
 
 
 def misspellings(template: str) -> list[str]:
@@ -20,20 +27,29 @@ def misspellings(template: str) -> list[str]:
     for word in re.findall(r"\{([\w .-]{1,40})\}", _PLACEHOLDER.sub("", template)):
         head, _, rest = word.strip().partition(".")
         if close := difflib.get_close_matches(
-            head.lower(), ["label", "source_text", "metadata"], 1, 0.7
+            head.lower(), ["label", "source_text", *_GROUPS], 1, 0.7
         ):
-            meant = close[0] + (f".{rest or 'NAME'}" if close[0] == "metadata" else "")
+            meant = close[0] + (f".{rest or 'NAME'}" if close[0] in _GROUPS else "")
+            if close[0] == "captions" and not rest:
+                continue  # {caption} is a usual way to show a reply's form
             sentences.append(f"The prompt's {{{word}}} is sent as text. Did you mean {{{meant}}}?")
     return sentences
 
 
 def render(template: str, fallback: str, image: Mapping[str, Any]) -> str:
-    """The prompt for one row of `images`; `fallback` if a value that it needs is missing."""
+    """The prompt for one row of `images`, which has earlier replies under `captions`.
+
+    It is `fallback` if a value is missing. What that lacks itself is left empty.
+    """
     values = {name: _value(name, image) for name in placeholders(template)}
     if not all(values.values()):
-        return fallback
+        template, values = fallback, {name: _value(name, image) for name in placeholders(fallback)}
     # One pass, so that a value which spells a placeholder stays as it is.
     return _PLACEHOLDER.sub(lambda match: values[match[1]], template)
+
+
+def has_a_value(template: str, image: Mapping[str, Any]) -> bool:
+    return any(_value(name, image) for name in placeholders(template))
 
 
 def prompt_over_limit(length: int, limit: int) -> str:
@@ -44,6 +60,11 @@ def _value(name: str, image: Mapping[str, Any]) -> str:
     if name.startswith("metadata."):
         values, key = json.loads(image.get("metadata") or "{}"), name.removeprefix("metadata.")
         value = values.get(key, values.get(key.lower()))  # a CSV's headers are kept in lower case
+    elif name.startswith("captions."):
+        _, captioner, *field = name.split(".", 2)
+        value = image.get("captions", {}).get(captioner)
+        if value and field:
+            value = json.loads(value).get(field[0])
     else:
         value = image.get(name)
     if value is None:

@@ -1,5 +1,6 @@
 """The keys of `captions.toml`, with their defaults and limits."""
 
+import graphlib
 import json
 import re
 import warnings
@@ -10,7 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
-from caption_assets.prompts import placeholders, prompt_over_limit
+from caption_assets.prompts import placeholders, prompt_over_limit, quoted_answers
 from caption_assets.replies import first_sentence
 from caption_assets.words import folded, whole_words
 
@@ -139,6 +140,12 @@ class CaptionerSettings(Section):
         return hash((self.name, self.model, self.prompt))  # pydantic's fails on a table
 
     @property
+    def quoted(self) -> list[str]:
+        """The captioners whose answers its prompts hold."""
+        answers = [*quoted_answers(self.prompt), *quoted_answers(self.fallback_prompt)]
+        return list(dict.fromkeys(name for name, _ in answers))
+
+    @property
     def competes_in(self) -> str | None:
         """The variant whose final caption it may give."""
         if not self.output:
@@ -196,7 +203,7 @@ class CaptionerSettings(Section):
     @field_validator("fallback_prompt")
     @classmethod
     def _needs_no_value(cls, value: str) -> str:
-        if names := placeholders(value):
+        if names := [name for name in placeholders(value) if not name.startswith("captions.")]:
             raise ValueError(f"it is used when a value is missing, so remove {{{min(names)}}}")
         return value
 
@@ -402,4 +409,20 @@ class Config(Section):
                     raise ValueError(
                         f"the {kind} {other} and {name} differ only in case; rename one"
                     )
+        return self
+
+    @model_validator(mode="after")
+    def _prompts_quote_earlier_answers(self) -> Self:
+        quoted = {captioner.name: captioner.quoted for captioner in self.captioners}
+        for name, others in quoted.items():
+            if unknown := [other for other in others if other not in quoted]:
+                raise ValueError(
+                    f"the prompt of {name} reads {{captions.{unknown[0]}}}, and there is no such "
+                    f"captioner; name one of {', '.join(quoted)}"
+                )
+        try:
+            graphlib.TopologicalSorter(quoted).prepare()
+        except graphlib.CycleError as error:
+            cycle = " -> ".join(error.args[1])
+            raise ValueError(f"the prompts form a cycle, {cycle}; remove one link") from None
         return self

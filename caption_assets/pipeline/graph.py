@@ -69,12 +69,15 @@ class Graph:
         """Whether all that a shard lacks is for images that have used up their attempts."""
         most = self.workspace.config.compute.max_attempts
         unfinished = [
-            states[step.name]
+            state
             for step in self
-            if not states[step.name].current
+            if not (state := states[step.name]).current
             and (step.takes_partial_inputs or not step.missing_inputs(states))
+            and not (state.waiting and state.waiting == state.pending and not state.failed)
         ]
-        return bool(unfinished) and all(not s.pending and s.attempts >= most for s in unfinished)
+        return bool(unfinished) and all(
+            state.pending == state.waiting and state.attempts >= most for state in unfinished
+        )
 
 
 def is_done(states: States) -> bool:

@@ -30,6 +30,7 @@ class StepState:
     rejected: int = 0  # for good, which leaves no work
     failed: int = 0  # to be tried again
     pending: int = 0
+    waiting: int = 0  # of the pending, those that lack an earlier captioner's answer
     attempts: int = 0  # the fewest that a failed image has had
     version: str = ""  # differs when the stored rows do
     current: bool = False  # nothing is left to make from the inputs as they are

@@ -11,6 +11,7 @@ from caption_assets.config.schema import CaptionerSettings
 from caption_assets.execution.worker.job import ShardWork
 from caption_assets.models.options import ignored_options
 from caption_assets.steps.base import Run, ShardQueue
+from caption_assets.steps.chain import render_prompts
 from caption_assets.steps.flags import GarbageWatch
 from caption_assets.steps.planner import ModelPlanner
 from caption_assets.steps.progress import Outcome
@@ -79,6 +80,9 @@ class CaptionPlanner(ModelPlanner):
     def settings(self) -> CaptionerSettings:
         """Pins the model first, and says what is amiss in the settings."""
         captioner, note = self.captioner, self.progress.note
+        for step in self.step.ancestors:  # their fingerprints are part of this one's
+            if (earlier := getattr(step, "captioner", None)) and not self.workspace.pinned(earlier):
+                self.workspace.pin(earlier, note)
         model_type = self.workspace.pin(captioner, note).model_type
         for text in (
             *ignored_options(captioner, model_type),
@@ -104,7 +108,8 @@ class CaptionPlanner(ModelPlanner):
 
     def work_is_certain(self) -> bool:
         """With nothing to reuse, the model can load while the first shard is resized."""
-        return self.compute.launcher == "local" and self._requests.index.is_empty
+        local = self.compute.launcher == "local"
+        return local and not self.step.chain.narrows and self._requests.index.is_empty
 
     def before_planning(self, shards: list[Shard]) -> None:
         index, wanted = self._requests.index, {}
@@ -148,37 +153,22 @@ class CaptionPlanner(ModelPlanner):
 
     def _wanted(self, shard: Shard) -> dict[int, Wanted]:
         """By row. An image that has failed gets one more try in each run."""
-        if self.step.states(shard)[self.step.name].current:
+        if (states := self.step.states(shard))[self.step.name].current:
             return {}
-        stored = self._captions(shard).read().rows
+        plan = self.step.plan(shard, states)
+        stored = plan.valid(self._captions(shard).read().rows)
         failed = {id: row["attempts"] for id, row in stored.items() if row["status"] != "ok"}
         crashed = {id for id in failed if stored[id]["crashed"]}
         at_start = self._attempts_at_start.setdefault(shard.key, failed)
         most = self.compute.max_attempts if self._run.automatic else float("inf")
         settled = (stored.keys() - failed.keys()) | self.workspace.decisions.excluded(shard)
         settled |= {id for id, n in failed.items() if n > at_start.get(id, 0) or n >= most}
-        rendered = self._render_prompts(shard)
+        images = {row: each for row, each in plan.images.items() if each[0] not in settled}
+        rendered = plan.prompts or render_prompts(self.workspace, self.captioner, shard, images)
         return {
             row: Wanted(id, content, rendered[row], failed.get(id, 0), id in crashed)
-            for row, (id, content) in usable_rows(self.workspace, shard, self.captioner).items()
-            if id not in settled
+            for row, (id, content) in images.items()
         }
-
-    def _render_prompts(self, shard: Shard) -> list[str]:
-        template, fallback = self.settings.prompt, self.settings.fallback_prompt
-        columns = sorted({name.partition(".")[0] for name in prompts.placeholders(template)})
-        if not columns:
-            return [template] * shard.size
-        values = self.workspace.files.read_table(shard_file(shard.key), columns).to_pydict()
-        if "label" in values:
-            names = self.workspace.labels[shard.source]
-            values["label"] = [names.get(label, label) for label in values["label"]]
-        rows = list(zip(*values.values(), strict=True))
-        rendered = {
-            row: prompts.render(template, fallback, dict(zip(values, row, strict=True)))
-            for row in set(rows)
-        }
-        return [rendered[row] for row in rows]
 
     def _missing(self, shard: Shard) -> ShardWork:
         workspace, captions = self.workspace, self._captions(shard)

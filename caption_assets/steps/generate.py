@@ -21,9 +21,12 @@ from caption_assets.steps.base import (
     States,
     Step,
     StepState,
+    states_of,
 )
 from caption_assets.steps.captioning import CaptionPlanner, Requests
+from caption_assets.steps.chain import Chain, Plan, Replies, Tally
 from caption_assets.steps.dispatch import ModelDispatcher
+from caption_assets.steps.filter import Filter
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.resize import Resize, usable_ids, usable_rows
 from caption_assets.steps.sharing import sharing_a_model
@@ -34,11 +37,13 @@ from caption_assets.store.fingerprints import caption_spec, fingerprint
 from caption_assets.store.parquet import Footer, tuples
 from caption_assets.store.store import Shard, merged_file, shard_file
 
+_CHOOSERS = (Resize.name, Filter.name)
+_KEPT_PLANS = 4  # a shard's is needed several times in a row
+
 
 class Generate(Step):
     """A caption for each image from one model. A shard is resized first if need be."""
 
-    inputs = (Resize.name,)
     kind = "pytorch"
     uses_model = True
     keeps_removed_images = True
@@ -48,6 +53,13 @@ class Generate(Step):
         self.captioner = captioner
         self.name = f"captions/{captioner.name}"
         self.query = Query("captions", "key, caption, error", f"captioner = '{captioner.name}'")
+        self.chain = Chain(workspace, captioner)
+        filtered = bool(workspace.config.filter.where or captioner.where)
+        self.is_selective = filtered or self.chain.narrows
+        self.inputs = [Filter.name, Resize.name] if filtered else [Resize.name]
+        self.inputs += [f"captions/{name}" for name in self.chain.reads]
+        self.takes_partial_inputs = bool(self.chain.reads)
+        self._plans: dict[tuple[str, str], Plan] = {}  # the latest, by shard and `_inputs`
 
     @classmethod
     def instances(cls, workspace: Workspace) -> list[Self]:
@@ -63,7 +75,13 @@ class Generate(Step):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return {"model": self.captioner.model, "prompt": self.captioner.prompt}
+        shown = {"model", "prompt", "where", "variant"}
+        return self.captioner.model_dump(include=shown, exclude_none=True)
+
+    @property
+    def earlier(self) -> list["Generate"]:
+        """The captioners whose answers it reads."""
+        return [step for step in self.upstream if isinstance(step, Generate)]
 
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]
@@ -78,23 +96,68 @@ class Generate(Step):
                 model_type = pin.model_type if (pin := workspace.pinned(self.captioner)) else None
         settings = workspace.effective(self.captioner, model_type)
         name = f"{model.name}@{model.revision}"
-        return fingerprint(caption_spec(settings, name, workspace.config.resize, labels))
+        quoted = [step.version for step in self.earlier if step.label in self.captioner.quoted]
+        return fingerprint(caption_spec(settings, name, workspace.config.resize, labels, quoted))
 
     def folders(self, shards: Iterable[Shard]) -> set[str]:
         fingerprints = (self.workspace.fingerprint(self.captioner, shard) for shard in shards)
         return {f"captions/{each}" for each in fingerprints if each}
 
     def rows(self, shard: Shard) -> pa.Table:
-        captions = self.workspace.captions(self.captioner, shard)
-        table = captions.table(folded=False) if captions else schemas.CAPTIONS.empty_table()
-        ids = pa.array(usable_ids(self.workspace, shard, self.captioner), pa.string())
-        table = table.filter(pc.field("image_id").isin(ids) & (pc.field("status") == "ok"))
+        rows = self.tally(shard, self._stored(shard)).rows.values()
+        table = pa.Table.from_pylist([r for r in rows if r["status"] == "ok"], schemas.CAPTIONS)
         return cleaned(table, self.captioner)
+
+    def _stored(self, shard: Shard) -> Stored:
+        captions = self.workspace.captions(self.captioner, shard)
+        return captions.read() if captions else Stored()
+
+    def is_planned(self, states: States) -> bool:
+        """Whether the steps that choose its images are through with the shard."""
+        return all(states[step.name].current for step in self.ancestors if step.name in _CHOOSERS)
+
+    def plan(self, shard: Shard, states: States | None = None) -> Plan:
+        """Raises `OSError` unless the shard is resized and filtered."""
+        if not self.is_selective:
+            return Plan(usable_rows(self.workspace, shard, self.captioner))
+        if not self.is_planned(states := states or states_of(self.ancestors, shard)):
+            raise FileNotFoundError(f"shard {shard.key} is not resized and filtered yet")
+        key = (shard.key, self._inputs(shard, states))
+        if (plan := self._plans.get(key)) is None:
+            images, columns = usable_rows(self.workspace, shard, self.captioner), None
+            for step in self.upstream:
+                if isinstance(step, Filter):
+                    dropped, columns = step.dropped(shard), step.rows(shard)
+                    images = {row: each for row, each in images.items() if each[0] not in dropped}
+            replies = {step.label: step.replies(shard, states) for step in self.earlier}
+            plan = self.chain.plan(shard, images, columns, replies)
+            self._plans = dict([*self._plans.items(), (key, plan)][-_KEPT_PLANS:])
+        return plan
+
+    def _inputs(self, shard: Shard, states: States) -> str:
+        """A hash of all that the shard's plan is made from, beyond the fingerprint."""
+        inputs = [states[step.name] for step in self.upstream]
+        renamed = self.has_renamed_images(shard) and usable_ids(self.workspace, shard, self.captioner)
+        return fingerprint([[(s.version, s.ok, s.failed, s.pending) for s in inputs], renamed])
+
+    def tally(self, shard: Shard, stored: Stored, states: States | None = None) -> Tally:
+        excluded = self.workspace.decisions.excluded(shard)
+        return Tally.of(self.plan(shard, states), stored.rows, excluded)
+
+    def replies(self, shard: Shard, states: States) -> Replies:
+        """As `captions.caption` has them."""
+        plan = self.plan(shard, states)
+        texts = {
+            id: caption_of(row["caption"] or "", self.captioner)
+            for id, row in plan.valid(self._stored(shard).rows).items()
+            if row["status"] == "ok"
+        }
+        return Replies(texts, frozenset([*plan.ids, *plan.waiting]).difference(texts))
 
     def state(self, shard: Shard, earlier: States) -> StepState:
         """It is current and has no version where the shard has no image for this captioner."""
-        if not earlier[Resize.name].current:
-            return StepState(pending=self._count_unresized(shard))
+        if not self.is_planned(earlier):
+            return StepState(pending=self._count_unplanned(shard))
         workspace, wanted = self.workspace, earlier[Resize.name].ok
         captions = workspace.captions(self.captioner, shard)
         try:
@@ -104,35 +167,41 @@ class Generate(Step):
                 return StepState(current=True)
             excluded = workspace.decisions.excluded(shard)
             footer, chunks = (captions.footer(), captions.chunks()) if captions else (None, [])
-            if footer and self._counts_hold(shard, footer, wanted):
-                if not footer["failed"] or not (chunks or excluded):
+            if footer and self._counts_hold(shard, footer, wanted, earlier):
+                lacking = footer["failed"] + footer.get("waiting", 0)
+                if not lacking or not (chunks or excluded):
                     return StepState(
                         ok=footer["ok"],
                         failed=footer["failed"],
+                        pending=footer.get("waiting", 0),
+                        waiting=footer.get("waiting", 0),
                         attempts=footer["attempts"],
-                        version=footer["write_id"],
-                        current=not footer["failed"],
+                        version=footer["version" if self.is_selective else "write_id"],
+                        current=not lacking,
                     )
-            elif footer is None and not chunks and not excluded:
+            elif footer is None and not (chunks or excluded or self.is_selective):
                 return StepState(pending=wanted)
-            stored = captions.read() if captions else Stored()
-            ids, _ = self._split_skipped(shard, stored)
+            tally = self.tally(shard, stored := self._stored(shard), earlier)
         except OSError:
             return StepState(pending=wanted)
-        rows = [stored.rows.get(id, {"status": "pending"}) for id in ids]
-        counts = Counter(row["status"] for row in rows)
+        ok = len(tally.rows) - len(tally.failed)
         parts = [footer and footer["write_id"], stored.chunks]
+        written = fingerprint(parts) if footer or chunks else ""
         return StepState(
-            ok=counts["ok"],
-            failed=counts["failed"],
-            pending=counts["pending"],
-            attempts=least_attempts([row for row in rows if row["status"] == "failed"]),
-            version=fingerprint(parts) if footer or chunks else "",
-            current=counts["ok"] == len(ids) and not stored.chunks,
+            ok=ok,
+            failed=len(tally.failed),
+            pending=len(tally.ids) - len(tally.rows) + len(tally.waiting),
+            waiting=len(tally.waiting),
+            attempts=least_attempts(tally.failed),
+            version=tally.version if self.is_selective else written,
+            current=ok == len(tally.ids) and not (tally.waiting or stored.chunks),
         )
 
-    def _counts_hold(self, shard: Shard, footer: Footer, wanted: int) -> bool:
+    def _counts_hold(self, shard: Shard, footer: Footer, wanted: int, states: States) -> bool:
         """Whether the counts in a caption file's footer are of the images that are wanted today."""
+        if self.is_selective:
+            skipped = self.workspace.decisions.excluded(shard).issuperset(footer.get("skipped", ()))
+            return skipped and footer.get("inputs") == self._inputs(shard, states)
         return (
             footer["ok"] + footer["failed"] + len(footer.get("skipped", ())) == wanted
             and not shard.retired
@@ -145,14 +214,7 @@ class Generate(Step):
         only = self.captioner.only
         return only is not None and shard.key in self.workspace.decisions.subset(only).moved_to
 
-    def _split_skipped(self, shard: Shard, stored: Stored) -> tuple[list[str], list[str]]:
-        """The ids that count, and those that are skipped: excluded, and with no caption to keep."""
-        ids = usable_ids(self.workspace, shard, self.captioner)
-        excluded = self.workspace.decisions.excluded(shard)
-        skipped = {id for id in excluded if stored.rows.get(id, {}).get("status") != "ok"}
-        return [id for id in ids if id not in skipped], [id for id in ids if id in skipped]
-
-    def _count_unresized(self, shard: Shard) -> int:
+    def _count_unplanned(self, shard: Shard) -> int:
         if only := self.captioner.only:
             with contextlib.suppress(OSError):
                 ids = self.files.read_table(shard_file(shard.key), ["image_id"])[0].to_pylist()
@@ -161,16 +223,13 @@ class Generate(Step):
         return shard.live
 
     def failed_images(self, shard: Shard) -> list[dict[str, str]]:
-        captions = self.workspace.captions(self.captioner, shard)
         try:
-            stored = captions.read() if captions else Stored()
-            ids, keys = self._split_skipped(shard, stored)[0], self._keys(shard)
+            failed, keys = self.tally(shard, self._stored(shard)).failed, self._keys(shard)
         except OSError:  # the step that makes the file reports that
             return []
         return [
-            {"key": keys[id], "captioner": self.captioner.name, "error": row["error"]}
-            for id in ids
-            if (row := stored.rows.get(id)) and row["status"] != "ok"
+            {"key": keys[row["image_id"]], "captioner": self.label, "error": row["error"]}
+            for row in failed
         ]
 
     def _keys(self, shard: Shard) -> dict[str, str]:
@@ -182,9 +241,14 @@ class Generate(Step):
 
     def next_run(self, states: Mapping[Shard, StepState]) -> list[str]:
         name, lines = self.captioner.name, []
-        if pending := sum(state.pending for state in states.values()):
-            why = self._why_pending(next(shard for shard in states if states[shard].pending))
+        ready = {shard: state.pending - state.waiting for shard, state in states.items()}
+        if pending := sum(ready.values()):
+            why = self._why_pending(next(filter(ready.__getitem__, ready)))
             lines.append(f"caption {pending:,} images with {name}: {why}")
+        if waiting := sum(state.waiting for state in states.values()):
+            count = f"up to {waiting:,}" if self.captioner.where else f"{waiting:,}"
+            earlier = " and ".join(self.chain.reads)
+            lines.append(f"caption {count} images with {name}, after {earlier}")
         if failed := sum(state.failed for state in states.values()):
             lines.append(f"retry {failed:,} images that failed with {name}")
         return lines
@@ -201,19 +265,31 @@ class Generate(Step):
             return "the model changed"
         if old and new and old != new:
             keys = sorted(k for k in old | new if old.get(k) != new.get(k) and k != "pixels")
+            keys = ["an answer that it reads" if key == "quoted" else key for key in keys]
             return f"{' and '.join(keys)} changed"
         return "they have no caption yet"
+
+    def blocked(self, shard: Shard, failed: set[str]) -> str | None:
+        states = self.states(shard)
+        return None if self.is_planned(states) else self.missing_inputs(states)
 
     def run(self, queue: ShardQueue, run: Run) -> Outcomes:
         return self.run_with_others({self: queue}, run)
 
     def run_with_others(self, waiting: dict[Step, ShardQueue], run: Run) -> Outcomes:
-        """In one launch with the captioners that have work for the same model."""
+        """In one launch with the captioners that have work for the same model.
+
+        One that reads a model which has yet to have its turn must wait for that.
+        """
         steps = {step.captioner: step for step in waiting if isinstance(step, Generate)}
         together = [self.captioner]
         if len(steps) > 1 and self._has_work(waiting[self]):
             others = [c for c, s in steps.items() if s is not self and s._has_work(waiting[s])]
             together = sharing_a_model(self.workspace, self.captioner, others, run.progress.note)
+        for step in [steps[captioner] for captioner in together]:
+            turns = [each for each in step.ancestors if each.uses_model and each in waiting]
+            if not all(isinstance(each, Generate) and each.captioner in together for each in turns):
+                together.remove(step.captioner)
         requests: dict[str, Requests] = {}
         planners = [
             CaptionPlanner(step, waiting.pop(step), run, requests)
@@ -227,31 +303,36 @@ class Generate(Step):
 
     def fold(self, shard: Shard) -> Outcome:
         """Turns the chunks of a shard that has all its rows into its file, and describes it."""
-        captions = self.workspace.captions(self.captioner, shard)
-        stored = captions.read() if captions else Stored()
-        if captions and (
-            stored.chunks or not (captions.footer() or self.states(shard)[self.name].current)
-        ):
-            ids, skipped = self._split_skipped(shard, stored)
-            captions.fold(ids, stored, skipped=skipped)
-        return self._outcome(shard, stored)
+        captions, states = self.workspace.captions(self.captioner, shard), self.states(shard)
+        tally = self.tally(shard, stored := self._stored(shard), states)
+        if captions:
+            footer, notes = captions.footer(), dict[str, object](skipped=tally.skipped)
+            outdated = not (footer or states[self.name].current)
+            if self.is_selective and (tally.version or footer or not self.captioner.only):
+                inputs, waiting = self._inputs(shard, states), len(tally.waiting)
+                notes |= {"inputs": inputs, "waiting": waiting, "version": tally.version}
+                outdated = any((footer or {}).get(key) != value for key, value in notes.items())
+            elif footer and "inputs" in footer:  # a filter has been taken away
+                outdated = True
+            if stored.chunks or outdated:
+                tally.require_rows()
+                captions.fold(tally.ids, stored, **notes)
+        return self._outcome(shard, stored, tally)
 
     def describe(self, shard: Shard) -> Outcome:
-        captions = self.workspace.captions(self.captioner, shard)
-        return self._outcome(shard, captions.read() if captions else Stored())
+        return self._outcome(shard, stored := self._stored(shard), self.tally(shard, stored))
 
-    def _outcome(self, shard: Shard, stored: Stored) -> Outcome:
-        """It is a failure if one of the shard's images has failed."""
-        captions = self.workspace.captions(self.captioner, shard)
-        ids, _ = self._split_skipped(shard, stored)
-        if captions is None or not ids:
-            return self.success(shard, 0)
-        if not stored.rows.keys() >= set(ids):
-            raise OSError(f"{captions.file} lacks some of its images")
-        rows, keys = [stored.rows[id] for id in ids], self._keys(shard)
-        if failed := [row for row in rows if row["status"] != "ok"]:
+    def _outcome(self, shard: Shard, stored: Stored, tally: Tally) -> Outcome:
+        """It is a failure if one of the shard's images has failed, here or upstream."""
+        tally.require_rows()
+        rows, keys = list(tally.rows.values()), self._keys(shard) if tally.ids else {}
+        if failed := tally.failed:
             example = f"{keys[failed[0]['image_id']]}: {failed[0]['error']}"
             return self.failure(shard, f"{len(failed)} of {len(rows)} images failed, as {example}")
+        if self.earlier and (missing := self.missing_inputs(self.states(shard))):
+            return self.failure(shard, missing, knock_on=True)
+        if not rows or (captions := self.workspace.captions(self.captioner, shard)) is None:
+            return self.success(shard, 0)
         timed = [row["seconds"] for row in rows if row["seconds"] is not None]
         seconds = sum(timed)
         preview = [
@@ -284,7 +365,7 @@ class Generate(Step):
             keys = [image["key"] for image in self.failed_images(shard)]
             found += f". Failed: {', '.join(keys[:5])}{', ...' if keys[5:] else ''}"
         limit = self.workspace.config.checks.max_failed_rate
-        return not state.pending and state.failed <= limit * total, found
+        return state.pending == state.waiting and state.failed <= limit * total, found
 
 
 def still_excluded(workspace: Workspace, shard: Shard, footer: Footer) -> bool:

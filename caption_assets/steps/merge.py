@@ -95,7 +95,7 @@ class Merge(Step):
         if not current:
             return StepState(pending=shard.live, version=version)
         states = [earlier[step.name] for step in self._captioners]
-        all_tried = not any(state.pending for state in states)
+        all_tried = all(state.pending == state.waiting for state in states)
         failed = sum(state.failed for state in states) if all_tried else 0
         return StepState(ok=resized.ok, failed=failed, version=version, current=True)
 
@@ -136,19 +136,14 @@ class Merge(Step):
         """The shard's rows of the `captions` table, made anew."""
         workspace, results, captioners = self.workspace, [_RESULTS.empty_table()], []
         for rank, step in enumerate(self._captioners):
-            captioner, state = step.captioner, states[step.name]
-            ids = None  # all
-            if captioner.only and states[Resize.name].current:
-                ids = usable_ids(workspace, shard, captioner)
+            captioner = step.captioner
+            ids, table = self._results(step, shard, states)
             folder = workspace.fingerprint(captioner, shard)
             captioners.append(
                 {"captioner": captioner.name, "rank": rank, "fingerprint": folder, "ids": ids}
             )
-            captions = workspace.captions(captioner, shard)
-            if captions and state.ok + state.failed:
-                table = cleaned(captions.table(state.current), captioner)
-                names = pa.repeat(captioner.name, len(table))
-                results.append(table.append_column("captioner", names))
+            table = cleaned(table, captioner)
+            results.append(table.append_column("captioner", pa.repeat(captioner.name, len(table))))
         tables = {
             "scores": (scores := stored_scores(workspace, shard, states)),
             "images": image_rows(workspace, shard, states, scores),
@@ -158,6 +153,22 @@ class Merge(Step):
         answering = [c.name for c in workspace.config.captioners if c.schema is not None]
         flagged = with_flags(run_sql("steps/merge", tables), workspace.config.flags, answering)
         return flagged.select(schemas.MERGED.names).cast(schemas.MERGED)
+
+    def _results(
+        self, step: Generate, shard: Shard, states: States
+    ) -> tuple[list[str] | None, pa.Table]:
+        """The ids that a captioner is asked about, or None for all, and its stored rows."""
+        state, captions = states[step.name], self.workspace.captions(step.captioner, shard)
+        ids, table = None, schemas.CAPTIONS.empty_table()
+        if step.is_selective and step.is_planned(states):
+            plan = step.plan(shard, states)
+            rows = plan.valid(captions.read().rows if captions else {}).values()
+            return [*plan.ids, *plan.waiting], pa.Table.from_pylist(list(rows), schemas.CAPTIONS)
+        if step.captioner.only and states[Resize.name].current:
+            ids = usable_ids(self.workspace, shard, step.captioner)
+        if captions and state.ok + state.failed:
+            table = captions.table(state.current)
+        return ids, table
 
     def image_rows(self, shard: Shard, states: States) -> pa.Table:
         return image_rows(

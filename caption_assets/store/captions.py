@@ -74,8 +74,8 @@ class ShardCaptions:
 
     @staticmethod
     def _replaces(old: Row, new: Row) -> bool:
-        """An image's first caption stands; else its latest failure."""
-        return old["status"] != "ok"
+        """The first caption for an image's latest prompt stands; else its latest failure."""
+        return old["status"] != "ok" or old["prompt"] != new["prompt"]
 
     def _part(self, name: str) -> tuple[list[Row], list[Mapping[str, str]]] | None:
         """What is lost with a damaged file counts as not done, and so is made again."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from caption_assets.config.schema import CaptionerSettings, Resize
@@ -10,11 +10,11 @@ from caption_assets.prompts import placeholders
 
 Spec = dict[str, Any]
 _PIXELS = {"size", "crop", "quality"}
-_INPUTS = ("resize", "prompt", "fallback_prompt", "labels", "only")
+_INPUTS = ("resize", "prompt", "fallback_prompt", "labels", "only", "where", "quoted")
 _OPTIONS = (
     *("first_sentence", "repetition_penalty", "dtype", "quantize"),
     *("tiling", "pixel_budget", "mode", "max_crops", "only", "system_prompt", "extra_body"),
-    *("image", "stop_loops", "start_with"),
+    *("image", "stop_loops", "start_with", "where"),
 )
 
 
@@ -43,9 +43,16 @@ def model_work(spec: Spec) -> Spec:
 
 
 def caption_spec(
-    captioner: CaptionerSettings, model_version: str, resize: Resize, labels: Mapping[str, str]
+    captioner: CaptionerSettings,
+    model_version: str,
+    resize: Resize,
+    labels: Mapping[str, str],
+    quoted: Sequence[str] = (),
 ) -> Spec:
-    """An option that is off is left out, so adding one never changes an old fingerprint."""
+    """An option that is off is left out, so adding one never changes an old fingerprint.
+
+    `quoted` has the fingerprints of the captioners whose answers the prompts hold.
+    """
     spec: Spec = {
         "resize": fingerprint(resize_spec(resize)),
         "pixels": resize.model_dump(include=_PIXELS),
@@ -56,6 +63,8 @@ def caption_spec(
     needs = placeholders(captioner.prompt)
     if needs:
         spec["fallback_prompt"] = captioner.fallback_prompt
+    if quoted:
+        spec["quoted"] = list(quoted)
     if "label" in needs and labels:
         spec["labels"] = fingerprint(labels)
     if captioner.temperature > 0:
