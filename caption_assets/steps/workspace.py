@@ -180,12 +180,21 @@ class Workspace:
 
     def spec(self, captioner: CaptionerSettings, source: str) -> Spec | None:
         """By source, as labels are: adding a source changes nothing for the others."""
-        pin = self.pinned(captioner)
-        return self._spec(captioner, pin, source) if pin else None
+        pins = self._pins_of(captioner)
+        return self._spec(captioner, pins, source) if pins else None
 
     def fingerprint(self, captioner: CaptionerSettings, shard: Shard) -> str | None:
-        pin = self.pinned(captioner)
-        return self._fingerprint(captioner, pin, shard.source) if pin else None
+        pins = self._pins_of(captioner)
+        return self._fingerprint(captioner, pins, shard.source) if pins else None
+
+    def _pins_of(self, captioner: CaptionerSettings) -> tuple[Pin, ...]:
+        """Its own, then those of all that its prompts quote. Empty if one is not pinned."""
+        own, quoted = self.pinned(captioner), [self._pins_of(c) for c in self._quoted(captioner)]
+        return sum(quoted, (own,)) if own and all(quoted) else ()
+
+    def _quoted(self, captioner: CaptionerSettings) -> list[CaptionerSettings]:
+        named = {each.name: each for each in self.config.captioners}
+        return [named[name] for name in captioner.quoted]
 
     def restore_specs(self) -> None:
         """Writes again each lost spec.json of today's settings. Reuse finds captions by them."""
@@ -205,6 +214,7 @@ class Workspace:
         folder = self.fingerprint(captioner, shard)
         return ShardCaptions(self.files, folder, shard.key) if folder else None
 
-    def _make_spec(self, captioner: CaptionerSettings, pin: Pin, source: str) -> Spec:
-        settings = self.effective(captioner, pin.model_type)
-        return caption_spec(settings, pin.version, self.config.resize, self.labels[source])
+    def _make_spec(self, captioner: CaptionerSettings, pins: tuple[Pin, ...], source: str) -> Spec:
+        settings, resize = self.effective(captioner, pins[0].model_type), self.config.resize
+        quoted = [fingerprint(self.spec(each, source)) for each in self._quoted(captioner)]
+        return caption_spec(settings, pins[0].version, resize, self.labels[source], quoted)

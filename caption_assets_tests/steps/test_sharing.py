@@ -271,3 +271,16 @@ def test_real_ranks_load_once_and_write_what_separate_runs_do(configure, cli, mo
     [log] = folder.glob("logs/*-[abcd].log")
     assert log.read_text().count(": loaded ") == 2
     assert all(f"Captioning with {name}: 13/13" in said for name in own)
+
+
+def test_a_chain_on_one_model_loads_it_once(configure, run):
+    folder = configure({"a": THREE["a"], "b": {"prompt": "then {captions.a}"}})
+    assert run()[:2] == ([], 1)
+    assert dict(table(folder, COUNTS)) == {"a ok": 12, "b ok": 12}
+
+
+def test_a_chain_through_another_model_waits_for_its_turn(configure, run):
+    middle = {"model": fakes.OTHER_MODEL, "prompt": "then {captions.a}"}
+    folder = configure({"a": THREE["a"], "b": middle, "c": {"prompt": "last {captions.b}"}})
+    assert run()[:2] == ([], 3)
+    assert dict(table(folder, COUNTS)) == {"a ok": 12, "b ok": 12, "c ok": 12}
