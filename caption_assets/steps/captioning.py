@@ -15,11 +15,10 @@ from caption_assets.steps.chain import render_prompts
 from caption_assets.steps.flags import GarbageWatch
 from caption_assets.steps.planner import ModelPlanner
 from caption_assets.steps.progress import Outcome
-from caption_assets.steps.resize import usable_rows
 from caption_assets.steps.reuse import Key, ReuseIndex
 from caption_assets.store.captions import Row, ShardCaptions
 from caption_assets.store.fingerprints import fingerprint, model_work
-from caption_assets.store.store import Shard, shard_file
+from caption_assets.store.store import Shard
 
 if TYPE_CHECKING:
     from caption_assets.steps.generate import Generate

@@ -11,6 +11,7 @@ from caption_assets import answers, prompts
 from caption_assets.config.schema import DEFAULT_PROMPT, CaptionerSettings
 from caption_assets.errors import UsageError
 from caption_assets.steps.conditions import Condition
+from caption_assets.steps.image_conditions import image_schema
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.captions import Row
 from caption_assets.store.fingerprints import fingerprint
@@ -91,11 +92,14 @@ class Chain:
         self.where: Condition | None = None
         self._tested: list[CaptionerSettings] = []  # those that `where` names
         if captioner.where:
-            self.where = Condition.parse(captioner.where, f"The where of {captioner.name}")
-            names = self.where.names - set(workspace.image_columns.names)
+            self.where = Condition.parse(captioner.where, f"The `where` of {captioner.name}")
+            columns = image_schema(workspace.config)
+            names = self.where.names - {name.lower() for name in columns.names}
             self._tested = [each for each in known.values() if each.name.lower() in names]
-            self._meets(self.where, workspace.image_columns.empty_table(), {})
-        self.reads: list[str] = list(dict.fromkeys([*captioner.quoted, *(c.name for c in self._tested)]))
+            self._meets(self.where, columns.empty_table(), {})
+        self.reads: list[str] = list(
+            dict.fromkeys([*captioner.quoted, *(c.name for c in self._tested)])
+        )
         for template in (captioner.prompt, captioner.fallback_prompt):
             for name, key in prompts.quoted_answers(template):
                 self._require_field(known[name], key)
@@ -169,7 +173,7 @@ def render_prompts(
 ) -> dict[int, str]:
     """By row of the shard. A text-only step has none where it would have nothing to read."""
     pin = workspace.pinned(captioner)
-    template = workspace.effective(captioner, pin and pin.model_type).prompt
+    template = workspace.effective(captioner, pin.model_type if pin else None).prompt
     if not (names := prompts.placeholders(template)):
         return dict.fromkeys(rows, template)
     columns = sorted({name.partition(".")[0] for name in names} - {"captions"})

@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
@@ -137,7 +135,9 @@ class Generate(Step):
     def _inputs(self, shard: Shard, states: States) -> str:
         """A hash of all that the shard's plan is made from, beyond the fingerprint."""
         inputs = [states[step.name] for step in self.upstream]
-        renamed = self.has_renamed_images(shard) and usable_ids(self.workspace, shard, self.captioner)
+        renamed = self.has_renamed_images(shard) and usable_ids(
+            self.workspace, shard, self.captioner
+        )
         return fingerprint([[(s.version, s.ok, s.failed, s.pending) for s in inputs], renamed])
 
     def tally(self, shard: Shard, stored: Stored, states: States | None = None) -> Tally:

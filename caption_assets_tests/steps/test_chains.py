@@ -32,6 +32,7 @@ class Answerer(fakes.Echo):
     """Bees are drawings and cats show text, unless the prompt says "ants too"."""
 
     def __init__(self, model, settings, placement):
+        fakes.Control(os.environ[fakes.VARIABLE]).log("built", name=settings.name)
         super().__init__(model, settings, placement)
         self.settings = settings
 
@@ -91,7 +92,9 @@ def run(tmp_path, source, control, monkeypatch):
 
 
 def of(folder, captioner, column="caption"):
-    return dict(table(folder, f"select key, {column} from captions where captioner = '{captioner}'"))
+    return dict(
+        table(folder, f"select key, {column} from captions where captioner = '{captioner}'")
+    )
 
 
 def graph_of(folder):
@@ -163,7 +166,7 @@ def test_a_failure_upstream_leaves_the_rest_pending(run, control):
 def test_a_model_that_cannot_load_starts_none_that_reads_it(run, control):
     control.set(break_on_load=True)
     assert run(chain(), True, compute={"max_attempts": 1}) == {}
-    assert len(control.read("loads")) == 1
+    assert {load["name"] for load in control.read("built")} == {"facts"}
     assert statuses(run.folder) == {"pending": 18}
 
 
@@ -200,7 +203,7 @@ def test_a_text_only_step_is_not_asked_to_invent_a_caption(run):
         ({"facts": {"prompt": "{captions.fused}"}}, "cycle"),
         ({"facts": {"where": "length(fused) > 9"}}, "cycle"),
         ({"long": {"where": "long = ''"}}, "cycle"),
-        ({"long": {"where": "fact.has_text"}}, "The where of long"),
+        ({"long": {"where": "fact.has_text"}}, "The `where` of long"),
         ({"long": {"where": "facts.mood"}}, "mood"),
         ({"long": {"where": "facts.style"}}, "must be true or false"),
         ({"long": {"where": "random() < 0.5"}}, r"remove random\(\)"),

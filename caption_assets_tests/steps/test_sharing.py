@@ -35,6 +35,7 @@ def configure(cli, photos, small_smolvlm):
         text += f"[score]\nenabled = false\n[compute]\nretry_seconds = 0\n{compute}\n"
         for name, own in captioners.items():
             keys = {"name": name, "model": str(small_smolvlm), "check": False, **own}
+            keys["dtype"] = "float32"  # in bfloat16, a reply may depend on its batch
             text += "[[captioners]]\n" + "".join(
                 f"{k} = {json.dumps(v)}\n" for k, v in keys.items()
             )
@@ -143,6 +144,9 @@ def test_identical_requests_of_two_captioners_are_one_call(configure, run, photo
 def test_a_captioner_stops_alone(configure, run, control, monkeypatch, rule, victim, said, loads):
     monkeypatch.setattr(feed, "_LEAST", 3)
     monkeypatch.setattr(faults, "MOST_ISOLATED", 3)
+    if rule == "empty":  # so the shards come in order, and the ants before the bee that waits
+        configure({"first": {"model": fakes.OTHER_MODEL}})
+        run()
     folder = configure(
         {n: {"check": True, **keys} for n, keys in THREE.items()}, "max_attempts = 1"
     )
