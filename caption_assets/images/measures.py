@@ -6,6 +6,7 @@ from PIL import Image
 from caption_assets.images.resample import resample
 
 _SIDE = 256  # a larger picture is shrunk to this first, so that its size hardly matters
+_LINES = 40  # at least so many rows and columns are measured, as all would cost too much
 _LEVELS = np.arange(256)
 _COSINES = np.cos(np.outer(np.arange(8), np.arange(32) + 0.5) * np.pi / 32).astype(np.float32)
 
@@ -16,12 +17,13 @@ def measure(picture: Image.Image) -> dict[str, float | None]:
     if (scale := _SIDE / max(grey.size)) < 1:
         size = (max(1, round(grey.width * scale)), max(1, round(grey.height * scale)))
         grey = resample(grey, size)
-    pixels = np.asarray(grey).astype(np.float32)
-    shares = np.array(grey.histogram()) / pixels.size
+    pixels, step = np.asarray(grey), max(1, min(grey.size) // _LINES)
+    columns, rows = pixels[:, ::step], pixels[::step]
+    shares = np.bincount(rows.ravel(), minlength=len(_LEVELS)) / rows.size
     used = shares[shares > 0]
     return {
         "phash": _perceptual_hash(grey),
-        "sharpness": min(_sharpness(pixels), _sharpness(pixels.T)),
+        "sharpness": min(_sharpness(columns), _sharpness(rows.T)),
         "brightness": float(shares @ _LEVELS),
         "entropy": abs(float(used @ np.log2(used))),  # bits
     }
@@ -45,6 +47,7 @@ def _sharpness(pixels: np.ndarray) -> float:
     """
     if len(pixels) < 3:
         return 0.0
+    pixels = pixels.astype(np.float32)
     slopes = pixels[1:] - pixels[:-1]
     # The ratio is 3 for noise. The 1 is rounding, which is all that a flat picture has.
     return 100 / 3 * _mean_square(slopes[1:] - slopes[:-1]) / (_mean_square(slopes) + 1)

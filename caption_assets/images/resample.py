@@ -17,9 +17,9 @@ def resample(
     box: Box | None = None,
     filter: Image.Resampling = Image.Resampling.BICUBIC,
 ) -> Image.Image:
+    left, top, right, bottom = box = box or (0, 0, *picture.size)
     if simd is None or picture.mode not in ("RGB", "L") or picture.size == size:
         return picture.resize(size, filter, box=box)
-    left, top, right, bottom = box or (0, 0, *picture.size)
     options = simd.ResizeOptions(
         resize_alg=simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[filter]]),
         crop_box=simd.CropBox(left, top, right - left, bottom - top),

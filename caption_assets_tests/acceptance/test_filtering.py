@@ -3,7 +3,11 @@
 Thresholds come from the ImageNet photos. The figures are of the COCO and CC12M photos.
 """
 
+import contextlib
 import itertools
+import os
+import shutil
+import subprocess
 import tarfile
 import time
 
@@ -13,12 +17,14 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from caption_assets import images
+from caption_assets.bench.turns import Processes, take_turns
 from caption_assets.config.schema import Filter
-from caption_assets.steps.resize_rows import resize_row
 from caption_assets.steps.similar_hashes import similar_hashes
 from caption_assets_tests.support import inline
-from caption_assets_tests.support.data import resized, shared
+from caption_assets_tests.support.commands import COMMAND
+from caption_assets_tests.support.data import ROOT, resized, shared
 from caption_assets_tests.support.pictures import encode
+from caption_assets_tests.support.projects import table
 from caption_assets_tests.support.sources import write_files
 
 pytestmark = pytest.mark.acceptance
@@ -132,23 +138,45 @@ def test_a_phrase_finds_watermarks(cli, tmp_path, monkeypatch, figures):
         figures.at_least(row, f"{auc(found[f'report_{kind}'], untouched):.2f}", "AUC")
 
 
-@pytest.mark.parametrize(("size", "crop"), [(512, False), (256, True)])
-def test_the_measures_add_little_to_resizing(size, crop, monkeypatch, figures):
-    def only_a_hash(picture):
-        """The least that a perceptual hash needs, which resizing would do without measures."""
-        small = picture.resize((32, 32), Image.Resampling.BOX, reducing_gap=1.0).convert("L")
-        return {"phash": hash(small.tobytes())}
+ONLY_A_HASH = """
+def measure(picture):
+    small = picture.resize((32, 32), Image.Resampling.BOX, reducing_gap=1.0).convert("L")
+    low = (_COSINES @ np.asarray(small, np.float32) @ _COSINES.T).ravel()
+    return {"phash": int.from_bytes(np.packbits(low > 0).tobytes(), signed=True)}
+"""
 
-    options = {"size": size, "crop": crop, "quality": 95, "max_pixels": 10**9}
-    sides, files = (images.measure, only_a_hash), read("imagenet/*/*")
-    seconds = np.zeros((3, len(files), 2))
-    for turn, (number, file) in itertools.product(range(3), enumerate(files)):
-        for side in (number % 2, 1 - number % 2):
-            monkeypatch.setattr(images, "measure", sides[side])
-            started = time.thread_time()
-            resize_row(file, options)
-            seconds[turn, number, side] = time.thread_time() - started
-    with_measures, without = seconds.min(0).sum(0)
-    added = with_measures / without - 1
-    figures.at_most(f"Added to resizing at {size} px{', cropped' * crop}", f"{added:.1%}")
+
+@pytest.mark.usefixtures("two_cores")
+def test_the_measures_add_little_to_prepare(tmp_path, figures):
+    """Against a copy of the package that takes only the cheapest perceptual hash."""
+    photos = list(shared("imagenet").glob("*/*"))
+    for copy, file in itertools.product(range(60), photos):
+        (folder := tmp_path / "in" / str(copy)).mkdir(parents=True, exist_ok=True)
+        (folder / file.name).symlink_to(file.resolve())
+    sides, processes = [], []
+    with contextlib.ExitStack() as stack:
+        for name, addition in (("with", ""), ("without", ONLY_A_HASH)):
+            package = shutil.copytree(ROOT / "caption_assets", tmp_path / name / "caption_assets")
+            with (package / "images/measures.py").open("a") as module:
+                module.write(addition)
+            log = stack.enter_context((package.parent / "log").open("w"))
+            process = subprocess.Popen(
+                [*COMMAND, "prepare", tmp_path / "in"],
+                cwd=package.parent,
+                env={**os.environ, "PYTHONPATH": str(package.parent)},
+                stdout=log,
+                stderr=log,
+                process_group=0,
+            )
+            processes.append(process)
+            sides.append(Processes([process], 1))
+            stack.callback(sides[-1].kill)
+        take_turns(sides)
+    assert [process.returncode for process in processes] == [0, 0]
+    for name, measured in (("with", 60 * len(photos)), ("without", 0)):
+        project = tmp_path / name / "captions"
+        assert table(project, "select count(sharpness) from images") == [(measured,)]
+        shutil.rmtree(project)
+    added = sides[0].seconds / sides[1].seconds - 1
+    figures.show("The measures' addition to `prepare`", f"{added:.1%}")
     assert added < 0.1
