@@ -6,7 +6,7 @@ from PIL import Image
 from caption_assets.images.resample import resample
 
 _SIDE = 256  # a larger picture is shrunk to this first, so that its size hardly matters
-_LINES = 40  # at least so many rows and columns are measured, as all would cost too much
+_LINES = 40  # sharpness takes at least so many rows and columns, as all would cost too much
 _LEVELS = np.arange(256)
 _COSINES = np.cos(np.outer(np.arange(8), np.arange(32) + 0.5) * np.pi / 32).astype(np.float32)
 
@@ -19,7 +19,7 @@ def measure(picture: Image.Image) -> dict[str, float | None]:
         grey = resample(grey, size)
     pixels, step = np.asarray(grey), max(1, min(grey.size) // _LINES)
     columns, rows = pixels[:, ::step], pixels[::step]
-    shares = np.bincount(rows.ravel(), minlength=len(_LEVELS)) / rows.size
+    shares = np.array(grey.histogram(), np.float64) / pixels.size
     used = shares[shares > 0]
     return {
         "phash": _perceptual_hash(grey),

@@ -44,8 +44,8 @@ def test_noise_has_the_values_that_theory_and_skimage_give():
     pixels = np.random.default_rng(0).integers(0, 200, (200, 256), dtype=np.uint8)
     found = measure(Image.fromarray(pixels))
     assert found["sharpness"] == pytest.approx(100, abs=2)
-    assert found["brightness"] == pytest.approx(pixels.mean(), abs=1)
-    assert found["entropy"] == pytest.approx(shannon_entropy(pixels), abs=0.03)
+    assert found["brightness"] == pytest.approx(pixels.mean())
+    assert found["entropy"] == pytest.approx(shannon_entropy(pixels))
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 900), (900, 1), (640, 480)])

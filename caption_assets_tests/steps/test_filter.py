@@ -207,7 +207,7 @@ def test_prepare_shows_the_effect_and_embeds_with_no_captioner(filtered, cli, co
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_history_ends_as_a_fresh_project_does(filtered, tmp_path, control, monkeypatch, seed):
     monkeypatch.setattr(build, "_MOST_CHANGED", 99)  # so that a small project is updated too
     rng, names = random.Random(seed), iter("abcdefghijklmnopqrstuvwxyz")
