@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import duckdb
+
 from caption_assets.api.configure import add_redo, configure, draft, save
 from caption_assets.api.progress import TerminalProgress
 from caption_assets.api.results import CaptionerSummary, RedoResult, RunSummary
@@ -77,6 +79,15 @@ def serve(
     return f"http://{dagster_ui.HOST}:{port}", code
 
 
+def _lacking(
+    database: duckdb.DuckDBPyConnection, project: Project, variant: str
+) -> tuple[dict[str, int], list[str]]:
+    """Counts the ok images that have no final caption in a variant, by reason, with advice."""
+    found, advice = left_out(database, project.config, variant)
+    not_ok = (REASONS["rejected"], REASONS["pending"])
+    return {why: count for why, count in found.most_common() if why not in not_ok}, advice
+
+
 def summarize(
     project: Project, progress: TerminalProgress, captions: bool, only: str | None = None
 ) -> RunSummary:
@@ -93,11 +104,15 @@ def summarize(
             captioners = [CaptionerSummary(**row) for row in records(project, _QUALITY)]
             examples = records(project, read_sql("tables/examples"), about=only)
             final = len(database.table("final_captions"))
-            if final < counts.get("ok", 0):
-                create_final(database, project, [MAIN])
-                found, advice = left_out(database, project.config)
-                not_ok = (REASONS["rejected"], REASONS["pending"])
-                reasons = {why: count for why, count in found.most_common() if why not in not_ok}
+            ok, variants = counts.get("ok", 0), project.config.variant_names
+            if final < ok or variants != [MAIN]:
+                create_final(database, project, variants)
+                reasons, advice = _lacking(database, project, MAIN)
+                for name in variants[1:]:
+                    why, lines = _lacking(database, project, name)
+                    have = ok - sum(why.values())
+                    advice.append(f"{have:,} of the {ok:,} have one in the variant {name}")
+                    advice += [*(f"  {count:,} {reason}" for reason, count in why.items()), *lines]
     images = {status: counts.get(status, 0) for status in ("ok", "rejected", "pending")}
     uncaptioned = sum(c.failed + c.pending for c in captioners if only in (None, c.name))
     skipped = count_skipped(Graph(Workspace(project)))

@@ -336,6 +336,14 @@ class Variant(Section):
     tokenizer: Text = "clip"
     flags: tuple[str, ...] | None = None  # those that disqualify a caption; None: all of `FLAGS`
 
+    @property
+    def disqualifying(self) -> frozenset[str]:
+        return frozenset(FLAGS if self.flags is None else ("empty", *self.flags))
+
+    def heeds_token_window(self, name: str) -> bool:
+        """It limits `main`, and a variant that lists its flag, unless that has `max_tokens`."""
+        return not self.max_tokens and (name == MAIN or "too_long" in (self.flags or ()))
+
     @field_validator("flags")
     @classmethod
     def _are_flags(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
@@ -367,6 +375,17 @@ class Config(Section):
     def variant_names(self) -> list[str]:
         """`main`, and then those of the captioners."""
         return list(dict.fromkeys([MAIN, *filter(None, (c.competes_in for c in self.captioners))]))
+
+    def rules_of(self, variant: str) -> Variant | None:
+        """None for `main` without a table of its own, which takes captions as they are."""
+        return self.variants.get(variant, None if variant == MAIN else Variant())
+
+    def counted_flags(self, captioner: CaptionerSettings) -> list[str]:
+        """Those of its `flagged_rate`: all but the ones that its variant allows or trims away."""
+        if not (name := captioner.competes_in) or not (rules := self.rules_of(name)):
+            return list(FLAGS)
+        trimmed = ("truncated",) if rules.heeds_token_window(name) else ("truncated", "too_long")
+        return [flag for flag in FLAGS if flag in rules.disqualifying and flag not in trimmed]
 
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:

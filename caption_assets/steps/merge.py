@@ -207,13 +207,17 @@ class Merge(Step):
         return passed, f"{len(table):,} rows for {images:,} images and {captioners} captioners"
 
     def _flagged_rate(self, shard: Shard) -> Finding:
-        rates = self._means(
-            shard, "flags", lambda flags: pc.greater(pc.list_value_length(flags), 0)
-        )
-        return check_flagged_rates(self.workspace.config, rates)
+        config = self.workspace.config
+        counted = {each.name: set(config.counted_flags(each)) for each in config.captioners}
+
+        def is_flagged(rows: pa.Table) -> pa.Array:
+            pairs = tuples(rows.select(["captioner", "flags"]))
+            return pa.array([bool(counted.get(name, set()) & set(flags)) for name, flags in pairs])
+
+        return check_flagged_rates(config, self._means(shard, "flags", is_flagged))
 
     def _mean_score(self, shard: Shard) -> Finding:
-        means = self._means(shard, "score", lambda scores: scores)
+        means = self._means(shard, "score", lambda rows: rows["score"])
         name = min(means, key=means.__getitem__, default=None)
         if name is None:
             return True, "it has no scores"
@@ -221,11 +225,11 @@ class Merge(Step):
         return passed, f"the captions of {name} score {means[name]:.3f} on average"
 
     def _means(
-        self, shard: Shard, column: str, value: Callable[[pa.Array], pa.Array]
+        self, shard: Shard, column: str, value: Callable[[pa.Table], pa.Array]
     ) -> dict[str, float]:
         """By captioner, over its ok captions."""
         table = self.files.read_table(self.file(shard), ["captioner", "status", column])
-        table = table.append_column("value", value(table[column]).cast(pa.float64()))
+        table = table.append_column("value", value(table).cast(pa.float64()))
         ok = table.filter(pc.field("status") == "ok")
         means = ok.group_by("captioner").aggregate([("value", "mean")])
         return {name: mean for name, mean in tuples(means) if mean is not None}

@@ -11,9 +11,10 @@ from caption_assets.tables.wording import UNSPACED
 # Beside those of `sentence_ends`: a line's end, and the full stops of other scripts.
 _OTHER_END = regex.compile(r"(?<=\S)(?=[^\S\n]*\n)|[\u0964\u0965\u06d4\u061f\u0589\u1362\uff61]")
 _CLOSERS = regex.compile(r"[\p{Pe}\p{Pf}\u3002\uff01\uff1f]*")
-# A list's number, a heading, a line that leads on to the next, or a unit.
+# A list's number, a heading, a line that leads on to the next, or a mark within a sentence.
 _NO_END = regex.compile(
-    r"(?m)(?<=^[^\S\n]*(?:\d+\.|#+ [^\n]*|(?:\d+\. )?\*\*[^\n*]*\*\*|[^\w\n]+)|[:,\uff1a][*_]*)"
+    r"(?m)(?<=^[^\S\n]*(?:\d+\.|#+ [^\n]{0,80}|(?:\d+\. )?\*\*[^\n*]*\*\*|[^\w\n]{1,80}))"
+    r"|(?<=[:,\uff1a][*_]*)"
     r"|(?<=\b(?i:etc|inc|ltd|co|bros|ft|in|lbs?|oz|no|ca|fig|vol|ave)\.|\.\.\.|[\"\u201d)])"
     r"(?= [\p{Ll}\d(])"
 )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 from tokenizers import Encoding, Tokenizer
 
-from caption_assets.config.schema import CLIPPED, FLAGS, MAIN, Variant
+from caption_assets.config.schema import CLIPPED, Variant
 from caption_assets.errors import UsageError
 from caption_assets.project import Project
 from caption_assets.steps.flags import with_flags
@@ -30,14 +30,11 @@ class Rules:
 
     def __init__(self, project: Project, name: str) -> None:
         self._project, self.name = project, name
-        self._settings = settings = project.config.variants.get(name, Variant())
-        # Without a table of its own, `main` takes captions as they are.
-        self.rewrites = name != MAIN or MAIN in project.config.variants
-        self.wording = Wording(settings)
-        self.disqualifying = list(FLAGS if settings.flags is None else {"empty", *settings.flags})
-        # `token_window` is the limit of `main`, and of a variant that asks for its flag.
-        asked = name == MAIN or "too_long" in (settings.flags or ())
-        self._heeds_window = asked and not settings.max_tokens
+        own = project.config.rules_of(name)
+        self.rewrites, self._settings = own is not None, own or Variant()
+        self.wording = Wording(self._settings)
+        self.disqualifying = sorted(self._settings.disqualifying)
+        self._heeds_window = self._settings.heeds_token_window(name)
 
     def tokenizer_digest(self) -> str | None:
         if not self._settings.max_tokens:

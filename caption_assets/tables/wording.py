@@ -13,9 +13,12 @@ _IS_LETTER = regex.compile(_LETTER)
 # "man" is no word of "woman" or "man-made", but is one of "man's".
 _WORD_START = rf"(?<!{_LETTER}-?)"
 _WORD_END = rf"(?!-?{_LETTER}|['\u2019](?![sS]\b){_LETTER})"
+_ENDS_WORD = regex.compile(_WORD_END)
 _SENTENCE_END = regex.compile(r"(?:\A|[\p{Sentence_Terminal}:\n])[\s\p{Pe}\p{Pf}\"']*\Z")
 _GAP = "\ufdd0"  # marks where words were deleted; Unicode keeps it for such use
-_GAPS = regex.compile(rf"([,;]?)([ \t]*){_GAP}(?:[ \t,;]*{_GAP})*([ \t]*)([,;.!?]?)")
+_GAPS = regex.compile(
+    rf"([,;]?)(?<![ \t](?=[ \t]))([ \t]*+){_GAP}(?:[ \t,;]*{_GAP})*([ \t]*)([,;.!?]?)"
+)
 
 
 class Wording:
@@ -39,7 +42,14 @@ class Wording:
         return self._bare(replaced) if any(map(str.isalnum, replaced)) else None
 
     def whole(self, body: str) -> str:
-        return _joined(_joined(self._prefix, self._bare(body)), self._suffix).strip()
+        """With a space where two words would become one."""
+        text = self._bare(body)
+        if _IS_LETTER.match(self._prefix[-1:]) and not _ENDS_WORD.match(text):
+            text = f" {text}"
+        text = self._prefix + text
+        if _IS_LETTER.match(text[-1:]) and _IS_LETTER.match(self._suffix):
+            text = f"{text} "
+        return (text + self._suffix).strip()
 
     def _bare(self, text: str) -> str:
         text = text.strip()
@@ -104,9 +114,3 @@ def _literal(text: str) -> str:
     words = r"\s+".join(map(regex.escape, text.split()))
     start = _WORD_START if _IS_LETTER.match(text[0]) else ""
     return start + words + (_WORD_END if _IS_LETTER.match(text[-1]) else "")
-
-
-def _joined(left: str, right: str) -> str:
-    """With a space where two words would become one."""
-    merges = _IS_LETTER.match(left[-1:]) and _IS_LETTER.match(right[:1])
-    return f"{left} {right}" if merges else left + right

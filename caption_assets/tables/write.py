@@ -69,6 +69,11 @@ class TableWriter:
             filter_finds_duplicates=ImageConditions(project.config).need_duplicates,
         )
         self._run("setup")
+        config = project.config
+        self.insert(
+            "counted_flags",
+            [{"captioner": c.name, "counted": config.counted_flags(c)} for c in config.captioners],
+        )
 
     def build(
         self,

@@ -48,6 +48,7 @@ def word_tokenizer():
         ("ohwx,", {"prefix": "ohwx, "}, "ohwx,"),
         ("an ant", {"prefix": "a "}, "a an ant"),
         ("a dog", {"prefix": "ohwx", "suffix": "g"}, "ohwx a dog g"),
+        ("-a", {"prefix": "ohwx", "suffix": "-b"}, "ohwx -a-b"),
         ("一只狗", {"prefix": "照片"}, "照片一只狗"),
         ("(a) dog", {"prefix": "(a+) "}, "(a+) (a) dog"),
         ("Dog, hotdog, dogs", {"replace": {"dog": "ohwx dog"}}, "ohwx dog, hotdog, dogs"),

@@ -6,8 +6,12 @@ import shutil
 import pytest
 
 from caption_assets import CaptionProject
+from caption_assets.api.progress import TerminalProgress
+from caption_assets.api.run import summarize
 from caption_assets.errors import UsageError
+from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
+from caption_assets.steps.workspace import Workspace
 from caption_assets.tables.final import create_final
 from caption_assets.tables.query import connect
 from caption_assets_tests.support import fakes, inline
@@ -92,6 +96,18 @@ def test_only_the_captioners_of_one_variant_compete(captioned):
     main = "select * exclude (variant) from final_variants where variant = 'main'"
     assert table(captioned, "from final_captions") == table(captioned, main)
     assert table(captioned, "select captioner, against from win_rates") == [("a", "b"), ("b", "a")]
+
+
+def test_the_summaries_say_what_each_variant_lacks_and_not_what_it_mends(captioned):
+    long = "select flagged_rate, truncated_rate from quality where captioner = 'long'"
+    assert table(captioned, long) == [(0.25, 1)]
+    graph = Graph(workspace := Workspace(Project.open(captioned)))
+    [check] = [each for each in graph.merge.checks() if each.name == "flagged_rate"]
+    assert check.run(workspace.shards()[0]) == (False, "75% of the captions of b are flagged")
+    with TerminalProgress(True) as progress:
+        advice = summarize(workspace.project, progress, captions=True).advice
+    start = advice.index("2 of the 4 have one in the variant long")
+    assert advice[start + 1] == "  2 with only flagged captions"
 
 
 def test_answers_are_typed_columns_and_may_recur(captioned):

@@ -29,5 +29,6 @@ insert into changed_ids select image_id, 'captions' from reflagged;
 -- Corrections to the shards' sums, which go when a shard is next counted.
 insert into bookkeeping.sums by name
 select shard, captioner, label, sum(change) as duplicate,
-    sum(if(len(others) = 0, change, 0)) as flagged
-from reflagged join images using (image_id) group by all;
+    sum(if(list_contains(counted, 'duplicate') and not list_has_any(others, counted), change, 0))
+        as flagged
+from reflagged join images using (image_id) join counted_flags using (captioner) group by all;

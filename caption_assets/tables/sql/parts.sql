@@ -5,8 +5,9 @@ select
     image_id, shard, captioner, label, captions.status, score, seconds, caption,
     picture_hash(phash, content_hash) as picture,
     if(captions.status = 'ok', flags, null) as flags,
+    counted,
     if(captions.status = 'ok', output_tokens, null) as tokens
-from new_captions captions join new_images using (image_id);
+from new_captions captions join new_images using (image_id) join counted_flags using (captioner);
 
 create temp view new_sums as
 select
@@ -20,7 +21,7 @@ select
     sum(tokens)::bigint as tokens, count(tokens) as with_tokens,
     sum(score) as score, count(score) as with_score,
     sum(seconds) as seconds, count(seconds) as with_seconds,
-    count(*) filter (len(flags) > 0) as flagged,
+    count(*) filter (list_has_any(flags, counted)) as flagged,
     {flag_counts}
 from figures group by shard, captioner, label order by shard;
 

@@ -9,3 +9,6 @@ coalesce(phash, (hash(content_hash) >> 1)::bigint);
 
 -- The images whose final caption may differ, each with the table in which its rows have changed.
 create temp table changed_ids (image_id varchar, changed_in varchar);
+
+-- For each captioner, the flags that `flagged_rate` counts.
+create temp table counted_flags (captioner varchar, counted varchar[]);
