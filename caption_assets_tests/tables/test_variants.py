@@ -8,12 +8,16 @@ import pytest
 from caption_assets import CaptionProject
 from caption_assets.api.progress import TerminalProgress
 from caption_assets.api.run import summarize
+from caption_assets.defs.execute import execute
 from caption_assets.errors import UsageError
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
+from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
+from caption_assets.tables import build
 from caption_assets.tables.final import create_final
 from caption_assets.tables.query import connect
+from caption_assets.tables.write import TableWriter
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.pictures import write_photos
 from caption_assets_tests.support.projects import script_captioner, table
@@ -197,3 +201,39 @@ def test_a_tokenizer_that_does_not_load_is_refused_before_any_captioning(project
     said = cli("run", "--max-new-tokens", 9, code=2).err
     assert "Cannot load tokenizer = './t5' under [variants.long]" in said
     assert not control.read("loads")
+
+
+@pytest.mark.acceptance
+def test_a_run_from_dagster_refuses_that_tokenizer_too(project, cli, control, monkeypatch):
+    inline.use(monkeypatch)
+    cli.edit("# more", '[variants.long]\nmax_tokens = 77\ntokenizer = "./t5"')
+    cli.edit('prompt = "long ', 'prompt = "longer ')
+    with pytest.raises(UsageError, match="Cannot load tokenizer"):
+        execute(Project.open(cli.project), Progress())
+    assert not control.read("loads")
+
+
+@pytest.mark.acceptance
+def test_each_variants_edit_follows_a_renamed_picture(project, cli, captioned, monkeypatch):
+    project.edit([{"key": "0.jpg", "variant": v, "caption": f"My {v}."} for v in ("main", "long")])
+    photos = shutil.copytree(captioned.parent / "in", cli.project.parent / "in")
+    cli.edit(str(captioned.parent / "in"), str(photos))
+    (photos / "0.jpg").rename(photos / "new.jpg")
+    (file := photos / "metadata.jsonl").write_text(file.read_text().replace("0.jpg", "new.jpg"))
+    assert inline.run(cli.project, monkeypatch) == []
+    assert finals(project)["new.jpg"] == "My main."
+    assert finals(project, "long") == {"3.jpg": "A hen.", "new.jpg": "My long."}
+
+
+@pytest.mark.acceptance
+def test_a_table_of_answers_comes_and_goes_with_its_captioner(project, cli, monkeypatch):
+    monkeypatch.setattr(build, "_MOST_CHANGED", 99)  # so that a small project is updated too
+    build.build_tables(Workspace(Project.open(cli.project)), Progress())
+    monkeypatch.delattr(TableWriter, "build")
+    again = script_captioner("facts", 'schema = "facts.json"').replace('"facts"', '"again"')
+    for old, new, tables in (("# more", again, ["again", "facts"]), (again, "", ["facts"])):
+        cli.edit(old, new)
+        assert inline.run(cli.project, monkeypatch) == []
+        names = [name for (name,) in table(cli.project, "show tables") if "answers" in name]
+        assert names == [f"answers_{name}" for name in tables]
+        assert [len(project.table(name)) for name in names] == [4] * len(names)
