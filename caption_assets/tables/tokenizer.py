@@ -70,7 +70,7 @@ def load_tokenizer(name: str, file: Path) -> Tokenizer:
 @functools.cache
 def _clip(file: Path) -> Tokenizer:
     lines = gzip.decompress(file.read_bytes()).decode().split("\n")[1 : 1 + _CLIP_MERGES]
-    merges = [tuple(line.split()) for line in lines]
+    merges = [(left, right) for left, right in map(str.split, lines)]
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = [*letters, *(f"{each}</w>" for each in letters), *map("".join, merges), _START, _END]
     ids = {token: id for id, token in enumerate(tokens)}

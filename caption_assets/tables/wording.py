@@ -26,8 +26,11 @@ class Wording:
         self._prefix, self._suffix = settings.prefix, settings.suffix
         self._replacements = _Replacements(settings.replace)
         prefix, suffix = self._prefix.strip(), self._suffix.strip()
-        self._leading = prefix and regex.compile(rf"(?i)\A(?:{_literal(prefix)}\s*)+")
-        self._trailing = suffix and regex.compile(rf"(?ir)(?:\s*{_literal(suffix)})+\Z")
+        self._affixes = []
+        if prefix:
+            self._affixes.append(regex.compile(rf"(?i)\A(?:{_literal(prefix)}\s*)+"))
+        if suffix:
+            self._affixes.append(regex.compile(rf"(?ir)(?:\s*{_literal(suffix)})+\Z"))
 
     @property
     def prefix_is_a_sentence(self) -> bool:
@@ -53,7 +56,7 @@ class Wording:
 
     def _bare(self, text: str) -> str:
         text = text.strip()
-        for affix in filter(None, (self._leading, self._trailing)):
+        for affix in self._affixes:
             text = affix.sub("", text, count=1)
         return text
 
