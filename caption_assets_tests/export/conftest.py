@@ -16,6 +16,14 @@ RARE = {
 }
 
 
+def finished(folder):
+    """Runs the project in `folder`, for a fixture that outlives a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(fakes.VARIABLE, str(folder))
+        assert inline.run(folder / "project", patch) == []
+    return folder / "project"
+
+
 @pytest.fixture(scope="session")
 def classes(tmp_path_factory):
     """A finished project of four classes of ten. Tests only read it."""
@@ -27,10 +35,7 @@ def classes(tmp_path_factory):
     config += f'[[captioners]]\nname = "a"\nmodel = "{fakes.SCRIPT}"\n'
     config += 'prompt = "a {metadata.say}"\nfallback_prompt = "nothing"\n'
     write_files(folder / "project", {"captions.toml": config})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(fakes.VARIABLE, str(folder))
-        assert inline.run(folder / "project", patch) == []
-    return folder / "project"
+    return finished(folder)
 
 
 @pytest.fixture

@@ -58,6 +58,7 @@ def folder(tmp_path, control, monkeypatch):
     return Folder(tmp_path, monkeypatch)
 
 
+@pytest.mark.acceptance
 def test_two_commands_give_sidecars_and_again_after_a_photo_is_added(cli, folder, control):
     folder.run()
     assert "sidecars: 3 written, 0 unchanged, 0 removed" in cli("export", "--in-place").out
@@ -170,6 +171,7 @@ def test_ours_hide_no_other_text_of_a_glob_or_of_annotations(folder):
         assert folder.scanned() == {}
 
 
+@pytest.mark.acceptance
 def test_no_link_is_written_through(folder, tmp_path):
     outside = write_files(tmp_path / "outside", {"secret.txt": "Theirs."})
     (folder.photos / "a.txt").symlink_to(outside / "secret.txt")
@@ -241,6 +243,7 @@ def test_a_condition_leaves_the_other_sidecars_alone(folder):
     assert "2 images outside this export keep" in result.notes[0]
 
 
+@pytest.mark.acceptance
 def test_what_cannot_be_done_is_refused_before_anything_is_written(cli, folder, tmp_path):
     tar = write_files(tmp_path, {"0.tar": tar_bytes({"1.jpg": JPEGS[0]})}) / "0.tar"
     folder.configure(f'[[sources]]\nname = "t"\npath = "{tar}"')

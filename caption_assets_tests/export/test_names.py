@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from caption_assets import CaptionProject
 from caption_assets.errors import UsageError
 from caption_assets.export.names import original_name
-from caption_assets_tests.support import fakes, inline
+from caption_assets_tests.export.conftest import finished
 from caption_assets_tests.support.pictures import encode, picture
 from caption_assets_tests.support.projects import project
 from caption_assets_tests.support.sources import tar_bytes, write_files
@@ -39,10 +39,7 @@ def named(tmp_path_factory):
     write_files(folder, {"0001.tar": tar_bytes({"../../up.jpg": encode(picture(99))})})
     more = f'[[sources]]\nname = "t"\npath = "{folder / "0001.tar"}"'
     project(folder / "project", write_files(folder / "in", files), more=more, top="")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(fakes.VARIABLE, str(folder))
-        assert inline.run(folder / "project", patch) == []
-    return CaptionProject(folder / "project")
+    return CaptionProject(finished(folder))
 
 
 @pytest.fixture

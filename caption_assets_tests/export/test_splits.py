@@ -48,6 +48,7 @@ def test_datasets_finds_the_splits(classes, tmp_path, format):
     assert f"- `val/`: {result.splits['val']} images" in (result.folder / "README.md").read_text()
 
 
+@pytest.mark.acceptance
 def test_only_the_seed_moves_an_image_out_of_a_split(classes, sides):
     val = among(first := sides(classes, {"val": 0.3}), "val")
     assert 6 <= len(val) <= 18  # of 40
@@ -57,6 +58,7 @@ def test_only_the_seed_moves_an_image_out_of_a_split(classes, sides):
     assert among(sides(classes, {"val": 0.3}, seed=1), "val") != val
 
 
+@pytest.mark.acceptance
 def test_an_empty_split_is_refused_with_a_share_that_fills_it(classes, sides, tmp_path):
     with pytest.raises(UsageError, match="val would get none of the 40") as refusal:
         sides(classes, "val=0.00001")
