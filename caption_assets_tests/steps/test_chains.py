@@ -9,8 +9,10 @@ import random
 import pytest
 import tomlkit
 
+from caption_assets import CaptionProject
+from caption_assets.defs.definitions import build_definitions
 from caption_assets.errors import UsageError
-from caption_assets.pipeline.graph import Graph
+from caption_assets.pipeline.graph import Graph, is_done
 from caption_assets.project import Project
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.captions import ShardCaptions
@@ -161,6 +163,28 @@ def test_a_failure_upstream_leaves_the_rest_pending(run, control):
     control.set()
     assert run(chain(), **settings) == {"bee": 2, "long": 2, "fuse": 2}
     assert statuses(run.folder) == {"ok": 14}
+
+
+def test_excluding_the_image_that_fails_upstream_finishes_the_chain(run, control):
+    control.set(refuse="bee")
+    run(chain(), True)
+    CaptionProject(run.folder).edit([{"key": key, "exclude": True} for key in KEYS[2:4]])
+    assert all(map(is_done, graph_of(run.folder).survey().values()))
+    assert statuses(run.folder) == {"ok": 8}
+
+
+def test_dagster_shows_the_links_and_what_a_change_makes_stale(tmp_path, source):
+    def assets(captioners):
+        definitions = build_definitions(Project.open(write(tmp_path / "p", source, captioners)))
+        return {node.key.path[-1]: node for node in definitions.resolve_asset_graph().asset_nodes}
+
+    old, new = assets(chain()), assets(chain(long={"prompt": "more {captions.facts.style}"}))
+    assert {name: {key.path[-1] for key in old[name].parent_keys} for name in chain()} == {
+        "facts": {"resized_images"},
+        "long": {"resized_images", "filtered_images", "facts"},
+        "fused": {"resized_images", "long"},
+    }
+    assert [n for n in chain() if old[n].code_version != new[n].code_version] == ["long", "fused"]
 
 
 def test_a_model_that_cannot_load_starts_none_that_reads_it(run, control):
