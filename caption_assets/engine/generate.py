@@ -69,7 +69,7 @@ class Engine:
         self._warn = warn
         self._resizing = True  # a cache of the budget's size is made once nothing runs
         self._filling = False  # the latest step was a prefill
-        self._larger: list[Budget] = []  # those that ran out of memory, the first one first
+        self._full_budget: Budget | None = None  # while a shortage keeps it smaller
         self._patience = _REVIEW_EVERY
         self._calm = 0  # sequences since the budget changed
         self._misfits = 0  # in a row
@@ -178,7 +178,7 @@ class Engine:
             return []
         else:
             return [self._give_up()]
-        self._larger.append(budget)
+        self._full_budget = self._full_budget or budget
         self.budget = smaller
         self._warn(f"Out of memory; going on with {change}.")
         return []
@@ -192,8 +192,8 @@ class Engine:
                 "that use it, or choose a smaller size or model, and run again."
             )
         sequence.fail("out of memory with this image alone; use a smaller size or model")
-        if self._larger:  # the fault was this image's
-            self.budget, self._larger = self._larger[0], []
+        if self._full_budget:  # the fault was this image's
+            self.budget, self._full_budget = self._full_budget, None
         return sequence
 
     def _review(self, finished: Sequence) -> None:
@@ -203,6 +203,6 @@ class Engine:
         computed = len(finished.prompt.token_ids) - finished.cached.tokens
         self.stats.flops += self._model.decoder.flops(computed, len(finished.output))
         self._misfits, self._calm = 0, self._calm + 1
-        if self._larger and self._calm >= self._patience:
-            self.budget, self._larger = self._larger[0], []
+        if self._full_budget and self._calm >= self._patience:
+            self.budget, self._full_budget = self._full_budget, None
             self._patience *= 2  # each try may cost some work
