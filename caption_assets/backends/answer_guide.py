@@ -9,12 +9,19 @@ from typing import cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
 from caption_assets.answers import Schema, subschemas
-from caption_assets.backends.grammar import Ending, Endings, compile_grammar, in_string
+from caption_assets.backends.grammar import (
+    Ending,
+    Endings,
+    byte_matcher,
+    compile_grammar,
+    in_string,
+)
 from caption_assets.engine.sampling import Completion
 
 _NUMBER_TOKENS = 5  # kept back for a number that is yet to come
@@ -22,6 +29,7 @@ _MARGIN = 2  # tokens, as a model may split an ending otherwise than its tokeniz
 _PROPERTY_TOKENS = 5  # a property's quotes, colon, comma and empty value
 _MOST_STUBS = 2048  # a mask with more tokens is no enum's
 _LONG_STRING = 64  # bytes. A loop is within such a string, and else in the list around it
+_PLAIN_TEXT = re.compile(rb'[^"\\\x80-\xff]+')
 _INTEGER = re.compile(rb"[ \[]-?\d+\Z")
 
 
@@ -73,7 +81,7 @@ class Grammar:
         grammar = compile_grammar(schema, captioner)
         self.tokenizer = tokenizer
         self.matcher = LLMatcher(tokenizer, grammar, log_level=0)  # each reply takes a copy
-        self.endings = Endings(grammar)
+        self.byte_matcher = byte_matcher(grammar)
         self._executor = executor
         parts = list(subschemas(schema))
         values = [value for each in parts for value in each.get("enum", [each.get("const")])]
@@ -82,7 +90,7 @@ class Grammar:
         self._choice_tokens = max([*lengths, _NUMBER_TOKENS * has_numbers])
         names = [name for each in parts for name in each.get("properties", ())]
         self._options = _Options([*names, *(v for v in values if isinstance(v, str))], tokenizer)
-        self.least_tokens = self.tokens_for(self.endings.after(b""))
+        self.least_tokens = self.tokens_for(Endings(self.byte_matcher).after(b""))
         # With more left than all its properties take, no token can leave too few.
         self.ample_tokens = self.least_tokens + sum(
             self._count(name) + _PROPERTY_TOKENS + self._choice_tokens for name in names
@@ -108,10 +116,16 @@ class Grammar:
         for guide, mask in zip(guides, words, strict=True):
             self._options.narrow(guide.text, mask.view(np.uint8))
         packed = torch.from_numpy(words.view(np.uint8)).to(logits.device)
-        bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-        allowed = (packed[:, :, None] & bits).flatten(1)[:, :width].bool()
-        logits[:, : allowed.shape[1]].masked_fill_(allowed.logical_not_(), -torch.inf)
-        logits[:, allowed.shape[1] :] = -torch.inf
+        bias = F.embedding(packed.int(), _bit_biases(logits.device)).flatten(1)[:, :width]
+        logits[:, : bias.shape[1]] += bias
+        logits[:, bias.shape[1] :] = -torch.inf
+
+
+@functools.cache
+def _bit_biases(device: torch.device) -> Tensor:
+    """[256, 8]: for each byte of a mask, what to add to the logits of its tokens."""
+    bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    return torch.where(bits == 1, 0.0, -torch.inf).to(device)
 
 
 class AnswerGuide:
@@ -131,20 +145,31 @@ class AnswerGuide:
         self._limit = limit
         self._is_loop = is_loop
         self._looping = False
+        self._endings = Endings(grammar.byte_matcher)
+        self._needed: int | None = None  # tokens for the ending, when that was last looked for
 
     def take(self, output: list[int], token: int) -> int:
-        grammar, left = self._grammar, self._limit - len(output) - 1
         self._looping = self._looping or bool(self._is_loop and self._is_loop(output))
         ends_loop = self._looping and self._is_good_place_to_end(token)
-        if ends_loop or (left < grammar.ample_tokens and self._needed_after(token) > left):
+        if ends_loop or not self._leaves_enough(token, self._limit - len(output) - 1):
             closer = self._closer(token)
             if closer != token and (
                 ends_loop or self._needed_after(closer) < self._needed_after(token)
             ):
-                token, self.shortened, self._looping = closer, True, False
+                token, self.shortened, self._looping, self._needed = closer, True, False, None
         self.matcher.consume_token(token)
-        self.text += grammar.tokenizer.decode_bytes([token])
+        self.text += self._grammar.tokenizer.decode_bytes([token])
         return token
+
+    def _leaves_enough(self, token: int, left: int) -> bool:
+        if left >= self._grammar.ample_tokens:
+            return True
+        # More words in a string make its ending no longer.
+        text = self._grammar.tokenizer.decode_bytes([token])
+        same = _PLAIN_TEXT.fullmatch(text) and in_string(self.text)
+        if not same or self._needed is None or self._needed > left:
+            self._needed = self._needed_after(token)
+        return self._needed <= left
 
     def _is_good_place_to_end(self, token: int) -> bool:
         """A list is ended between its items."""
@@ -153,12 +178,12 @@ class AnswerGuide:
 
     def _needed_after(self, token: int) -> int:
         grammar = self._grammar
-        text = self.text + grammar.tokenizer.decode_bytes([token])
-        return grammar.tokens_for(grammar.endings.after(text))
+        text = grammar.tokenizer.decode_bytes([token])
+        return grammar.tokens_for(self._endings.after(self.text, text))
 
     def _closer(self, token: int) -> int:
         """The first token of the soonest ending. But `token`, if that would invent a value."""
-        tokenizer, ending = self._grammar.tokenizer, self._grammar.endings.after(self.text)
+        tokenizer, ending = self._grammar.tokenizer, self._endings.after(self.text)
         if not ending or (_INTEGER.search(self.text) and not in_string(self.text)):
             return token  # 120 is not to be cut to 12
         closer = tokenizer.tokenize_bytes(ending.text)[0]

@@ -70,17 +70,25 @@ class _Bytes:
         return list(text)
 
 
+def byte_matcher(grammar: str) -> LLMatcher:
+    """Its masks take microseconds, where those over a model's tokens take far longer."""
+    return LLMatcher(LLTokenizer(TokenizerWrapper(_Bytes()), slices=[]), grammar, log_level=0)
+
+
 class Endings:
-    """Walks a grammar byte by byte, which takes microseconds where a model's tokens take more."""
+    """Finds endings for one answer while it grows, by walking its grammar byte by byte."""
 
-    def __init__(self, grammar: str) -> None:
-        tokenizer = LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
-        self._matcher = LLMatcher(tokenizer, grammar, log_level=0)
+    def __init__(self, matcher: LLMatcher) -> None:
+        """`matcher` is a `byte_matcher`, and is left as it is."""
+        self._matcher = matcher.deep_copy()
+        self._read = 0  # bytes
 
-    def after(self, start: bytes) -> Ending | None:
-        """`start` begins an answer. None if no ending is found, as for a knotty `pattern`."""
-        matcher = self._matcher.deep_copy()
-        matcher.consume_tokens(list(start))
+    def after(self, answer: bytes, token: bytes = b"") -> Ending | None:
+        """Of the answer so far and a token that may follow. None if none is found."""
+        self._matcher.consume_tokens(list(answer[self._read :]))
+        self._read = len(answer)
+        matcher, start = self._matcher.deep_copy(), answer + token
+        matcher.consume_tokens(list(token))
         text, plain = bytearray(start), _LONGEST_ENDING
         choices = set[int]()  # each by the count of quotes before it
         while not matcher.is_stopped() and len(text) < len(start) + _LONGEST_ENDING:

@@ -1,0 +1,64 @@
+"""With real weights, every answer fits its schema, and the grammar costs little."""
+
+import random
+import time
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel, Field, ValidationError
+
+from caption_assets.backends.base import Request
+from caption_assets.engine import generate
+from caption_assets_tests.support.captioning import by_id, load
+from caption_assets_tests.support.data import real_model, resized, shared
+
+pytestmark = pytest.mark.acceptance
+PHOTOS = 100
+
+
+class Facts(BaseModel, strict=True, extra="forbid"):
+    summary: str = Field(max_length=80)
+    style: Literal["photo", "drawing", "screenshot"]
+    has_text: bool
+    objects: list[str]  # unbounded, so the model often runs out of tokens in it
+
+
+def fits(reply):
+    try:
+        return bool(Facts.model_validate_json(reply or ""))
+    except ValidationError:
+        return False
+
+
+def test_structured_answers_all_fit_at_little_cost(figures, two_cores, monkeypatch):
+    files = random.Random(0).sample(sorted(shared("imagenet").glob("*/*")), PHOTOS)
+    requests = [
+        Request(id, resized(file.read_bytes()).jpeg, "Describe this image.")
+        for id, file in enumerate(files)
+    ]
+    native = load(real_model(), schema=Facts.model_json_schema(), max_new_tokens=128)
+    seconds = {}
+
+    def timed(owner, name):
+        work, seconds[name] = getattr(owner, name), 0.0
+
+        def call(*arguments, **options):
+            start = time.perf_counter()
+            result = work(*arguments, **options)
+            seconds[name] += time.perf_counter() - start
+            return result
+
+        monkeypatch.setattr(owner, name, call)
+
+    # All of the grammar's work is in these two, beside some that every reply needs.
+    timed(generate, "sample")
+    timed(native.engine.scheduler, "postprocess")
+    results = by_id(native, requests).values()
+
+    valid = sum(fits(result.caption) for result in results)
+    share = sum(seconds.values()) / (native.stats.seconds["decode"] + seconds["postprocess"])
+    figures.at_least("Valid answers, of 100", str(valid))
+    figures.show("Of those, ended early", str(sum(r.finish_reason == "length" for r in results)))
+    figures.at_most("The grammar and sampling, of the decode time", f"{share:.1%}")
+    assert valid == PHOTOS
+    assert share < 0.1
