@@ -195,7 +195,7 @@ def test_weights_that_do_not_fit_are_explained(small_smolvlm, monkeypatch):
 @pytest.mark.parametrize("engine", ["native", "transformers"])
 def test_an_overflow_fails_its_image_and_spoils_no_other(small_smolvlm, tmp_path, engine):
     folder = shutil.copytree(small_smolvlm, tmp_path / "model")
-    [mark] = load(small_smolvlm).model._chat._tokenizer.encode("#").ids
+    [mark] = load(small_smolvlm).model._chat.tokenizer.encode("#").ids
 
     def poison(tensors):
         tensors["model.text_model.embed_tokens.weight"][mark] = torch.nan
