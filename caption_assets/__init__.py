@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from caption_assets.api.results import SkipReason as SkipReason
     from caption_assets.api.results import TrialCaption as TrialCaption
     from caption_assets.api.results import TrialColumn as TrialColumn
+    from caption_assets.api.results import TrialImage as TrialImage
     from caption_assets.api.results import TrialResult as TrialResult
     from caption_assets.api.status import Status as Status
     from caption_assets.backends.base import Captioner as Captioner
@@ -58,6 +59,7 @@ _HOMES = {
         "SkipReason",
         "TrialCaption",
         "TrialColumn",
+        "TrialImage",
         "TrialResult",
     ],
     "backends.base": ["Captioner", "Placement", "Request", "Result"],

@@ -13,6 +13,21 @@ class Unsupported(UsageError):
     """A checkpoint that the native engine cannot follow, though transformers may."""
 
 
+class WhichCaptioner(UsageError):
+    """A call must name its captioner. On a terminal, the command asks instead."""
+
+    def __init__(self, question: str, choices: dict[str, str]) -> None:
+        """`choices` has a few words on each, by name."""
+        super().__init__(question, choices)
+        self.question, self.choices = question, choices
+
+    def __str__(self) -> str:
+        width = max(map(len, self.choices))
+        lines = (f"  {name:{width}}  {text}" for name, text in self.choices.items())
+        fix = 'Name it with --captioner NAME, or in Python with captioner="NAME".'
+        return "\n".join([self.question, *lines, fix])
+
+
 class Unavailable(Exception):
     """A server or device is out of service. Its captioner stops, leaving work pending."""
 

@@ -10,9 +10,9 @@ from caption_assets.api.configure import unsaved_project
 from caption_assets.bench.race import SWEEPS, UNNAMED, Plan, Race, race
 from caption_assets.bench.sample import write_noise
 from caption_assets.bench.workloads import TYPICAL_TOKENS, WORKLOADS, Workload
-from caption_assets.config.edit import Overrides, Values
+from caption_assets.config.overrides import Overrides, Values
 from caption_assets.config.parse import lone_captioner
-from caption_assets.config.schema import CaptionerSettings
+from caption_assets.config.schema import DEFAULT_PROMPT, CaptionerSettings
 from caption_assets.errors import UsageError
 from caption_assets.project import read_config_text
 from caption_assets.steps.progress import Progress
@@ -37,7 +37,7 @@ def benchmark(folder: Path, flags: Overrides, plan: Plan, progress: Progress) ->
     with tempfile.TemporaryDirectory() as noise:
         if makes_noise := plan.random_weights and not has_source and not read_config_text(folder):
             flags = dataclasses.replace(flags, source=noise)
-        project = unsaved_project(folder, flags)
+        project = unsaved_project(folder, flags, to_all=True)
         if makes_noise:
             write_noise(Path(noise), project.config.resize.size if plan.workload else _NOISE_SIDE)
         return race(Workspace(project), plan, progress)
@@ -54,6 +54,7 @@ def _defaults(plan: Plan) -> dict[str, Values]:
             "max_new_tokens": workload.max_new_tokens,
             "first_sentence": workload.first_sentence and not plan.random_weights,
             "mode": "auto",
+            "fallback_prompt": DEFAULT_PROMPT,
         },
     }
 

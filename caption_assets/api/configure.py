@@ -1,28 +1,23 @@
 """Creates or edits a project's `captions.toml`. A wrong call changes nothing."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import tomlkit
 
-from caption_assets.config.edit import (
-    PATH_KEYS,
-    REMOVE,
-    Overrides,
-    Values,
-    add_captioner,
-    apply_flags,
-    differences,
-    section_values,
-    template,
-)
+from caption_assets.api.recipes import is_new_recipe, set_trigger, write_recipe
+from caption_assets.config import roles
+from caption_assets.config.changes import differences
+from caption_assets.config.edit import apply_flags, template
+from caption_assets.config.overrides import PATH_KEYS, REMOVE, Overrides, Values
 from caption_assets.config.parse import lone_captioner, parse_document, validate
-from caption_assets.config.schema import Compute
+from caption_assets.config.schema import Compute, Config
 from caption_assets.errors import UsageError, describe
 from caption_assets.execution.devices import visible_gpus
 from caption_assets.execution.preflight import gpu_problem, require_runnable
@@ -30,11 +25,9 @@ from caption_assets.models.catalog import ENDPOINT
 from caption_assets.models.locate import PLUGIN_PREFIX, ModelName
 from caption_assets.project import CONFIG_NAME, Project, locate, read_config_text
 from caption_assets.sources import hub
-from caption_assets.sql import read_sql
 from caption_assets.steps.models import stored_pin
 from caption_assets.steps.scan.changes import preview, remember_preview
 from caption_assets.steps.workspace import Workspace
-from caption_assets.store.edits import save_subset
 from caption_assets.system.atomic import replacing
 from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.tables.variants import require_usable_variants
@@ -49,6 +42,7 @@ class Draft:
     project: Project
     text: str
     before: Project | None  # None for a new project
+    notes: Sequence[str] = ()  # on what was asked for, and left as it was
 
 
 def default_model(*, use_gpus: bool = True) -> str:
@@ -57,23 +51,45 @@ def default_model(*, use_gpus: bool = True) -> str:
     return "smolvlm2-2.2b" if roomy else "smolvlm2-500m"
 
 
-def draft(folder: Path, flags: Overrides) -> Draft:
-    """Applies the flags to a copy of the configuration. Their paths start at the current folder."""
+def draft(folder: Path, flags: Overrides, *, saved: bool = True, to_all: bool = False) -> Draft:
+    """Applies the flags to a copy of the configuration. Their paths start at the current folder.
+
+    In one that will not be `saved`, a recipe takes the place of any captioners. With `to_all`,
+    captioners' flags go to each of them even if their jobs differ.
+    """
     before = None
     has_source = flags.source is not None or flags.named_sources
     if (text := read_config_text(folder)) is not None or not has_source:
         before = Project.open(folder)
     document = parse_document(template() if text is None else text, CONFIG_NAME)
-    flags = dataclasses.replace(flags, models=_models(flags, before))
-    apply_flags(
-        document,
-        _with_absolute_paths(flags, before),
-        locate=lambda path: locate(path, folder),
-        identify=lambda model: ModelName.parse(model, folder).name,
-    )
-    if before is None:
+    old, notes = before.config if before else Config(), list[str]()
+    new_recipe = is_new_recipe(old, flags)
+    flags = dataclasses.replace(flags, models=_models(flags, Config() if new_recipe else old))
+    flags = _with_absolute_paths(flags, before)
+    if new_recipe:
+        default = functools.partial(_default, flags, old)
+        flags, notes = write_recipe(document, before, flags, default, saved=saved)
+    elif not flags.models and not flags.named_captioners and not old.captioners:
+        flags = dataclasses.replace(flags, models=[_default(flags, old)])
+
+    def identify(model: str) -> str:
+        return ModelName.parse(model, folder).name
+
+    current = validate(document, "the flags")
+    if not to_all:
+        flags = roles.assign(current, flags, identify)
+    elif flags.models:  # they replace the captioners, so what rests on those goes too
+        document.pop("variants", None)
+        chained = {captioner.name: None for captioner in current.captioners if captioner.quoted}
+        flags = dataclasses.replace(flags, named_captioners={**chained, **flags.named_captioners})
+    apply_flags(document, flags, locate=lambda path: locate(path, folder), identify=identify)
+    if flags.trigger is not None:
+        notes += set_trigger(document, validate(document, "the flags"), flags.trigger)
+    if before is None or new_recipe:
         _stop_loops(document, Project(folder, validate(document, "the flags")))
-    return Draft(Project(folder, validate(document, "the flags")), tomlkit.dumps(document), before)
+    # From the text, which is what later runs will read.
+    config = validate(parse_document(text := tomlkit.dumps(document), "the flags"), "the flags")
+    return Draft(Project(folder, config), text, before, notes)
 
 
 def _stop_loops(document: tomlkit.TOMLDocument, new: Project) -> None:
@@ -90,21 +106,22 @@ def _stop_loops(document: tomlkit.TOMLDocument, new: Project) -> None:
             entry.setdefault("stop_loops", True)
 
 
-def unsaved_project(folder: Path, flags: Overrides) -> Project:
+def unsaved_project(folder: Path, flags: Overrides, *, to_all: bool = False) -> Project:
     """The project as the flags would leave it, with only their source if they give one."""
-    return draft(folder, flags).project.only(flags.source and source_url(flags.source, Path.cwd()))
+    project = draft(folder, flags, saved=False, to_all=to_all).project
+    return project.only(flags.source and source_url(flags.source, Path.cwd()))
 
 
-def _models(flags: Overrides, before: Project | None) -> list[str]:
-    """The models that were given, or else a default where the project needs one."""
-    if flags.models or flags.named_captioners:
+def _models(flags: Overrides, old: Config) -> list[str]:
+    """The models that were given, or else the one that a given endpoint serves."""
+    if flags.models or flags.named_captioners or not flags.section("captioners").get("endpoint"):
         return flags.models
-    if flags.section("captioners").get("endpoint"):
-        return _served_model(flags, before)
-    if before and before.config.captioners:
-        return []
-    device = flags.section("compute").get("device") or (before and before.config.compute.device)
-    return [default_model(use_gpus=device not in ("cpu", "mps") and not gpu_problem(Compute()))]
+    return _served_model(flags, old)
+
+
+def _default(flags: Overrides, old: Config) -> str:
+    device = flags.section("compute").get("device") or old.compute.device
+    return default_model(use_gpus=device not in ("cpu", "mps") and not gpu_problem(Compute()))
 
 
 def _with_absolute_paths(flags: Overrides, before: Project | None) -> Overrides:
@@ -114,19 +131,6 @@ def _with_absolute_paths(flags: Overrides, before: Project | None) -> Overrides:
     if "" in given or any(not model.strip() for model in flags.models):
         raise UsageError("SOURCE and --model must not be empty.")
 
-    def absolute(values: Values, served: object = False) -> Values:
-        found = dict(values)
-        for key, value in values.items():
-            if value is REMOVE or not value:
-                continue
-            if key in (*PATH_KEYS, "store"):
-                found[key] = locate(value, here)
-            elif key == "path":
-                found[key] = source_url(value, here)
-            elif key == "model" and not served:
-                found[key] = _absolute_model(value)
-        return found
-
     def is_served(name: str, values: Values) -> bool:
         old = [c.endpoint for c in before.config.captioners if c.name == name] if before else []
         endpoint = values.get("endpoint", flags.section("captioners").get("endpoint", any(old)))
@@ -134,7 +138,8 @@ def _with_absolute_paths(flags: Overrides, before: Project | None) -> Overrides:
 
     sources = _gather([source_url(path, here) for path in given])
     served = flags.section("captioners").get("endpoint")
-    return Overrides(
+    return dataclasses.replace(
+        flags,
         source=next(iter(sources), None),
         more_sources=sources[1:],
         models=flags.models if served else list(map(_absolute_model, flags.models)),
@@ -145,6 +150,21 @@ def _with_absolute_paths(flags: Overrides, before: Project | None) -> Overrides:
             for name, values in flags.named_captioners.items()
         },
     )
+
+
+def absolute(values: Values, served: object = False) -> Values:
+    """One section's values, with each path made absolute. A `served` model's name is no path."""
+    found = dict(values)
+    for key, value in values.items():
+        if not isinstance(value, str) or not value:
+            continue
+        if key in (*PATH_KEYS, "store", "schema"):
+            found[key] = locate(value, Path.cwd())
+        elif key == "path":
+            found[key] = source_url(value, Path.cwd())
+        elif key == "model" and not served:
+            found[key] = _absolute_model(value)
+    return found
 
 
 def _absolute_model(model: str) -> str:
@@ -168,11 +188,11 @@ def _gather(paths: list[str]) -> list[str]:
     return paths
 
 
-def _served_model(flags: Overrides, before: Project | None) -> list[str]:
+def _served_model(flags: Overrides, old: Config) -> list[str]:
     """For --endpoint with no --model: none if served captioners only move, else the server's."""
     from caption_assets.backends.chat_client import ChatClient
 
-    captioners = before.config.captioners if before else []
+    captioners = roles.model_users(old, flags) if roles.swaps_model(old, flags) else old.captioners
     if captioners and all(captioner.endpoint for captioner in captioners):
         return []
     settings = lone_captioner("unknown", flags.section("captioners"))
@@ -193,38 +213,16 @@ def configure(
     return save(draft(folder, flags), note, pin_models=pin_models, waiting=waiting)
 
 
-def add_redo(
-    project: Project, where: str, given: Values, note: Callable[[str], None]
-) -> tuple[Project, int]:
-    """Adds a captioner for the images that meet a condition, and counts them. With none, it is not.
+def require_valid(workspace: Workspace) -> None:
+    """Refuses a cycle, an unknown name, and a condition, schema or variant that cannot work."""
+    # Not above, as `bench` runs without DuckDB.
+    from caption_assets.pipeline.graph import Graph
+    from caption_assets.tables.variants import require_usable_variants
 
-    `given` has the captioner's keys that differ from the first captioner's.
-    """
-    from caption_assets.tables.query import connect, narrowed  # `bench` runs without DuckDB
-
-    settings = section_values("captioners", {k: v for k, v in given.items() if v is not None})
-    if "only" in settings:
-        raise UsageError("A redo sets `only` itself, from its condition. Leave it out.")
-    with connect(project) as database:
-        rows = narrowed(database.sql(read_sql("api/redo")), where)
-        images = dict(rows.select("image_id, content_hash").distinct().fetchall())
-    if not images:
-        note("No image meets the condition, so nothing was added.")
-        return project, 0
-    if not settings.keys() - {"name"}:
-        raise UsageError(
-            "The same settings would give the same captions. Give another --model, --prompt, "
-            "--max-new-tokens or --temperature."
-        )
-    if "model" in settings and "endpoint" not in settings:
-        settings["model"] = _absolute_model(settings["model"])
-    settings["only"] = save_subset(Workspace(project).store, images)
-    document = parse_document(read_config_text(project.folder) or "", CONFIG_NAME)
-    add_captioner(document, settings, f"{len(images):,} images where {ascii(where)[1:-1]}")
-    changed = Project(project.folder, validate(document, "the flags"))
-    note(f"{len(images):,} images meet the condition.")
-    new, name = Draft(changed, tomlkit.dumps(document), project), changed.config.captioners[-1].name
-    return save(new, note, pin_models=True, only=name), len(images)
+    Graph(workspace)
+    require_usable_variants(workspace.project)
+    for captioner in workspace.config.captioners:
+        workspace.answer_schema(captioner)
 
 
 def save(
@@ -247,6 +245,7 @@ def save(
         build_schedules(project)  # only Dagster can refuse a cron expression
     require_usable_variants(project)
     workspace = Workspace(project)
+    require_valid(workspace)
     added = [s for s in project.config.sources if before is None or s not in before.config.sources]
     with announcing_waits(waiting or note):
         for source in added:
@@ -265,7 +264,7 @@ def save(
     pins = {m.pin_key(): stored_pin(workspace.store, m) or m.resolve(note) for m in models}
 
     try:
-        if before is None or before.config != project.config:
+        if before is None or before.config.model_dump_json() != project.config.model_dump_json():
             encoded = new.text.encode()
             with replacing(project.config_file.resolve()) as file:
                 file.write_bytes(encoded)
@@ -286,4 +285,6 @@ def save(
     else:
         for line in differences(before.config, project.config):
             note(f"{CONFIG_NAME}: {line}")
+    for line in new.notes:
+        note(line)
     return project

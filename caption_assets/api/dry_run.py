@@ -1,35 +1,31 @@
-"""Runs a sample through the real workers, in a project that is thrown away."""
+"""Runs a sample through the real steps and workers, in a project that is thrown away."""
 
 import contextlib
+import dataclasses
 import functools
-import json
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from caption_assets.config.schema import CaptionerSettings, SourceSettings
+import pyarrow as pa
+
+from caption_assets.config.schema import MAIN, CaptionerSettings, Config, Select, Variant
 from caption_assets.errors import Unavailable, UsageError
 from caption_assets.pipeline.graph import Graph
 from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
+from caption_assets.sources.base import printable
+from caption_assets.steps.generate import Generate
 from caption_assets.steps.progress import Failures, Progress
-from caption_assets.steps.scan.scan import scan
+from caption_assets.steps.resize import write_resized
+from caption_assets.steps.scan.sample import Drawn
 from caption_assets.steps.workspace import Workspace
+from caption_assets.store import schemas
 from caption_assets.store.edits import save_subset
 from caption_assets.store.fingerprints import image_id
-from caption_assets.store.store import Store
+from caption_assets.store.store import Shard, Store, shard_file, shard_key
 from caption_assets.tables.build import build_tables
-from caption_assets.tables.query import records
-
-_SOURCE = "sample"
-
-
-@dataclass(frozen=True)
-class Sample:
-    jpeg: bytes  # resized
-    prompts: dict[str, str]  # rendered, by captioner
 
 
 class Stopwatch(Progress):
@@ -66,88 +62,114 @@ class Stopwatch(Progress):
         self._listener.advance(images)
 
 
-def sample_key(index: int) -> str:
-    """Keys sort as the samples do, so that neighbours reach the model side by side."""
-    return f"{index:08}.jpg"
+def drawn_id(drawn: Drawn) -> str:
+    """As in the real project."""
+    source, member, _ = drawn
+    return image_id(source, member.key)
 
 
 @contextlib.contextmanager
 def dry_run(
     workspace: Workspace,
-    samples: list[Sample],
+    sample: Sequence[Drawn],
+    captioners: Sequence[CaptionerSettings],
     progress: Progress,
     steps: Collection[str] = (),
     limits: Mapping[str, int] | None = None,
-) -> Iterator[Workspace]:
-    """Yields the finished project, on this machine.
+    *,
+    is_trial: bool = False,
+) -> Iterator[Graph]:
+    """Yields the finished project, on this machine. Its images have all their real columns.
 
-    It has the captioners that the samples have prompts for, and of plug-ins' steps only `steps`.
-    A captioner named in `limits` gets only so many of the samples.
+    Of plug-ins' steps it has only `steps`. A captioner in `limits` gets only so many of the images.
     """
-    config = workspace.config
-    captioners = [
-        captioner for captioner in config.captioners if captioner.name in samples[0].prompts
-    ]
     with tempfile.TemporaryDirectory(prefix="caption-assets-") as name:
-        (images := Path(name, "images")).mkdir()
-        with (images / "metadata.jsonl").open("w") as rows:
-            for index, sample in enumerate(samples):
-                (images / sample_key(index)).write_bytes(sample.jpeg)
-                prompts = {f"prompt_{name}": text for name, text in sample.prompts.items()}
-                print(json.dumps({"file_name": sample_key(index), **prompts}), file=rows)
-        scorer = workspace.scorer and _anchored(workspace, workspace.scorer)
-        store = Store(str(Path(name, "project", "store")))
+        store = Store(str(Path(name, "store")))
+        store.create()
         subsets = {
-            captioner: save_subset(store, {image_id(_SOURCE, sample_key(i)): "" for i in range(n)})
-            for captioner, n in (limits or {}).items()
+            captioner: save_subset(store, dict.fromkeys(map(drawn_id, sample[:count]), ""))
+            for captioner, count in (limits or {}).items()
         }
-        changes = {
-            "store": "store",
-            "shard_size": max(len(samples), 1),
-            "sources": [SourceSettings(name=_SOURCE, path=str(images), format="folder")],
-            "select": type(config.select)(),
-            "resize": config.resize.model_copy(update={"min_side": 0, "max_aspect": 0}),
-            "captioners": [
-                _prompted(workspace, c, samples, subsets.get(c.name)) for c in captioners
-            ],
-            "compute": config.compute.model_copy(update={"launcher": "local"}),
-            "score": config.score.model_copy(
-                update={"enabled": bool(scorer), "model": scorer.model if scorer else "-"}
-            ),
-            "checks": config.checks.model_copy(update={"stop_on_garbage": False}),
-        }
-        staged = Workspace(
-            Project(Path(name, "project"), config.model_copy(update=changes)), steps=steps
-        )
+        limited = [c.model_copy(update={"only": subsets.get(c.name)}) for c in captioners]
+        staged = Workspace(Project(Path(name), _staged_config(workspace, limited)), steps=steps)
+        staged.is_trial = is_trial
         for real in [*captioners, *filter(None, [workspace.scorer])]:
             if pin := workspace.pinned(real):
                 staged.store.pin(workspace.model(real).pin_key(), pin)
-        scan(staged, Progress())
-        failures, build = Failures(), functools.partial(build_tables, staged, progress)
-        for outcome in run_steps(Graph(staged), staged.shards(), progress, build):
+        graph, failures = Graph(staged), Failures()
+        _store_sample(staged, sample)
+        build = functools.partial(build_tables, staged, progress)
+        for outcome in run_steps(graph, staged.shards(), progress, build):
             failures.outcome(outcome)
-        if stop := next((each for each in failures.failures if each.usage_error), None):
-            raise UsageError(f"{stop.label}: {stop.error}")
-        quality = records(staged.project, "from quality")
-        if failures.failures and any(row["pending"] or not row["ok"] for row in quality):
-            raise Unavailable(f"{failures.failures[0].label}: {failures.failures[0].error}")
-        yield staged
+        _require_results(graph, failures)
+        yield graph
+
+
+def _staged_config(workspace: Workspace, captioners: Sequence[CaptionerSettings]) -> Config:
+    """The project's, with no path that starts at its folder."""
+    config, scorer = workspace.config, workspace.scorer and _anchored(workspace, workspace.scorer)
+    in_use = {MAIN, *(captioner.competes_in for captioner in captioners)}
+    changes = {
+        "store": "store",
+        "sources": [s.model_copy(update={"labels": None}) for s in config.sources],  # named already
+        "select": Select(),
+        "captioners": [_anchored(workspace, captioner) for captioner in captioners],
+        "variants": {
+            name: _with_tokenizer(workspace.project, rules)
+            for name, rules in config.variants.items()
+            if name in in_use
+        },
+        "compute": config.compute.model_copy(update={"launcher": "local"}),
+        "score": config.score.model_copy(
+            update={"enabled": bool(scorer), "model": scorer.model if scorer else "-"}
+        ),
+        "checks": config.checks.model_copy(update={"stop_on_garbage": False}),
+    }
+    return config.model_copy(update=changes)
 
 
 def _anchored(workspace: Workspace, captioner: CaptionerSettings) -> CaptionerSettings:
-    """A folder's path starts at the real project."""
     model = workspace.model(captioner)
-    return captioner.model_copy(update={"model": model.name} if model.kind == "folder" else {})
-
-
-def _prompted(
-    workspace: Workspace, captioner: CaptionerSettings, samples: list[Sample], only: str | None
-) -> CaptionerSettings:
-    prompts = {sample.prompts[captioner.name] for sample in samples}
-    # Left as it is where it can be, since Moondream2's mode follows the prompt.
-    prompt = (
-        captioner.prompt
-        if prompts == {captioner.prompt}
-        else f"{{metadata.prompt_{captioner.name}}}"
+    return captioner.model_copy(
+        update={
+            "model": model.name if model.kind == "folder" else captioner.model,
+            "schema": workspace.answer_schema(captioner),
+        }
     )
-    return _anchored(workspace, captioner).model_copy(update={"prompt": prompt, "only": only})
+
+
+def _with_tokenizer(project: Project, rules: Variant) -> Variant:
+    path = project.locate(rules.tokenizer)
+    is_local = rules.tokenizer != Variant().tokenizer and Path(path).exists()
+    return rules.model_copy(update={"tokenizer": path}) if is_local else rules
+
+
+def _store_sample(staged: Workspace, sample: Sequence[Drawn]) -> None:
+    """As a scan and a resize would, with one shard for each source."""
+    shards: list[Shard] = []
+    for source in dict.fromkeys(source for source, _, _ in sample):
+        own = {drawn_id(each): each for each in sample if each[0] == source}
+        shards.append(shard := Shard(shard_key(len(shards)), source, len(own)))
+        members = [
+            dataclasses.asdict(member) | {"image_id": id, "key": printable(member.key)}
+            for id, (_, member, _) in own.items()
+        ]
+        table = pa.Table.from_pylist(members, schemas.SHARD)
+        staged.files.write_table(shard_file(shard.key), table, {"source": source, "container": ""})
+        write_resized(staged, shard, (row | {"image_id": id} for id, (_, _, row) in own.items()))
+    staged.store.commit_scan(shards, {}, {"dropped": [], "sources": {}})
+
+
+def _require_results(graph: Graph, failures: Failures) -> None:
+    """A few failed images are results too. A captioner that stopped, or failed them all, is not."""
+    if not (failed := sorted(failures.failures, key=lambda each: each.knock_on)):
+        return
+    if stop := next((each for each in failed if each.usage_error), None):
+        raise UsageError(f"{stop.label}: {stop.error}")
+    survey = graph.survey().values()
+    for step in graph:
+        states = [each[step.name] for each in survey] if isinstance(step, Generate) else []
+        all_failed = any(s.failed for s in states) and not any(s.ok for s in states)
+        if all_failed or any(s.pending > s.waiting for s in states):
+            cause = next((f for f in failed if f.step == step.name and not f.knock_on), failed[0])
+            raise Unavailable(f"{cause.label}: {cause.error}")

@@ -1,25 +1,29 @@
 """What is left to do, priced from a sample that is run on this machine."""
 
+import contextlib
 import math
 import statistics
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from caption_assets import prompts
-from caption_assets.api.dry_run import Sample, Stopwatch, dry_run
+from caption_assets.api.configure import require_valid
+from caption_assets.api.dry_run import Stopwatch, dry_run
 from caption_assets.api.results import Readable
 from caption_assets.config.schema import CaptionerSettings
+from caption_assets.errors import UsageError
 from caption_assets.execution.devices import lay_out
 from caption_assets.pipeline.graph import Graph, of_step
-from caption_assets.steps.base import Step
+from caption_assets.steps.base import States, Step
 from caption_assets.steps.dispatch import loading_title
+from caption_assets.steps.filter import Filter
 from caption_assets.steps.generate import Generate
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.resize import Resize
 from caption_assets.steps.scan.changes import Changes, compare
-from caption_assets.steps.scan.sample import draw, prompt_values
+from caption_assets.steps.scan.sample import draw
 from caption_assets.steps.sharing import sharing_a_model
 from caption_assets.steps.workspace import Workspace
+from caption_assets.store.store import Shard
 from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.system.processes import usable_cores
 from caption_assets.tables.query import records
@@ -38,6 +42,7 @@ class StepEstimate:
     load_seconds: float
     error: float  # relative
     bytes_per_image: float
+    share: float | None = None  # of the sample that conditions gave it, if `images` rests on that
 
     @property
     def seconds(self) -> float:
@@ -60,7 +65,9 @@ class Estimate(Readable):
 
 @dataclass(frozen=True)
 class _Left:
-    images: dict[Step, int]  # of each step that takes time
+    images: dict[Step, int]  # of each step that takes time; at most, if conditions choose them
+    survey: dict[Shard, States]
+    incoming: int  # that no shard has yet
     unlisted: int  # of each of those, how many are only expected in unlisted containers
     error: float  # of that figure, relative
 
@@ -73,6 +80,7 @@ def estimate(
     progress: Progress,
 ) -> Estimate:
     """`price` is for an hour of one GPU."""
+    require_valid(workspace)
     graph = Graph(workspace)
     cards = lay_out(workspace.config.compute, 1 << 20).gpus
     here = max(1, len(cards))
@@ -86,7 +94,10 @@ def estimate(
             steps, size = _measure(workspace, left, launches, count, gpus / here, progress)
     miscount = left.error * left.unlisted / max(1, left.images[graph[Resize.name]])
     seconds = sum(step.seconds for step in steps) + _START_SECONDS * bool(steps)
-    if len(steps) > 1 and (cards or all(c.endpoint for c in workspace.config.captioners)):
+    all_served = all(captioner.endpoint for captioner in workspace.config.captioners)
+    # Duplicates are known only when all images are resized, so no captioner starts before.
+    resizes_first = any(isinstance(step, Filter) and step.needs_all_shards for step in graph)
+    if len(steps) > 1 and (cards or all_served) and not resizes_first:
         together = next((each for each in launches if steps[1].name in each), {})
         first_model = [step for step in steps[2:] if step.name in together] + steps[1:2]
         seconds -= min(
@@ -117,7 +128,7 @@ def _left(graph: Graph, progress: Progress) -> _Left:
     incoming = unlisted + sum(len(changes.incoming) for changes in found)
     survey = graph.survey()
     images = {s: s.images_left(of_step(survey, s), incoming) for s in graph if s.title}
-    return _Left(images, unlisted, error)
+    return _Left(images, survey, incoming, unlisted, error)
 
 
 def _unlisted(found: list[Changes], limit: int) -> tuple[int, float]:
@@ -158,29 +169,24 @@ def _measure(
     sample = list(draw(workspace, count, workspace.config.select.seed))  # from the same containers
     steps = {step for step, images in left.images.items() if images}
     # The scorer is timed with whatever captions there are. Other steps need their inputs.
-    steps |= {each for s in steps if not s.takes_partial_inputs for each in s.ancestors}
-    captioners = [s.captioner for s in left.images if s in steps and isinstance(s, Generate)]
-    samples = [
-        Sample(
-            row["image"]["bytes"],
-            {
-                c.name: prompts.render(c.prompt, c.fallback_prompt, prompt_values(member))
-                for c in captioners
-            },
-        )
-        for _, member, row in sample
-    ]
-    size, clock = len(samples), Stopwatch(progress)
+    needy = [s for s in steps if isinstance(s, Generate) or not s.takes_partial_inputs]
+    steps |= {each for step in needy for each in step.ancestors}
+    captioning = [s for s in left.images if s in steps and isinstance(s, Generate)]
+    captioners, size, clock = [s.captioner for s in captioning], len(sample), Stopwatch(progress)
     # A captioner with little left shares few of the others' pictures, so it must in the sample too.
+    # Not in a chain, where the sample has to show how many images get through.
+    chained = {e.label for s in captioning if s.chain.narrows for e in (s, *s.ancestors)}
     limits = {
         name: math.ceil(size * images / most)
         for launch in launches
         for name, images in launch.items()
-        if images < (most := max(launch.values()))
+        if images < (most := max(launch.values())) and name not in chained
     }
-    with dry_run(workspace, samples, clock, [step.name for step in steps], limits) as staged:
-        files, staged_steps = staged.files.walk(), Graph(staged)
-        rows = records(staged.project, "from captions where seconds is not null")
+    names = [step.name for step in steps]
+    with dry_run(workspace, sample, captioners, clock, names, limits) as staged:
+        files, through = staged.workspace.files.walk(), _let_through(staged, size)
+        rows = records(staged.workspace.project, "from captions where seconds is not null")
+        folders = {step.name: tuple(f"{each}/" for each in step.folders([])) for step in staged}
 
     estimates = []
     for step, images in left.images.items():
@@ -189,19 +195,74 @@ def _measure(
         if isinstance(step, Resize):
             # A small sample ends before the pool is warm, so its own work is what counts.
             rate = usable_cores() * size / sum(row["seconds"] for _, _, row in sample)
-            pixels = statistics.fmean(len(each.jpeg) for each in samples)
+            pixels = statistics.fmean(len(row["image"]["bytes"]) for _, _, row in sample)
             estimates.append(StepEstimate(step.label, images, rate, 0, 0.5, pixels))
         elif isinstance(step, Generate):
-            if images:
-                rate, error, stored = _caption_cost(step.captioner, captioners, rows)
-                rate *= 1 if step.captioner.endpoint else scale
-                estimates.append(StepEstimate(name, images, rate, load, error, stored))
+            if not images:
+                continue
+            if not rows:
+                raise UsageError(
+                    f"No captioner was asked about any of the sample's {size:,} images, so nothing "
+                    "was timed. Raise --images, or loosen the conditions; `try` shows their effect."
+                )
+            rate, error, stored = _caption_cost(step.captioner, captioners, rows)
+            rate *= 1 if step.captioner.endpoint else scale
+            expected, share = _expected(step, left, through)
+            if share is not None:  # two standard errors of a share that is found in a sample
+                error = math.hypot(error, 2 * math.sqrt((1 - share) / max(1, share * size)))
+            estimates.append(StepEstimate(name, expected, rate, load, error, stored, share))
         elif seconds := clock.seconds.get(step.title or ""):
-            folders = tuple(f"{folder}/" for folder in staged_steps[step.name].folders([]))
-            stored = sum(n for file, n in files.items() if file.startswith(folders)) / size
+            stored = sum(n for f, n in files.items() if f.startswith(folders[step.name])) / size
             rate = size / seconds * (scale if step.uses_model else 1)
             estimates.append(StepEstimate(name, images, rate, load, _LEAST_ERROR, stored))
     return estimates, size
+
+
+class _Through(NamedTuple):
+    """The shares of the sample that get through."""
+
+    filter: float
+    asked: dict[str, float]  # by step, of the captioners that conditions narrow further
+
+
+def _let_through(staged: Graph, size: int) -> _Through:
+    survey = staged.survey().values()
+    dropped = sum(s[Filter.name].rejected for s in survey if Filter.name in s)
+    asked = {
+        step.name: sum(s[step.name].ok + s[step.name].failed for s in survey) / size
+        for step in staged
+        if isinstance(step, Generate) and step.chain.narrows
+    }
+    return _Through(1 - dropped / size, asked)
+
+
+def _expected(step: Generate, left: _Left, through: _Through) -> tuple[int, float | None]:
+    """How many images a captioner has left, and the sample's share if that had a part in it.
+
+    Where a shard's conditions have been tested, its count is exact.
+    """
+    share = through.asked.get(step.name, through.filter)
+    images = 0 if step.captioner.only else left.incoming * share
+    for shard, states in left.survey.items():
+        state = states[step.name]
+        if not step.is_planned(states):
+            images += max(0, state.pending * share - _stored_count(step, shard))
+            continue
+        # Those that wait have passed the filter, and the conditions of each step that is decided.
+        decided = [each.name for each in step.earlier if not states[each.name].waiting]
+        reach = min([through.filter, *(through.asked.get(name, 1) for name in decided)])
+        images += state.pending - state.waiting + state.failed
+        images += state.waiting * (share / reach if reach else 0)
+    return round(images), None if round(images) == left.images[step] or share == 1 else share
+
+
+def _stored_count(step: Generate, shard: Shard) -> int:
+    """Of the captions that it made under an earlier filter."""
+    with contextlib.suppress(OSError):
+        captions = step.workspace.captions(step.captioner, shard)
+        if footer := captions and captions.footer():
+            return footer["ok"]
+    return 0
 
 
 def _caption_cost(

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from caption_assets.tables.query import Answer
 
 AnyPath = str | os.PathLike[str]
-Setting = AnyPath | int | float | bool | Mapping[str, Any] | None
+Setting = AnyPath | int | float | bool | Mapping[str, Any] | Sequence[str] | None
 
 
 class CaptionProject:
@@ -56,10 +56,11 @@ class CaptionProject:
 
         A setting is a key (`size=256`), a section (`flags={"token_window": 77}`), or captioners or
         sources by name (`captioners={"long": {"model": "moondream2"}, "old": None}`). Within a
-        dict, None removes the key or the entry.
+        dict, None removes the key or the entry. `recipe="lora"` writes a recipe's blocks, and
+        `captioner="long"` says whom `models` and a captioner's keys are for.
         """
         from caption_assets.api.configure import configure
-        from caption_assets.config.edit import Overrides
+        from caption_assets.config.overrides import Overrides
 
         flags, changes = Overrides.parse(sources, models, settings), list[str]()
         named_model = any("model" in (each or {}) for each in flags.named_captioners.values())
@@ -96,7 +97,7 @@ class CaptionProject:
         quiet: bool = False,
         **settings: Setting,
     ) -> results.TrialResult:
-        """Runs each model with each prompt on one sample, and writes a page if `out` names one.
+        """Runs a recipe, or each model with each prompt, on one sample. `out` names a page for it.
 
         The settings are those of `configure`. Nothing is saved in the project.
         """
@@ -107,7 +108,8 @@ class CaptionProject:
             from caption_assets.api.trial import trial
 
             workspace = self._unsaved(source, models, settings)
-            return trial(workspace, templates, count, seed, page, progress)
+            meant = _texts("captioner", settings.get("captioner"))
+            return trial(workspace, templates, meant, count, seed, page, progress)
 
     def estimate(
         self,
@@ -160,7 +162,7 @@ class CaptionProject:
         with TerminalProgress(quiet) as progress:
             from caption_assets.api import bench as api
             from caption_assets.bench.race import Plan
-            from caption_assets.config.edit import Overrides
+            from caption_assets.config.overrides import Overrides
 
             # These describe a further contender, and not the project's captioners.
             server = {key: settings.pop(key, None) for key in ("api_key_env", "concurrency")}
@@ -218,7 +220,8 @@ class CaptionProject:
     ) -> results.RedoResult:
         """Adds a captioner for just the images that meet an SQL condition, and runs it alone.
 
-        The settings are a captioner's keys. Those not given are as in the first captioner.
+        The settings are a captioner's keys. Those not given are as in the one that `captioner` or
+        `variant` names, which a recipe needs, or else as in the first.
         """
         with TerminalProgress(quiet) as progress:
             from caption_assets.api.run import redo
@@ -388,7 +391,7 @@ class CaptionProject:
     ) -> "Status":
         with TerminalProgress(quiet) as progress:
             from caption_assets.api.run import run
-            from caption_assets.config.edit import Overrides
+            from caption_assets.config.overrides import Overrides
 
             summary = run(
                 self.folder,
@@ -411,7 +414,7 @@ class CaptionProject:
     ) -> "Workspace":
         """The project as `configure` would leave it, with only `source` if that is given."""
         from caption_assets.api.configure import unsaved_project
-        from caption_assets.config.edit import Overrides
+        from caption_assets.config.overrides import Overrides
         from caption_assets.steps.workspace import Workspace
 
         flags = Overrides.parse([] if source is None else [source], models, settings)

@@ -3,6 +3,7 @@
 import pprint
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 class Readable:
@@ -117,19 +118,22 @@ class TrialCaption(Readable):
 
     key: str
     prompt: str | None  # with its placeholders filled in
-    status: str
+    status: str  # ok, failed, pending behind an answer that failed, or skipped if it was not asked
     caption: str | None
     score: float | None
     flags: list[str]
     error: str | None
+    answer: dict[str, Any] | None  # the reply's fields, with a schema
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialColumn(Readable):
-    """One model with one prompt. The figures are means over the sample."""
+    """One model with one prompt. The figures are means over the images that it was asked about."""
 
     captioner: str
     prompt: str
+    variant: str | None  # that it competes in
+    asked: int
     score: float | None
     words: float
     flagged: float  # the share of captions that are flagged or failed
@@ -137,12 +141,23 @@ class TrialColumn(Readable):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrialImage(Readable):
+    """What became of one image of the sample."""
+
+    key: str
+    source_text: str | None
+    dropped_by: list[str]  # the filter's conditions that it fails
+    final: dict[str, str | None]  # its final caption, by variant
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialResult(Readable):
-    """Several prompts and models, compared on one sample."""
+    """A recipe, or several prompts and models, on one sample."""
 
     page: Path | None
     images: int
     columns: list[TrialColumn]
+    sample: list[TrialImage] = field(repr=False)  # in the order of each column's captions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,11 +7,12 @@ from typing import Any
 
 import duckdb
 
-from caption_assets.api.configure import add_redo, configure, draft, save
+from caption_assets.api.configure import configure, draft, save
 from caption_assets.api.progress import TerminalProgress
+from caption_assets.api.redo import add_redo
 from caption_assets.api.results import CaptionerSummary, RedoResult, RunSummary
 from caption_assets.api.skipped import count_skipped
-from caption_assets.config.edit import Overrides, Values
+from caption_assets.config.overrides import Overrides, Values
 from caption_assets.config.schema import MAIN
 from caption_assets.export.left_out import REASONS, left_out
 from caption_assets.pipeline.graph import Graph

@@ -30,6 +30,8 @@ BASELINE_BATCH = 16
 _CPU_IMAGES, _GPU_IMAGES = 64, 4096
 _GPU_PIPELINE_IMAGES = 32_768  # a minute's work, or the noise in the fixed cost would drown it
 UNNAMED = "?"  # a served model whose name is to be asked of the server
+# For a workload's own task, and for random weights, whose replies must have the lengths asked for.
+_UNCONSTRAINED = {"schema": None, "start_with": None, "banned_words": ()}
 # Each with its contenders and the setting that it changes.
 SWEEPS = {
     "batch-size": ("BCS", "batch_size"),
@@ -77,8 +79,12 @@ def race(workspace: Workspace, plan: Plan, progress: Progress) -> list[Race]:
     """One race for each local captioner. Stores nothing."""
     local = [c for c in workspace.config.captioners if workspace.model(c).kind in ("hub", "folder")]
     if plan.workload:  # it has given them one task, which redos and text-only steps do not take
-        tasks = [c.model_copy(update={"name": "bench"}) for c in local if c.image and not c.only]
-        local = list(dict.fromkeys(tasks))
+        tasks = [c.model_copy(update=_UNCONSTRAINED) for c in local if c.image and not c.only]
+        local = [task.model_copy(update={"name": "bench"}) for task in tasks]
+    for captioner in local:
+        if captioner.quoted:
+            progress.note(f"{captioner.name} reads other captioners' answers, so it is not timed.")
+    local = list(dict.fromkeys(_alone(workspace, c, plan) for c in local if not c.quoted))
     if not local:
         raise UsageError(
             "bench compares engines on a local model that reads pictures. Name one with --model."
@@ -95,6 +101,13 @@ def race(workspace: Workspace, plan: Plan, progress: Progress) -> list[Race]:
         progress.begin("Preparing the sample")
         sample = draw_sample(workspace, count, Path(name))
         return [_race(workspace, captioner, plan, sample, progress) for captioner in local]
+
+
+def _alone(workspace: Workspace, captioner: CaptionerSettings, plan: Plan) -> CaptionerSettings:
+    """For every image of the sample, and with nothing that lies in the project."""
+    schema = workspace.answer_schema(captioner)
+    keys = {"where": None, "variant": None, "output": True, "schema": schema}
+    return captioner.model_copy(update=keys | _UNCONSTRAINED if plan.random_weights else keys)
 
 
 def _questions(captioner: CaptionerSettings, plan: Plan, sample: Sample) -> Asked:

@@ -103,13 +103,16 @@ def _stage(
             (images / f"{index}.jpg").write_bytes(Path(file).read_bytes())
             texts = {f"prompt_{n}": question.prompt for n, question in enumerate(questions)}
             print(json.dumps({"file_name": f"{index}.jpg", **texts}), file=rows)
-    captioners = []
+    captioners, schema = [], None
+    if captioner.schema is not None:  # in a file, as TOML has no null
+        Path(schema := str(folder / "schema.json")).write_text(json.dumps(captioner.schema))
     for n, (template, _, tokens) in enumerate(asked[0][1]):
         # Left as it is where it can be, since Moondream2's mode follows the prompt.
         fixed = all(questions[n].prompt == template for _, questions in asked)
         prompt = template if fixed else f"{{metadata.prompt_{n}}}"
-        own = {"name": f"prompt_{n}", "prompt": prompt, "max_new_tokens": tokens}
-        captioners.append(captioner.model_copy(update={**own, "only": None, "extra_body": None}))
+        own: dict[str, object] = {"name": f"prompt_{n}", "prompt": prompt, "max_new_tokens": tokens}
+        own |= {"schema": schema, "only": None, "extra_body": None}
+        captioners.append(captioner.model_copy(update=own))
     staged = Config(
         shard_size=config.shard_size,
         sources=[SourceSettings(name="sample", path=str(images), format="folder")],

@@ -14,12 +14,21 @@ from typer.core import TyperCommand, TyperOption
 from caption_assets import __version__
 from caption_assets.cli import data, machine, review, run
 from caption_assets.cli.options import HELP_GROUPS
-from caption_assets.cli.output import Reply, Stopped, err, print_json, stdout_to_stderr
+from caption_assets.cli.output import (
+    Reply,
+    Stopped,
+    choose,
+    err,
+    is_interactive,
+    print_json,
+    stdout_to_stderr,
+)
 from caption_assets.errors import (
     DiskFull,
     RunFailed,
     Unavailable,
     UsageError,
+    WhichCaptioner,
     describe,
     is_disk_full,
     is_interrupted_query,
@@ -35,6 +44,8 @@ _INSTEAD = {
     "each its own [[captioners]] block in captions.toml.",
     "--endpoint": "For several, give each its own [[captioners]] block in captions.toml.",
     "--captioner": "Export each to its own folder, or leave the flag out for the best of all.",
+    "--filter": "Join the conditions with `and` or `or`.",
+    "--banned-words": "Put commas between the words.",
     "--where": "Join the conditions with `and` or `or`.",
     "--split": _EACH_SOURCE,
     "--subset": _EACH_SOURCE,
@@ -57,9 +68,21 @@ class Command(TyperCommand):
                 reply = super().invoke(ctx)
             print_json(reply.result)
         else:
-            reply = super().invoke(ctx)
+            reply = self._invoke_asking(ctx)
             reply.show()
         raise typer.Exit(reply.code)
+
+    def _invoke_asking(self, ctx: Any) -> Reply:
+        """On a terminal, asks which captioner is meant. Nothing has been changed by then."""
+        try:
+            return super().invoke(ctx)
+        except WhichCaptioner as error:
+            if not is_interactive():
+                raise
+            name = choose(error.question, error.choices)
+        [flag] = (each for each in self.params if each.name == "captioner")
+        ctx.params["captioner"] = (name,) if flag.multiple else name
+        return super().invoke(ctx)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         if self.name not in _GROUPED:

@@ -8,13 +8,14 @@ from typer import Argument, Option
 # The headings in the help of `run`, `prepare` and `ui`, each with its parameters in order. The
 # first fits on one screen, and also gets the flags that are not named here.
 HELP_GROUPS = {
-    "Common options": "models prompt max_new_tokens limit labels size endpoint score "
+    "Common options": "recipe models prompt max_new_tokens limit labels size endpoint "
     "project as_json",
     "Reading sources": "format image_column label_column text_column image_root annotations "
     "layout encoding subset split revision allow_removals",
-    "Choosing and resizing images": "stratify by_container sample_seed crop min_side max_aspect",
-    "Generating captions": "system_prompt image first_sentence stop_loops temperature top_p seed "
-    "repetition_penalty",
+    "Choosing and resizing images": "stratify by_container sample_seed crop min_side max_aspect "
+    "filter similarity score",
+    "Generating captions": "captioner trigger system_prompt image first_sentence stop_loops "
+    "start_with banned_words schema where variant temperature top_p seed repetition_penalty",
     "Model families": "tiling pixel_budget mode max_crops",
     "Local models": "dtype quantize engine batch_size loader_workers decode_on_device check",
     "Served models": "extra_body api_key_env concurrency timeout",
@@ -100,11 +101,46 @@ Models = Annotated[
         "--model",
         metavar="MODEL",
         help="A preset, such as smolvlm2-256m, qwen3-vl-2b or joycaption; a Hub id, folder or "
-        "served name. Repeatable; replaces the project's list.",
+        "served name. Repeatable; replaces the project's list, or a recipe's model.",
     ),
 ]
 Prompt = Annotated[
-    str | None, Option(metavar="TEXT", help="May use {label}, {source_text} and {metadata.NAME}.")
+    str | None, Option(metavar="TEXT", help="May use {label}, {source_text}, {captions.NAME}.")
+]
+Recipe = Annotated[
+    str | None, Option(metavar="NAME", help="text-to-image, lora or alt-text: blocks to edit.")
+]
+Trigger = Annotated[
+    str | None, Option(metavar="WORD", help="Starts each final caption, as lora needs.")
+]
+Captioners = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="The one that --model, --prompt and the like are for. Repeatable."),
+]
+Filter = Annotated[
+    str | None,
+    Option(metavar="SQL", help='Caption only where it holds, as "sharpness > 20"; "" drops it.'),
+]
+Similarity = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=PHRASE", help="Adds the column similarity_NAME. Repeatable."),
+]
+Where = Annotated[
+    str | None,
+    Option(metavar="SQL", help='One captioner\'s images, by earlier answers too; "" drops it.'),
+]
+Variant = Annotated[
+    str | None, Option(metavar="NAME", help="The final caption that it gives. Default: main.")
+]
+Schema = Annotated[
+    str | None,
+    Option(metavar="FILE", help='The reply is JSON of this schema, or of its text; "" drops it.'),
+]
+StartWith = Annotated[
+    str | None, Option(metavar="TEXT", help='The reply\'s forced opening; "" drops it.')
+]
+BannedWords = Annotated[
+    str | None, Option(metavar="A,B", help='Words that the reply cannot hold; "" drops them.')
 ]
 SystemPrompt = Annotated[
     str | None, Option(metavar="TEXT", help='The system turn, sent as it is; "" drops it.')

@@ -9,7 +9,7 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -43,6 +43,24 @@ def say(text: str = "", style: str | None = None, stderr: bool = False) -> None:
 
 def err(text: str, style: str | None = None) -> None:
     say(text, style, stderr=True)
+
+
+def is_interactive() -> bool:
+    return os.isatty(0) and os.isatty(2)
+
+
+def choose(question: str, choices: Mapping[str, str]) -> str:
+    """Asks on the terminal for one of the names, or its number."""
+    import typer
+
+    names, width = list(choices), max(map(len, choices))
+    err(question)
+    for number, (name, text) in enumerate(choices.items(), 1):
+        err(f"  {number}. {name:{width}}  {text}")
+    answers = {str(number): name for number, name in enumerate(names, 1)} | {n: n for n in names}
+    while (answer := typer.prompt("Its name or number", err=True).strip()) not in answers:
+        err(f"There is no {answer!r}.")
+    return answers[answer]
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,6 +1,8 @@
 """The commands that judge and repair captions, before a run and after it."""
 
 import dataclasses
+import textwrap
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,11 +17,16 @@ if TYPE_CHECKING:
     from caption_assets.api.estimate import Estimate
     from caption_assets.api.results import TrialResult
 
+_SHOWN_IMAGES = 3  # of a trial, on the terminal
+
 
 def try_(
     source: options.Source = None,
     project: options.ProjectFolder = None,
+    recipe: options.Recipe = None,
+    trigger: options.Trigger = None,
     models: options.Models = None,
+    captioner: options.Captioners = None,
     prompts: Annotated[
         list[str] | None, Option("--prompt", metavar="TEXT", help="Repeat it to compare several.")
     ] = None,
@@ -29,10 +36,15 @@ def try_(
     labels: options.Labels = None,
     size: options.Size = None,
     crop: options.Crop = None,
+    filter: options.Filter = None,
+    similarity: options.Similarity = None,
     system_prompt: options.SystemPrompt = None,
     max_new_tokens: options.MaxNewTokens = None,
     first_sentence: options.FirstSentence = None,
     stop_loops: options.StopLoops = None,
+    start_with: options.StartWith = None,
+    banned_words: options.BannedWords = None,
+    schema: options.Schema = None,
     image: options.ShowImage = None,
     temperature: options.Temperature = None,
     score: options.Score = None,
@@ -43,7 +55,7 @@ def try_(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> Reply:
-    """Run several prompts and models on one sample, and write a page of them side by side."""
+    """Run a recipe, or several prompts and models, on one sample, and write a page of them."""
     arguments = options.keywords(locals())
     result = caption_assets.CaptionProject(project).trial(**arguments)
     return Reply(result, lambda: _print_trial(result))
@@ -51,25 +63,39 @@ def try_(
 
 def _print_trial(result: "TrialResult") -> None:
     table(
-        ["captioner", "prompt", "score", "words", "flagged"],
+        ["captioner", "variant", "prompt", "images", "score", "words", "flagged"],
         (
             [
-                c.captioner,
-                c.prompt,
-                c.score and round(c.score, 3),
-                round(c.words, 1),
-                f"{c.flagged:.0%}",
+                *(c.captioner, c.variant, textwrap.shorten(c.prompt, 200, placeholder="…")),
+                *(c.asked, c.score and round(c.score, 3), round(c.words, 1), f"{c.flagged:.0%}"),
             ]
             for c in result.columns
         ),
     )
+    if dropped := [image for image in result.sample if image.dropped_by]:
+        say(f"\nThe filter drops {len(dropped):,} of the {result.images:,} images:")
+        fails = Counter(condition for image in dropped for condition in image.dropped_by)
+        for condition, count in fails.most_common():
+            example = next(image.key for image in dropped if condition in image.dropped_by)
+            say(f"  {count:,} fail {condition}, such as {example}")
+    kept = [index for index, image in enumerate(result.sample) if not image.dropped_by]
+    for index in kept[:_SHOWN_IMAGES]:
+        say(f"\n{result.sample[index].key}")
+        for variant, caption in result.sample[index].final.items():
+            say(f"  {variant}: {caption or '(no final caption)'}")
+        for column in result.columns:
+            if column.variant is None and (reply := column.captions[index].caption):
+                say(f"  {column.captioner}: {reply}")
     say(f"\nThe captions are in {result.page}")
 
 
 def estimate(
     source: options.Source = None,
     project: options.ProjectFolder = None,
+    recipe: options.Recipe = None,
+    trigger: options.Trigger = None,
     models: options.Models = None,
+    captioner: options.Captioners = None,
     price_per_hour: Annotated[
         float | None,
         Option(metavar="X", min=0, help="Of one GPU, or of a machine that has none."),
@@ -86,11 +112,16 @@ def estimate(
     labels: options.Labels = None,
     size: options.Size = None,
     crop: options.Crop = None,
+    filter: options.Filter = None,
+    similarity: options.Similarity = None,
     limit: options.Limit = None,
     system_prompt: options.SystemPrompt = None,
     max_new_tokens: options.MaxNewTokens = None,
     first_sentence: options.FirstSentence = None,
     stop_loops: options.StopLoops = None,
+    start_with: options.StartWith = None,
+    banned_words: options.BannedWords = None,
+    schema: options.Schema = None,
     image: options.ShowImage = None,
     quantize: options.Quantize = None,
     score: options.Score = None,
@@ -122,6 +153,9 @@ def _print_estimate(found: "Estimate") -> None:
             for s in found.steps
         ),
     )
+    for step in found.steps:
+        if step.share is not None:
+            say(f"{step.name} was asked about {step.share:.0%} of the sample, and is counted so.")
     if found.extrapolated:
         say("The counts are extrapolated from a few remote containers.")
     unit = "machine" if found.measured_on == "the CPU" else "GPU"
@@ -187,6 +221,12 @@ def redo(
         ),
     ],
     project: options.ProjectFolder = None,
+    captioner: Annotated[
+        str | None, Option(metavar="NAME", help="Whose job it takes over, in a recipe.")
+    ] = None,
+    variant: Annotated[
+        str | None, Option(metavar="NAME", help="Or the variant whose captions it redoes.")
+    ] = None,
     model: Annotated[str | None, Option(metavar="NAME", help="A preset, Hub id or folder.")] = None,
     name: Annotated[str | None, Option(help="Of the new captioner.")] = None,
     prompt: options.Prompt = None,
@@ -194,6 +234,9 @@ def redo(
     max_new_tokens: options.MaxNewTokens = None,
     first_sentence: options.FirstSentence = None,
     stop_loops: options.StopLoops = None,
+    start_with: options.StartWith = None,
+    banned_words: options.BannedWords = None,
+    schema: options.Schema = None,
     image: options.ShowImage = None,
     temperature: options.Temperature = None,
     seed: options.Seed = None,
@@ -207,7 +250,7 @@ def redo(
 ) -> Reply:
     """Add a captioner for just the images that meet a condition now, and run it alone.
 
-    What no flag sets is as in the first captioner.
+    What no flag sets is as in --captioner, or else in the first.
     """
     settings, folder = options.keywords(locals()), caption_assets.CaptionProject(project).folder
     with stoppable(), progress_display() as progress:

@@ -24,13 +24,18 @@ _MOST_FAILURES = 10  # that are printed
 def run(
     sources: options.Sources = None,
     project: options.ProjectFolder = None,
+    recipe: options.Recipe = None,
+    trigger: options.Trigger = None,
     models: options.Models = None,
+    captioner: options.Captioners = None,
     prompt: options.Prompt = None,
     labels: options.Labels = None,
     size: options.Size = None,
     crop: options.Crop = None,
     min_side: options.MinSide = None,
     max_aspect: options.MaxAspect = None,
+    filter: options.Filter = None,
+    similarity: options.Similarity = None,
     limit: options.Limit = None,
     stratify: options.Stratify = None,
     by_container: options.ByContainer = None,
@@ -50,6 +55,11 @@ def run(
     max_new_tokens: options.MaxNewTokens = None,
     first_sentence: options.FirstSentence = None,
     stop_loops: options.StopLoops = None,
+    start_with: options.StartWith = None,
+    banned_words: options.BannedWords = None,
+    schema: options.Schema = None,
+    where: options.Where = None,
+    variant: options.Variant = None,
     image: options.ShowImage = None,
     tiling: options.Tiling = None,
     pixel_budget: options.PixelBudget = None,
@@ -89,11 +99,17 @@ def run(
 def prepare(
     sources: options.Sources = None,
     project: options.ProjectFolder = None,
+    recipe: options.Recipe = None,
+    trigger: options.Trigger = None,
+    models: options.Models = None,
+    captioner: options.Captioners = None,
     labels: options.Labels = None,
     size: options.Size = None,
     crop: options.Crop = None,
     min_side: options.MinSide = None,
     max_aspect: options.MaxAspect = None,
+    filter: options.Filter = None,
+    similarity: options.Similarity = None,
     limit: options.Limit = None,
     stratify: options.Stratify = None,
     by_container: options.ByContainer = None,
@@ -126,7 +142,7 @@ def prepare(
 def _run(arguments: dict[str, Any], captions: bool) -> Reply:
     with stoppable(), progress_display() as progress:
         from caption_assets.api import run as api
-        from caption_assets.config.edit import Overrides
+        from caption_assets.config.overrides import Overrides
 
         folder, flags = (
             caption_assets.CaptionProject(arguments["project"]).folder,
@@ -232,7 +248,7 @@ def ui(
     It takes the flags of `run`, and saves them in captions.toml. "Materialize all" does the work.
     """
     from caption_assets.api.run import serve
-    from caption_assets.config.edit import Overrides
+    from caption_assets.config.overrides import Overrides
 
     flags = Overrides.pick({**settings, "cron": cron, "watch": watch})
     url, code = serve(

@@ -1,7 +1,7 @@
 """Turns the text of `captions.toml` into a `Config`, or into an error that says what to fix."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tomlkit
@@ -41,6 +41,7 @@ _SECTIONS: dict[str, tuple[str, type[Section]]] = {
     "flags": ("[flags]", Flags),
     "final": ("[final]", Final),
 }
+_PATTERNS = {"^[A-Za-z0-9_]+$": "use only letters, digits and _", r"\S": "must not be empty"}
 
 
 def parse_document(text: str, origin: str) -> tomlkit.TOMLDocument:
@@ -58,10 +59,21 @@ def parse_document(text: str, origin: str) -> tomlkit.TOMLDocument:
 
 
 def validate(document: tomlkit.TOMLDocument, origin: str) -> Config:
+    return _validate(document.unwrap(), origin)
+
+
+def with_captioners(config: Config, captioners: Iterable[CaptionerSettings], origin: str) -> Config:
+    """Checked as a file would be."""
+    listed = [captioner.model_dump(exclude_unset=True) for captioner in captioners]
+    return _validate(config.model_dump(exclude_unset=True) | {"captioners": listed}, origin)
+
+
+def _validate(values: Mapping[str, Any], origin: str) -> Config:
     try:
-        return Config.model_validate(document.unwrap())
+        return Config.model_validate(values)
     except ValidationError as error:
-        problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
+        lines = dict.fromkeys(map(_explain, error.errors()))
+        problems = "".join(f"\n  {line}" for line in lines)
         raise UsageError(f"Fix {origin}:{problems}") from None
 
 
@@ -75,14 +87,25 @@ def lone_captioner(model: str, flags: Mapping[str, Any]) -> CaptionerSettings:
 
 def _explain(problem: Mapping[str, Any]) -> str:
     path = problem["loc"]
-    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
+    is_key = path[-1:] == ("[key]",)
+    if is_schema := path[:1] == ("captioners",) and path[2:3] == ("schema",):
+        path = path[:3]  # without the name of the type that it is not
+    parts = path[:-1] if is_key and not is_schema else path
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)[1:]
+    if is_schema:
+        return f"{where}: give a JSON Schema's file, or the schema as a table"
     if problem["type"] == "extra_forbidden":
         return f"{where}: unknown key. {_suggest(path[0] if len(path) > 1 else '', path[-1])}"
     if problem["type"] == "missing":
         return f"{where}: this key is required"
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "string_pattern_mismatch":
-        message = "use only letters, digits and _" if path[-1] == "name" else "must not be empty"
+        pattern = problem["ctx"]["pattern"]
+        message = _PATTERNS.get(pattern, f"must match {pattern}")
+    elif problem["type"] == "tuple_type":
+        message = 'give a list, such as ["a", "b"]'
+    elif problem["type"] in ("model_type", "dict_type") and (shape := _shape(path)):
+        return f"{where}: {shape}"
     elif problem["type"] == "list_type" and where in _SECTIONS:
         return f"{where}: start each entry with {_SECTIONS[where][0]}"
     elif (path and path[-1] in ("endpoint", "api_key_env")) or (
@@ -92,12 +115,28 @@ def _explain(problem: Mapping[str, Any]) -> str:
     return f"{where} = {problem['input']!r}: {message}" if where else message
 
 
+def _shape(path: tuple[str | int, ...]) -> str | None:
+    """How to write a table, where a plain value stands in its place."""
+    match path:
+        case ("filter",):
+            return 'write it as [filter], and under that where = "sharpness > 20"'
+        case ("similarity",):
+            return 'write it as [similarity], and under that blurry = "a blurry photo"'
+        case ("variants",) | ("variants", _):
+            return "write each variant's keys under its name, as in [variants.main]"
+        case ("variants", _, "replace"):
+            return 'give a table, such as { "a dog" = "the dog" }'
+    return None
+
+
 def _suggest(section: str, key: str) -> str:
     known = list(_SECTIONS[section][1].model_fields)
     spelling = key.lower().replace("-", "_")
     homes = [title for title, schema in _SECTIONS.values() if spelling in schema.model_fields]
     if homes and spelling not in known:
-        return f"It belongs under {' or '.join(homes)}."
+        near = difflib.get_close_matches(spelling, known, n=1, cutoff=0.8)
+        here = f" Or did you mean {near[0]!r}?" if near else ""
+        return f"It belongs under {' or '.join(homes)}.{here}"
     if close := difflib.get_close_matches(spelling, known, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"The keys here are {', '.join(known)}."

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
@@ -261,7 +261,6 @@ def resize_shard(
     reserved_cores: Callable[[], int] = lambda: 0,
 ) -> None:
     """Writes the shard's file. An I/O error is raised, and never stored as an image's fault."""
-    started = time.monotonic()
     wanted = ["image_id", "locator", "signature", "error"]
     members = workspace.files.read_table(shard_file(shard.key), wanted).to_pylist()
     for member in members:
@@ -276,14 +275,21 @@ def resize_shard(
         | ({"status": "rejected", "error": member["error"]} if member["error"] else next(resized))
         for member in members
     )
+    with closing(resized):
+        write_resized(workspace, shard, rows, advance)
+
+
+def write_resized(
+    workspace: Workspace,
+    shard: Shard,
+    rows: Iterator[dict[str, Any]],
+    advance: Callable[[int], None] = lambda _: None,
+) -> None:
+    """`rows` are in the shard's order, and are timed as they are taken."""
+    started, file = time.monotonic(), workspace.resized_file(shard)
     workspace.store.save_spec("resized", resize_spec(workspace.config.resize))
     footer: dict[str, Any] = {"ok": 0, "rejected": 0, "pending": 0, "pending_ids": []}
-    with (
-        closing(resized),
-        workspace.files.table_writer(
-            workspace.resized_file(shard), schemas.RESIZED, footer
-        ) as writer,
-    ):
+    with workspace.files.table_writer(file, schemas.RESIZED, footer) as writer:
         while group := list(itertools.islice(rows, schemas.RESIZED_GROUP_ROWS)):
             writer.write_table(pa.Table.from_pylist(group, schemas.RESIZED))
             for row in group:

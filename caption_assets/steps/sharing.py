@@ -43,6 +43,9 @@ def _use(
     """None for a plug-in or an endpoint, and for a model that its own run will report missing."""
     with contextlib.suppress(UsageError, Unavailable, OSError):
         model = workspace.model(captioner)
+        if model.kind == "plugin" and workspace.is_trial:  # `try` loads it once for its prompts
+            specs = [workspace.spec(captioner, source) for source in workspace.sources]
+            return _Use(captioner.model_dump(exclude={"name", "prompt"}), specs)
         if model.kind in ("hub", "folder") and not model.is_missing():
             pin = workspace.pinned(captioner) or workspace.pin(captioner, note)
             settings = workspace.effective(captioner, pin.model_type)

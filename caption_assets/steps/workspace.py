@@ -39,6 +39,7 @@ class Workspace:
     ) -> None:
         """One that is `read_only` stores no pin. With `steps`, it has no other plug-in's step."""
         self.outside_steps = steps
+        self.is_trial = False  # the sample of a `try`
         self._read_only = read_only
         self.project = project
         self.config = project.config

@@ -1,6 +1,7 @@
 """`CaptionProject.configure`: every key, and captioners and sources by name."""
 
 import inspect
+import json
 import re
 import tomllib
 from typing import Literal, get_args, get_origin
@@ -9,8 +10,8 @@ import pytest
 
 from caption_assets import CaptionProject, UsageError
 from caption_assets.cli.run import run
-from caption_assets.config.edit import KEYWORDS
-from caption_assets.config.schema import CaptionerSettings, Config, Section, SourceSettings
+from caption_assets.config.overrides import SETTINGS
+from caption_assets.config.schema import CaptionerSettings, Config, Section, SourceSettings, Variant
 from caption_assets.project import Project
 from caption_assets_tests.support import fakes
 
@@ -36,8 +37,8 @@ def every_key():
     for name, field in Config.model_fields.items():
         if isinstance(field.default, Section) or name in lists:
             fields = lists.get(name, type(field.default)).model_fields
-            yield from ((name, key, info) for key, info in fields.items())
-        else:
+            yield from ((name, key, info) for key, info in fields.items() if key != "schema")
+        elif name not in ("recipe", "similarity", "variants"):  # as `schema`, tested below
             yield "", name, field
 
 
@@ -66,6 +67,12 @@ def test_every_key_of_the_schema_can_be_set_and_no_comment_is_lost(project, tmp_
     texts |= {"endpoint": "http://127.0.0.1:1/v1", "api_key_env": "KEY"}
     texts |= {"extra_body": {"top_k": 5, "seed": None}, "slurm": {"time": 5}}
     texts |= {"slurm_resize": {"mem": "4G"}, "cron": "0 2 * * *", "timezone": "Asia/Tokyo"}
+    texts |= {
+        "where": "width > 1",
+        "start_with": "It",
+        "banned_words": ("a b",),
+        "variant": "other",
+    }
     lists = ("sources", "captioners")
     comments = re.findall(r"# .*", text(project))
 
@@ -86,7 +93,7 @@ def test_every_key_of_the_schema_can_be_set_and_no_comment_is_lost(project, tmp_
 
 def test_each_flag_of_run_is_a_keyword_and_shared_names_keep_their_section(project):
     own = {"sources", "models", "project", "allow_removals", "as_json"}
-    assert inspect.signature(run).parameters.keys() - own <= KEYWORDS.keys()
+    assert inspect.signature(run).parameters.keys() - own <= SETTINGS
     assert sorted(project.configure(seed=1, sample_seed=2, batch_size=3, score=True)) == [
         "captions.toml: echo.batch_size: None -> 3",
         "captions.toml: echo.seed: 0 -> 1",
@@ -133,6 +140,39 @@ def test_a_table_is_replaced_whole_and_keeps_its_comments(project):
     assert 'partition = "b" # ours' in text(project)
 
 
+def test_variants_and_phrases_are_set_by_name_and_reported(project):
+    rules = {"prefix": "A, ", "flags": ["empty"], "replace": {"labels": "", "b": "c"}}
+    changes = project.configure(variants={"main": rules}, similarity={"dog": "a dog", "b": "bees"})
+    assert [line.removeprefix("captions.toml: ") for line in changes] == [
+        "similarity.dog: None -> 'a dog'",
+        "similarity.b: None -> 'bees'",
+        "variants.main.prefix: '' -> 'A, '",
+        "variants.main.replace: {} -> {'labels': '', 'b': 'c'}",
+        "variants.main.flags: None -> ['empty']",
+    ]
+    project.configure(variants={"main": {"flags": None}}, similarity=["b=", "sum=1 + 1 = 2"])
+    assert config(project).similarity == {"dog": "a dog", "sum": "1 + 1 = 2"}
+    assert config(project).variants == {"main": Variant(prefix="A, ", replace=rules["replace"])}
+    project.configure(variants={"main": None}, filter="width > 1", banned_words="image, a photo")
+    assert (config(project).variants, config(project).filter.where) == ({}, "width > 1")
+    assert config(project).captioners[0].banned_words == ("image", "a photo")
+    assert len(project.configure(filter="", banned_words="")) == 2
+
+
+def test_a_schema_keeps_its_order_and_its_file_is_found_from_anywhere(project, tmp_path):
+    fields = {"z": {"type": "array", "items": {"anyOf": [{"enum": ["", 1]}]}}, "a": {"enum": [2]}}
+    for properties in (fields, dict(reversed(fields.items()))):
+        schema = {"properties": properties, "type": "object"}
+        assert project.configure(schema=schema)
+        assert json.dumps(config(project).captioners[0].schema) == json.dumps(schema)
+        assert project.configure(schema=json.dumps(schema)) == []
+    (tmp_path / "facts.json").write_text(json.dumps(schema))
+    project.configure(schema="facts.json")
+    assert config(project).captioners[0].schema == str(tmp_path / "facts.json")
+    project.configure(schema="")
+    assert config(project).captioners[0].schema is None
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -151,6 +191,20 @@ def test_a_table_is_replaced_whole_and_keeps_its_comments(project):
         ({"captioners": {"echo": {"model": None}}}, "required"),
         ({"captioners": {"a b": {"model": fakes.MODEL}}}, "only letters"),
         ({"captioners": {"a": {"model": "smolvml2-256m"}}}, "Did you mean smolvlm2-256m"),
+        ({"filter": "sharpnes > 1"}, "sharpness"),
+        ({"where": "nobody.style = 'a'"}, "nobody"),
+        ({"fallback_prompt": "{captions.ecko}"}, "no such captioner"),
+        ({"where": "echo = 'a'"}, "cycle"),
+        ({"schema": "nowhere.json"}, "nowhere.json"),
+        ({"schema": "{type"}, "schema is not JSON"),
+        ({"schema": {"enum": [None]}}, "save this schema as a file"),
+        ({"banned_words": 5}, "takes a list"),
+        ({"similarity": "a dog"}, "a name and a phrase"),
+        ({"similarity": {"a b": "c"}}, "similarity.a b.*only letters"),
+        ({"variants": {"main": {"prefx": "a"}}}, "Did you mean prefix"),
+        ({"variant": "a b"}, "only letters"),
+        ({"captioner": "ecko"}, "no captioner 'ecko'. The project has echo"),
+        ({"recipe": "lorra"}, "Did you mean lora"),
         ({"sources": {"more": {"path": "nowhere"}}}, "does not exist"),
     ],
 )

@@ -1,7 +1,7 @@
 """Better defaults go into new projects, and under no stored caption."""
 
 from caption_assets.api.configure import draft
-from caption_assets.config.edit import Overrides
+from caption_assets.config.overrides import Overrides
 from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support import fakes
 

@@ -1,11 +1,23 @@
 """`try` and `estimate`."""
 
+import html
 import json
+import shutil
 
 import pytest
 
+from caption_assets import CaptionProject, UsageError
+from caption_assets.pipeline.graph import Graph
+from caption_assets.pipeline.runner import run_steps
+from caption_assets.project import Project
+from caption_assets.steps.progress import Progress
+from caption_assets.steps.scan.scan import scan
+from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.pictures import write_photos
+from caption_assets_tests.support.projects import table
+from caption_assets_tests.support.server import completion
+from caption_assets_tests.support.sources import write_files
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +64,84 @@ def test_estimate_prices_only_what_is_left(cli, echo_flags, photos, control):
     assert found["cost"] == pytest.approx([12 * hours for hours in found["hours"]])
     assert 0 < found["hours"][0] < found["hours"][1] < found["hours"][2]
     assert "cost" in cli("estimate", "--price-per-hour", 3, "--images", 4).out
+
+
+@pytest.fixture
+def recipe(cli, photos, control, tmp_path):
+    """Drops the cats and a copy, and asks `long` only about the bees."""
+    shutil.copy(photos / "ant/0.jpg", photos / "ant/copy.jpg")
+    write_files(photos, {"bee/0.txt": "A bee's own words"})
+    jobs = {
+        "short": {"prompt": "see {label}", "variant": "short"},
+        "long": {"prompt": "more on {captions.short}", "where": "short like '%bee%'"},
+        "fused": {"prompt": "{source_text}: {captions.long}", "fallback_prompt": "{captions.long}"},
+    }
+    jobs["long"]["variant"] = "long"
+    project = CaptionProject(cli.project)
+    project.configure(
+        photos,
+        size=16,
+        filter="label != 'cat' and width > 16 and duplicate_of is null",
+        captioners={name: {"model": fakes.MODEL, **keys} for name, keys in jobs.items()},
+        variants={"main": {"prefix": "ohwx, "}},
+    )
+    return project
+
+
+def test_try_gives_what_a_run_of_the_recipe_gives(recipe, cli, tmp_path, monkeypatch):
+    said = cli("try", "--out", page := tmp_path / "try.html").out
+    tried = recipe.trial(quiet=True)
+    assert not (cli.project / "store/shards").exists()
+    assert [(c.captioner, c.asked) for c in tried.columns] == [
+        ("short", 8),
+        ("long", 4),
+        ("fused", 4),
+    ]
+    assert {image.key: image.dropped_by for image in tried.sample if image.dropped_by} == {
+        "ant/copy.jpg": ["duplicate_of is null"],
+        **{f"cat/{n}.jpg": ["label != 'cat'"] for n in range(4)},
+    }
+    assert "4 fail label != 'cat', such as cat/0.jpg" in said
+
+    assert inline.run(cli.project, monkeypatch) == []
+    real = table(cli.project, "select key, variant, caption from final_variants")
+    finals = [(i.key, name, text) for i in tried.sample for name, text in i.final.items() if text]
+    assert sorted(finals) == sorted(real)
+    assert any(text.startswith("ohwx, a bee's own words: more on see bee") for *_, text in real)
+    assert all(text in html.unescape(page.read_text()) for *_, text in real)
+
+
+def test_try_compares_prompts_for_one_step_of_a_chain(recipe):
+    with pytest.raises(UsageError, match="Which captioner is --prompt for"):
+        recipe.trial(prompts=["a"], quiet=True)
+    with pytest.raises(UsageError, match="cycle"):
+        recipe.trial(prompts=["{captions.fused}"], captioner="long", quiet=True)
+    tried = recipe.trial(prompts=["a {captions.short}", "b"], captioner="long", quiet=True)
+    bee = [image.key for image in tried.sample].index("bee/1.jpg")
+    starts = [(c.captioner, c.captions[bee].caption.split()[0]) for c in tried.columns]
+    assert starts == [("short", "see"), ("long", "a"), ("long", "b"), ("fused", "a")]
+
+
+def test_try_shows_a_schemas_answers(photos, tmp_path, server):
+    server.reply = lambda *_: completion('{"legs": 6}')
+    schema = {"type": "object", "properties": {"legs": {"type": "integer"}}}
+    tried = CaptionProject(tmp_path / "none").trial(
+        photos, endpoint=server.url, schema=schema, images=2, out=tmp_path / "t.html", quiet=True
+    )
+    assert [each.answer for each in tried.columns[0].captions] == [{"legs": 6}] * 2
+    assert "<th>legs</th>" in tried.page.read_text()
+
+
+def test_estimate_counts_what_the_conditions_let_through(recipe, cli):
+    def left():
+        return {s.name: (s.images, s.share) for s in recipe.estimate(quiet=True).steps}
+
+    share = pytest.approx(4 / 13)
+    chain = {"long": (4, share), "fused": (4, share)}
+    assert left() == {"resize": (13, None), "short": (8, pytest.approx(8 / 13)), **chain}
+    scan(workspace := Workspace(Project.open(cli.project)), Progress())
+    prepared = {"resized_images", "filtered_images"}
+    list(run_steps(Graph(workspace), workspace.shards(), Progress(), list, selected=prepared))
+    assert left() == {"resize": (0, None), "short": (8, None), **chain}
+    with pytest.raises(UsageError, match="Raise --images, or loosen"):
+        recipe.estimate(filter="width > 9999", quiet=True)

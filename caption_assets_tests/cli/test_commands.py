@@ -128,6 +128,6 @@ def test_the_first_screen_of_runs_help_has_the_ten_common_flags(cli, monkeypatch
     screen = cli("run", "--help").out.splitlines()[:24]
     assert max(map(len, screen)) <= 80
     assert [line.split()[0] for line in screen if line.startswith("  --")] == [
-        *("--model", "--prompt", "--max-new-tokens", "--limit", "--labels", "--size"),
-        *("--endpoint", "--score", "--project", "--json"),
+        *("--recipe", "--model", "--prompt", "--max-new-tokens", "--limit", "--labels"),
+        *("--size", "--endpoint", "--project", "--json"),
     ]

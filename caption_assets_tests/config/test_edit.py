@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caption_assets.api.configure import configure
-from caption_assets.config.edit import Overrides
+from caption_assets.config.overrides import Overrides
 from caption_assets.errors import UsageError
 from caption_assets.project import Project
 from caption_assets_tests.support.pictures import write_photos

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from caption_assets.api.configure import draft
-from caption_assets.config.edit import Overrides
+from caption_assets.config.overrides import Overrides
 from caption_assets.config.schema import CaptionerSettings, Compute
 from caption_assets.errors import UsageError
 from caption_assets.execution import devices

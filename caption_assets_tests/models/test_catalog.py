@@ -7,7 +7,7 @@ import pytest
 from caption_assets.api.configure import configure
 from caption_assets.bench.random_model import geometry_of
 from caption_assets.bench.repositories import LAYOUTS
-from caption_assets.config.edit import Overrides
+from caption_assets.config.overrides import Overrides
 from caption_assets.config.schema import CaptionerSettings, Config, Resize
 from caption_assets.models.catalog import MOONDREAM, PRESETS, native_refusal
 from caption_assets.models.locate import ModelName

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from caption_assets.api import gc
 from caption_assets.api.configure import configure
 from caption_assets.api.status import status
-from caption_assets.config.edit import Overrides
+from caption_assets.config.overrides import Overrides
 from caption_assets.config.schema import Config, Select, SourceSettings
 from caption_assets.project import Project
 from caption_assets.sources.streams import RangeFile

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from caption_assets.api.configure import configure
-from caption_assets.config.edit import Overrides
+from caption_assets.config.overrides import Overrides
 from caption_assets.config.schema import Compute, Resize
 from caption_assets.sources.files import Loaded, LocalFile
 from caption_assets.sources.tree import Tree

@@ -18,7 +18,6 @@ from caption_assets.backends.base import (
     Request,
     Result,
     Scorer,
-    SharedCaptioner,
     ToScore,
     token_count,
     valid_text,
@@ -263,7 +262,6 @@ class CaptionFeed(Feed[Captioner, Request]):
         }
 
     def check(self, model: Captioner) -> None:
-        assert not self._job.others or isinstance(model, SharedCaptioner)
         for name, settings in self._settings.items():
             warn = functools.partial(self._note, owner=name)
             with self._stopping_only(name):
