@@ -179,7 +179,8 @@ def test_a_wrong_condition_is_refused_with_the_graph(tmp_path, where, problem):
 
 
 @pytest.mark.acceptance
-def test_prepare_shows_the_effect_and_embeds_with_no_captioner(filtered, cli, control):
+def test_prepare_shows_the_effect_and_embeds_with_no_captioner(filtered, cli, control, monkeypatch):
+    inline.use(monkeypatch)
     filtered.add(a=photo(0, tint=(120, 0, 0)), b=photo(1, blur=3), c=photo(2), d=photo(2))
     filtered.set(UNIQUE, '[similarity]\nred = "red"')
     assert "2 of the 4 are skipped:\n  1 fail sharpness > 20: b/x.jpg" in cli("prepare").out
@@ -200,7 +201,7 @@ def test_prepare_shows_the_effect_and_embeds_with_no_captioner(filtered, cli, co
     cli("run")
     assert filtered.labels("select key from final_captions") == "ac"
     assert "Nothing is left to do" in cli("status").out
-    assert json.loads(cli("gc", "--json").out)["items"][0]["kind"] == "removed"
+    assert [item.kind for item in filtered.api.gc(quiet=True).items] == ["removed"]
     filtered.set(None)
     assert "leftovers" in [item.kind for item in filtered.api.gc(delete=True, quiet=True).items]
     assert not cli.stamps("steps/filtered_images/*/*")
