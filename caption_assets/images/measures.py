@@ -14,7 +14,9 @@ _COSINES = np.cos(np.outer(np.arange(8), np.arange(32) + 0.5) * np.pi / 32).asty
 def measure(picture: Image.Image) -> dict[str, float | None]:
     """The columns of `schemas.MEASURES`."""
     grey = picture.convert("L")
-    if (scale := _SIDE / max(grey.size)) < 1:
+    if abs((scale := _SIDE / max(grey.size)) - 0.5) < 0.02:  # as at the default size
+        grey = grey.reduce(2)  # which is several times as fast
+    elif scale < 1:
         size = (max(1, round(grey.width * scale)), max(1, round(grey.height * scale)))
         grey = resample(grey, size)
     pixels, step = np.asarray(grey), max(1, min(grey.size) // _LINES)

@@ -96,7 +96,7 @@ class Filter(Step):
             [
                 self.version,
                 workspace.label_digests[shard.source],
-                [(states[name].version, states[name].rejected) for name in self.inputs],
+                [states[name].version for name in self.inputs],
                 exclusions_matter and sorted(workspace.decisions.excluded(shard)),
             ]
         )

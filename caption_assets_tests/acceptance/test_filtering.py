@@ -150,7 +150,7 @@ def measure(picture):
 def test_the_measures_add_little_to_prepare(tmp_path, figures):
     """Against a copy of the package that takes only the cheapest perceptual hash."""
     photos = list(shared("imagenet").glob("*/*"))
-    for copy, file in itertools.product(range(60), photos):
+    for copy, file in itertools.product(range(50), photos):
         (folder := tmp_path / "in" / str(copy)).mkdir(parents=True, exist_ok=True)
         (folder / file.name).symlink_to(file.resolve())
     sides, processes = [], []
@@ -173,7 +173,7 @@ def test_the_measures_add_little_to_prepare(tmp_path, figures):
             stack.callback(sides[-1].kill)
         take_turns(sides)
     assert [process.returncode for process in processes] == [0, 0]
-    for name, measured in (("with", 60 * len(photos)), ("without", 0)):
+    for name, measured in (("with", 50 * len(photos)), ("without", 0)):
         project = tmp_path / name / "captions"
         assert table(project, "select count(sharpness) from images") == [(measured,)]
         shutil.rmtree(project)

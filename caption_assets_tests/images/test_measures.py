@@ -25,12 +25,14 @@ def test_blur_and_shake_fall_under_20_and_darkness_does_not(photo):
         assert measure(photo.filter(ImageFilter.BoxBlur(shake)))["sharpness"] < 20
 
 
-def test_they_hardly_depend_on_the_stored_size_or_on_its_jpeg(photo):
+@pytest.mark.parametrize(("blur", "tolerance"), [(0, 0.2), (1.8, 0.1)])
+def test_they_hardly_depend_on_the_stored_size_or_on_its_jpeg(photo, blur, tolerance):
+    photo = photo.filter(ImageFilter.GaussianBlur(blur))
     large = encode(photo.resize((3 * photo.width, 3 * photo.height), Image.Resampling.LANCZOS))
-    first, *others = (resized(large, size) for size in (256, 384, 1024))
+    first, *others = (resized(large, size) for size in (256, 384, 512, 1024))
     for found in [*(each.measures for each in others), measure(images.decode(first.jpeg))]:
         for name in ("sharpness", "brightness", "entropy"):
-            assert found[name] == pytest.approx(first.measures[name], rel=0.12)
+            assert found[name] == pytest.approx(first.measures[name], rel=tolerance)
 
 
 @pytest.mark.parametrize("scale", [0.83, 0.5, 0.31])

@@ -11,14 +11,18 @@ import pytest
 from PIL import Image, ImageFilter
 
 from caption_assets import CaptionProject, UsageError
+from caption_assets.defs.specs import OWN
 from caption_assets.pipeline.graph import Graph
 from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
 from caption_assets.steps.progress import Progress
+from caption_assets.steps.resize import resize_shard
 from caption_assets.steps.scan.scan import scan
 from caption_assets.steps.workspace import Workspace
 from caption_assets.tables import build
+from caption_assets_tests.defs.test_automation import Ticks
 from caption_assets_tests.support import fakes, inline
+from caption_assets_tests.support.catalog import shown
 from caption_assets_tests.support.pictures import encode
 from caption_assets_tests.support.projects import project, table
 from caption_assets_tests.support.sources import write_files
@@ -93,9 +97,9 @@ def test_no_model_gets_junk_and_loosening_costs_only_what_it_lets_in(filtered, c
         ("source_text like '<b>%'", 1, 1, ["d/x.jpg"]),
         (None, 1, 0, ["e/x.jpg"]),
     ]
-    shown = cli("status").out
-    assert "4 of the 5 are skipped:\n  2 fail sharpness > 20: b/x.jpg, c/x.jpg\n" in shown
-    assert "1 fail source_text like '<b>%' (null for 1): d/x.jpg" in shown
+    said = cli("status").out
+    assert "4 of the 5 are skipped:\n  2 fail sharpness > 20: b/x.jpg, c/x.jpg\n" in said
+    assert "1 fail source_text like '<b>%' (null for 1): d/x.jpg" in said
     page = filtered.api.report(tmp_path / "report.html", quiet=True).page.read_text()
     sections = re.findall('<section class="skipped">(.*?)</section>', page, re.S)
     assert [each.count("<img src=") for each in sections] == [2, 1, 1, 1]
@@ -205,6 +209,64 @@ def test_prepare_shows_the_effect_and_embeds_with_no_captioner(filtered, cli, co
     filtered.set(None)
     assert "leftovers" in [item.kind for item in filtered.api.gc(delete=True, quiet=True).items]
     assert not cli.stamps("steps/filtered_images/*/*")
+
+
+@pytest.mark.acceptance
+def test_dagster_shows_and_launches_what_a_change_in_another_shard_lets_in(filtered, monkeypatch):
+    def run(request):
+        job = ticks.definitions().resolve_job_def("caption")
+        assert job.execute_in_process(instance=ticks.instance, tags=request.tags).success
+
+    def rows():
+        return [shown(ticks.instance, name) for name in ("filtered_images", "captions/echo")]
+
+    inline.use(monkeypatch)
+    filtered.add(a=photo(0), b=photo(1), c=photo(2), d=photo(1, 120))
+    filtered.set(UNIQUE, '[schedule]\ncron = "0 2 * * *"')
+    with (ticks := Ticks(filtered.folder)).instance:
+        ticks.schedule()
+        run(*ticks.sensor("launch_missing"))
+        assert (rows(), ticks.launched()) == (["MM", "MM"], [])
+        events = ticks.instance.fetch_materializations(OWN.asset("filtered_images"), 9).records
+        counts = {e.partition_key: e.asset_materialization.metadata for e in events}["000000"]
+        assert [counts[n].value for n in ("kept", "fails duplicate_of is null")] == [1, 1]
+
+        shutil.rmtree(filtered.photos / "d")
+        ticks.schedule()
+        assert rows() == ["M.", "M."]
+        run(*ticks.sensor("launch_missing"))
+        assert rows() == ["MM", ".M"]
+        run(*ticks.sensor("launch_missing"))
+        assert (rows(), ticks.launched()) == (["MM", "MM"], [])
+    assert filtered.labels("select key from final_captions") == "abc"
+
+
+@pytest.mark.acceptance
+def test_an_image_that_crashes_the_scorer_is_null_and_holds_up_no_other(filtered, control):
+    filtered.add(a=photo(0), b=photo(1), c=photo(2))
+    write_files(filtered.photos, {"a/x.txt": "A text.", "b/x.txt": "Poison.", "c/x.txt": "Text."})
+    filtered.set("source_score > 0 and duplicate_of is null", "[compute]\nretry_seconds = 0")
+    control.set(unscorable="Poison")
+    assert filtered.run()[0] == "ac"
+    assert filtered.reasons()[0] == ("source_score > 0", 1, 1, ["b/x.jpg"])
+    assert filtered.api.status(quiet=True).next_run == []
+
+
+@pytest.mark.acceptance
+def test_no_duplicate_is_judged_while_a_shard_cannot_be_resized(filtered, control, monkeypatch):
+    def failing(workspace, shard, *rest):
+        if shard.key == "000001":
+            raise OSError("the disk is away")
+        resize_shard(workspace, shard, *rest)
+
+    filtered.add(a=photo(0), b=photo(1), c=photo(1, 120))
+    filtered.set(UNIQUE, "[compute]\nretry_seconds = 0")
+    with monkeypatch.context() as patch:
+        patch.setattr("caption_assets.steps.resize.resize_shard", failing)
+        problems = inline.run(filtered.folder, patch)
+    assert "duplicate_of takes all shards, and of shard 000001 it lacks resized" in problems[0]
+    assert not control.read("calls")
+    assert filtered.run() == ("ac", 2)
 
 
 @pytest.mark.acceptance
