@@ -130,11 +130,10 @@ def test_a_phrase_finds_watermarks(cli, tmp_path, monkeypatch, figures):
     steps = np.arange(-40, 40) / 200
     errors = np.array([np.sum(clean >= step) + np.sum(marked < step) for step in steps])
     threshold = np.median(steps[errors == errors.min()])
-    figures.show("The threshold", f"{threshold:.3f}", "Dropped")
-    untouched = found["report_none"]
-    figures.at_most("No stamp", f"{np.mean(untouched >= threshold):.0%}", "Dropped")
+    untouched, column = found["report_none"], f"Dropped at {threshold:.3f}"
+    figures.at_most("No stamp", f"{np.mean(untouched >= threshold):.0%}", column)
     for row, kind in (("Text all over, half transparent", "tiled"), ("In a corner", "corner")):
-        figures.at_least(row, f"{np.mean(found[f'report_{kind}'] >= threshold):.0%}", "Dropped")
+        figures.at_least(row, f"{np.mean(found[f'report_{kind}'] >= threshold):.0%}", column)
         figures.at_least(row, f"{auc(found[f'report_{kind}'], untouched):.2f}", "AUC")
 
 

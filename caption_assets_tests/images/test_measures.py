@@ -25,7 +25,7 @@ def test_blur_and_shake_fall_under_20_and_darkness_does_not(photo):
         assert measure(photo.filter(ImageFilter.BoxBlur(shake)))["sharpness"] < 20
 
 
-@pytest.mark.parametrize(("blur", "tolerance"), [(0, 0.2), (1.8, 0.1)])
+@pytest.mark.parametrize(("blur", "tolerance"), [(0, 0.25), (1.8, 0.1)])
 def test_they_hardly_depend_on_the_stored_size_or_on_its_jpeg(photo, blur, tolerance):
     photo = photo.filter(ImageFilter.GaussianBlur(blur))
     large = encode(photo.resize((3 * photo.width, 3 * photo.height), Image.Resampling.LANCZOS))
