@@ -101,7 +101,7 @@ class Decoding:
             words = WordGuide(banned, limit, len(opening), self._may_rewind)
 
         def stop(tokens: list[int]) -> FinishReason | None:
-            reason = self._stop(settings, tokens) if len(tokens) > len(opening) else None
+            reason = self._stop(settings, tokens)
             return None if reason and words and words.must_go_on else reason
 
         return replace(

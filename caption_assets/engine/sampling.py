@@ -83,6 +83,8 @@ class Completion:
         output.append(token)
         self.token_ids.append(token)
         self.length += 1
+        if len(output) <= len(params.opening):  # which is shorter than the limit
+            return
         reason: FinishReason | None = "stop" if token in params.end_ids else params.stop(output)
         if reason or len(output) >= params.max_new_tokens:
             self.finish_reason, self.finished = reason or "length", True

@@ -2,6 +2,8 @@
 
 import random
 import time
+from collections import Counter
+from functools import partial
 from typing import Literal
 
 import pytest
@@ -9,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from caption_assets.backends.base import Request
 from caption_assets.engine import generate
+from caption_assets.engine.sampling import Completion, SamplingParams, sample
 from caption_assets_tests.support.captioning import by_id, load
 from caption_assets_tests.support.data import real_model, resized, shared
 
@@ -37,28 +40,29 @@ def test_structured_answers_all_fit_at_little_cost(figures, two_cores, monkeypat
         for id, file in enumerate(files)
     ]
     native = load(real_model(), schema=Facts.model_json_schema(), max_new_tokens=128)
-    seconds = {}
+    scheduler, seconds = native.engine.scheduler, Counter()
+    plain = Completion([], SamplingParams(1, frozenset()))
 
-    def timed(owner, name):
-        work, seconds[name] = getattr(owner, name), 0.0
+    def timed(name, work, *arguments, **options):
+        start = time.perf_counter()
+        result = work(*arguments, **options)
+        seconds[name] += time.perf_counter() - start
+        return result
 
-        def call(*arguments, **options):
-            start = time.perf_counter()
-            result = work(*arguments, **options)
-            seconds[name] += time.perf_counter() - start
-            return result
+    def sample_both_ways(logits, batch):
+        tokens = timed("steered", sample, logits, batch)
+        timed("plain", sample, logits, [plain] * len(batch))
+        return tokens
 
-        monkeypatch.setattr(owner, name, call)
-
-    # All of the grammar's work is in these two, beside some that every reply needs.
-    timed(generate, "sample")
-    timed(native.engine.scheduler, "postprocess")
+    monkeypatch.setattr(generate, "sample", sample_both_ways)
+    monkeypatch.setattr(scheduler, "postprocess", partial(timed, "after", scheduler.postprocess))
     results = by_id(native, requests).values()
 
     valid = sum(fits(result.caption) for result in results)
-    share = sum(seconds.values()) / (native.stats.seconds["decode"] + seconds["postprocess"])
+    grammar = seconds["steered"] - seconds["plain"] + seconds["after"]
+    share = grammar / (native.stats.seconds["decode"] - seconds["plain"] + seconds["after"])
     figures.at_least("Valid answers, of 100", str(valid))
     figures.show("Of those, ended early", str(sum(r.finish_reason == "length" for r in results)))
-    figures.at_most("The grammar and sampling, of the decode time", f"{share:.1%}")
+    figures.at_most("The grammar's share of the decode time", f"{share:.1%}")
     assert valid == PHOTOS
     assert share < 0.1

@@ -41,6 +41,13 @@ def captioner(**settings):
     return CaptionerSettings(name="a", model="m", dtype="float32", **settings)
 
 
+def load_fallback(folder, **settings):
+    fallback = load(folder, engine="transformers", **settings)
+    # A random checkpoint's other end tokens are text, which a real one's never are.
+    fallback.wrapper.end_ids = [fallback.preprocessor.tokenizer.eos_token_id]
+    return fallback
+
+
 @pytest.fixture(scope="module")
 def tokenizer():
     made = Tokenizer(models.BPE())
@@ -210,9 +217,7 @@ def test_both_backends_steer_a_mixed_batch_alike(small_smolvlm):
     native.engine.scheduler._likely_reply = lambda: 1  # so it admits more than can end
     results = by_id(native, requests)
     assert native.engine.scheduler.preemptions
-    fallback = load(small_smolvlm, engine="transformers")
-    fallback.wrapper.end_ids = [0]  # this checkpoint's other end tokens are text, unlike real ones
-    assert results == by_id(fallback, requests)
+    assert results == by_id(load_fallback(small_smolvlm), requests)
     for id in (0, 1, 4, 5):
         jsonschema.validate(json.loads(results[id].caption), kinds[id % 4].schema)
     assert all(results[id].caption.startswith("ohwx <image> é, ") for id in (2, 6))
@@ -238,3 +243,15 @@ def test_the_engine_goes_on_after_a_rewind_as_if_the_word_was_never_written(smal
 
     scheduler.postprocess = then_preempt
     assert by_id(native, requests) == results
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("family", ["qwen3_vl", "joycaption", "llama_2"])
+@pytest.mark.parametrize("loader", [load, load_fallback])
+def test_other_families_tokenizers_are_steered_too(small, family, loader):
+    shared = {"image": family != "llama_2", "max_new_tokens": 90}
+    kinds = [captioner(schema=FACTS, **shared), captioner(start_with="An owl, ", **shared)]
+    requests = [dataclasses.replace(r, settings=kinds[r.id]) for r in mixed_requests(2)]
+    results = by_id(loader(small(family), **shared), requests)
+    jsonschema.validate(json.loads(results[0].caption), FACTS)
+    assert results[1].caption.startswith("An owl,")

@@ -141,6 +141,8 @@ class TransformersCaptioner:
             raise _TooLong(prompt_too_long(length, most))
         prompts = zip(settings, inputs["input_ids"][:, -1].tolist(), strict=True)
         params = [self._decoding.params(each, room, last) for each, last in prompts]
+        if (opening := max(len(each.opening) for each in params)) >= room:
+            raise _TooLong(prompt_too_long(length + opening, most))
         return self._generate(batch, inputs, params)
 
     def _generate(
