@@ -24,6 +24,7 @@ from caption_assets.errors import DiskFull, UsageError, describe, is_disk_full
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.sql import hide_progress_bar, read_sql
+from caption_assets.steps.measures import match_hashes
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.files import RESULTS, DamagedFile
@@ -275,8 +276,10 @@ class _Build:
 
     def run(self) -> list[dict[str, Any]]:
         """Updates the tables if it can, else builds them whole. Returns the rows of `quality`."""
-        if self._alone and self._graph.filter:
-            self._graph.filter.catch_up(self.shards, self._progress)
+        if self._alone:
+            match_hashes(self._workspace, self.shards, self._progress)
+            if self._graph.filter:
+                self._graph.filter.catch_up(self.shards, self._progress)
         try:
             return self._update(self._read_last_build())
         except NeedsFullBuild:

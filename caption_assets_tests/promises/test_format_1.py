@@ -19,6 +19,7 @@ from caption_assets.steps.workspace import Workspace
 from caption_assets.store.fingerprints import caption_spec, fingerprint, resize_spec, score_spec
 from caption_assets.tables.build import build_tables
 from caption_assets_tests.support import inline
+from caption_assets_tests.support.pictures import write_photos
 from caption_assets_tests.support.projects import table
 
 FROZEN = Path(__file__).with_name("format_1")
@@ -98,6 +99,16 @@ def test_a_filter_measures_its_stored_pictures(old, cli, control, monkeypatch):
     assert cli.stamps("resized/*/*") == pixels
     cli("gc", "--delete", "--removed")
     assert table(old, f"select count(*) = count(entropy) {ok}") == [(True,)]
+
+
+def test_new_images_have_the_old_ones_hashed_in_the_same_way(old, cli, control, monkeypatch):
+    measured = "select count(*) = count(entropy) from images where status = 'ok'"
+    assert inline.run(old, monkeypatch) == []
+    assert table(old, measured) == [(False,)]
+    write_photos(old.parent / "photos", "dog/1.jpg")
+    assert inline.run(old, monkeypatch) == []
+    assert table(old, measured) == [(True,)]
+    assert [call["prompt"] for call in control.read("calls")] == ["a cat", "a dog"]
 
 
 def test_its_containers_are_read_again_for_a_new_size(old, cli, control, monkeypatch):
