@@ -18,7 +18,8 @@ from caption_assets_tests.support.captioning import by_id, limit, load, mixed_re
 TASKS = [
     ("What is this?", {"max_new_tokens": 9}),
     ("Say more, please", {"max_new_tokens": 45, "repetition_penalty": 1.4}),
-    ("Which colours?", {"max_new_tokens": 30, "temperature": 0.9, "top_p": 0.8}),
+    # Random weights make thousands of tokens about as likely, and rounding would tip some draws.
+    ("Which colours?", {"max_new_tokens": 30, "temperature": 0.9, "top_p": 0.02}),
 ]
 
 
