@@ -1,7 +1,7 @@
 """Writes a `.txt` beside each original. Nothing else writes into a source.
 
-The store's log hears of a file before it is written, and each file is renamed into place whole. So
-after a kill at any point, each is the user's, or ours and known to be.
+The store's log and the folder's marks hear of a file before it is written, and each file is renamed
+into place whole. So after a kill at any point, each is the user's, or ours and known to be.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ from caption_assets.export.sidecar_file import Existing, Place, look, put, remov
 from caption_assets.sources.base import MISSING, printable
 from caption_assets.sources.containers import container_name
 from caption_assets.sources.conventions import stem
+from caption_assets.sources.export_marks import ExportMarks
 from caption_assets.sources.files import Entry, local_signature
 from caption_assets.sources.source import Source
 from caption_assets.sources.unexported import UnexportedTree
@@ -38,7 +39,7 @@ from caption_assets.store.store import Shard, shard_file
 from caption_assets.system.locks import hold
 from caption_assets.system.prefetch import batches, prefetch
 
-YOURS = "with a .txt that you wrote or changed"
+YOURS = "with a .txt that you or another project wrote or changed"
 _IN_THE_WAY = "whose .txt is a folder, a list of the source's, or unreadable"
 _BATCH, _BATCH_BYTES = 20_000, 64 << 20  # of sidecars, for each file of the log
 _THREADS = 16  # a write is mostly a wait for the disk
@@ -168,6 +169,7 @@ class _Export:
 
         for batch in batches(planned(), size, _BATCH, _BATCH_BYTES):
             self._log.append([row for change in batch for row in change.rows])
+            _mark_folders(batch)
             needed = [change for change in batch if change.new]
             done = prefetch(write, needed, threads=_THREADS, depth=_THREADS, cancel=lambda: None)
             with contextlib.closing(done):  # no write outlives the lock
@@ -200,11 +202,11 @@ class _Export:
         notes = []
         if self._yours:
             notes.append(
-                f"Your own files, such as {self._yours}, are kept as they are. --overwrite "
-                "replaces them, and their text stays the images' source text."
+                f"Such files, as {self._yours}, are kept as they are. --overwrite replaces "
+                "them, and the text of your own stays the images' source text."
             )
         if self._replaced:
-            notes.append(f"{self._replaced:,} files of yours were replaced. The store keeps them.")
+            notes.append(f"{self._replaced:,} files were replaced. The store keeps yours.")
         if self._untouched:
             notes.append(
                 f"{self._untouched:,} images outside this export keep an earlier export's sidecar."
@@ -266,7 +268,8 @@ class _Export:
         is_right = bool(old and old.file and old.file.text == text)
         rows = []  # first that of the file as it is, which may have been copied or renamed
         if old and old.file and not old.is_link and (old.ours or is_right):
-            row = LogRow(old.file, content_hash, old.ours)
+            # Another project's file with our very text becomes ours.
+            row = LogRow(old.file, content_hash, Written(None) if old.users is None else old.ours)
             rows = [] if self._log.has(row) else [row]
         if is_right:
             self._count(image, "unchanged")
@@ -288,6 +291,16 @@ class _Export:
     def _leave(self, image: _Image) -> None:
         self._counts.left_out[YOURS] += 1
         self._yours = self._yours or printable(image.sidecar.name)
+
+
+def _mark_folders(changes: list[_Change]) -> None:
+    by_folder = defaultdict[str, list[Sidecar]](list)
+    for change in changes:
+        for row in change.rows:
+            if row.written:
+                by_folder[os.path.dirname(change.image.sidecar.path)].append(row.file)
+    for folder, files in by_folder.items():
+        ExportMarks(folder).add(files)
 
 
 def _sidecar_name(locator: bytes) -> str:

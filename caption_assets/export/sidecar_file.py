@@ -6,12 +6,14 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from caption_assets.sources.export_marks import MARKS_FILE
 from caption_assets.sources.files import Entry, local_signature
 from caption_assets.sources.unexported import UnexportedTree
 from caption_assets.store.sidecars import Sidecar, Written, sidecar_text
 from caption_assets.system.atomic import replacing
 
-_DRAFT = re.compile(r"\.(.*\.txt|.{50})\.[0-9a-f]{32}\.tmp", re.S)  # as `replacing` names them
+# As `replacing` names them.
+_DRAFT = re.compile(rf"\.(.*\.txt|.{{50}}|{re.escape(MARKS_FILE)})\.[0-9a-f]{{32}}\.tmp", re.S)
 
 
 class Place(NamedTuple):
@@ -41,10 +43,9 @@ def look(tree: UnexportedTree, place: Place) -> Existing | None:
     data = Path(place.path).read_bytes()
     file = Sidecar(place.source, place.name, sidecar_text(data), entry.version)
     ours = tree.written(entry, data)
+    users = ours.replaced if ours else None if tree.is_another_projects(entry, data) else data
     # A link is the user's, even if it leads to a file of ours.
-    return Existing(
-        file, entry.signature, is_link, None if is_link else ours, ours.replaced if ours else data
-    )
+    return Existing(file, entry.signature, is_link, None if is_link else ours, users)
 
 
 def put(place: Place, file: Sidecar, old: Existing | None) -> bool:

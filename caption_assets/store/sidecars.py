@@ -51,7 +51,7 @@ class LogRow(NamedTuple):
     def marks(self) -> list[int]:
         file, picture = self.file, self.content_hash if self.written else ""
         clues = [(), (file.time,), (file.source, file.name), (picture,)]
-        return [*(_mark(file.text, *clue) for clue in clues), _mark("", file.source, file.name, "")]
+        return [*(mark(file.text, *clue) for clue in clues), mark("", file.source, file.name, "")]
 
 
 def sidecar_text(data: bytes) -> str:
@@ -60,13 +60,14 @@ def sidecar_text(data: bytes) -> str:
 
 
 class SidecarLog:
-    """As it was when it was opened. It holds 82 bytes for each row, and the replaced files."""
+    """As it was when it was opened. It holds 90 bytes for each row, and the replaced files."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         columns = [*_MARKS, "ours", "replaced"]
         table = pa.concat_tables([_SCHEMA.empty_table().select(columns), *self._read(columns)])
         self._ours = table["ours"].to_numpy()
+        self._times = table["time_mark"].to_numpy()
         self._replaced = table["replaced"].combine_chunks()
         marks = np.stack([table[name].to_numpy() for name in _MARKS], axis=1).ravel()
         self._order = marks.argsort(kind="stable")
@@ -80,21 +81,30 @@ class SidecarLog:
 
     def find(self, file: Sidecar, pictures: Callable[[], Iterable[str]]) -> Written | None:
         """None if it is the user's. `pictures` hashes those beside it, and is seldom called."""
-        if self._row(_mark(file.text)) is None:
+        if self._row(mark(file.text)) is None:
             return None
 
-        def marks() -> Iterator[int]:
-            yield _mark(file.text, file.source, file.name)
-            yield from (_mark(file.text, content_hash) for content_hash in pictures())
-
-        if (row := self._row(_mark(file.text, file.time))) is None:
-            rows = (row for row in map(self._row, marks()) if row is not None)
-            row = next((row for row in rows if self._is_latest[row]), None)
+        timed, named = self._timed(file), self._named(file)
+        if named is not None and self._times[named] == mark(file.text, file.time):
+            row: int | None = named
+        elif timed is not None and not self._ours[timed]:
+            row = timed
+        elif timed is None and named is not None and self._is_latest[named]:
+            row = named
+        else:  # a copy gives many files one time, so the picture goes before that
+            rows = (self._row(mark(file.text, content_hash)) for content_hash in pictures())
+            row = next((row for row in rows if row is not None and self._is_latest[row]), timed)
         return Written(self._replaced[row].as_py()) if row is not None and self._ours[row] else None
+
+    def knows(self, file: Sidecar) -> tuple[bool, bool]:
+        """Whether any row has its text with its time, and with its name."""
+        return self._timed(file) is not None, self._named(file) is not None
 
     def has(self, row: LogRow) -> bool:
         """Whether it knows the file by its present time, name and picture."""
-        return None not in map(self._row, row.marks())
+        named, time = self._named(row.file), mark(row.file.text, row.file.time)
+        is_known = named is not None and self._times[named] == time
+        return is_known and None not in map(self._row, row.marks())
 
     def names(self) -> Iterator[tuple[str, str]]:
         """The source and name of every file in the log."""
@@ -118,10 +128,16 @@ class SidecarLog:
         table = pa.table(list(map(list, zip(*values, strict=True))), schema=_SCHEMA)
         self._store.files.write_table(name, table, {})
 
-    def _row(self, mark: int) -> int | None:
+    def _timed(self, file: Sidecar) -> int | None:
+        return self._row(mark(file.text, file.time))
+
+    def _named(self, file: Sidecar) -> int | None:
+        return self._row(mark(file.text, file.source, file.name))
+
+    def _row(self, value: int) -> int | None:
         """The latest that has this mark."""
-        at = int(self._marks.searchsorted(np.uint64(mark), side="right")) - 1
-        return int(self._order[at]) // len(_MARKS) if at >= 0 and self._marks[at] == mark else None
+        at = int(self._marks.searchsorted(np.uint64(value), side="right")) - 1
+        return int(self._order[at]) // len(_MARKS) if at >= 0 and self._marks[at] == value else None
 
     def _read(self, columns: list[str]) -> Iterator[pa.Table]:
         for name in self._store.files.names("sidecars"):
@@ -129,11 +145,11 @@ class SidecarLog:
                 yield self._store.files.read_table(name, columns)
             except DamagedFile as error:
                 raise UsageError(
-                    f"{error}. Restore it, or delete it: the sidecars that it lists then count as "
-                    "yours, and become source text."
+                    f"{error}. Restore it, or delete it: the sidecars that it lists then need "
+                    "--overwrite, and any files of yours that they replaced are lost."
                 ) from None
 
 
-def _mark(*parts: str) -> int:
+def mark(*parts: str) -> int:
     data = "\0".join(parts).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())

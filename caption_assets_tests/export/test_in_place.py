@@ -73,7 +73,7 @@ def test_two_commands_give_sidecars_and_again_after_a_photo_is_added(cli, folder
     assert folder.export().sidecars == {"written": 1, "unchanged": 3, "removed": 0}
     assert folder.texts() == folder.captions()
     assert (folder.photos / "a.txt").stat().st_ino == before.st_ino
-    assert not list(folder.photos.rglob(".*"))
+    assert {file.name for file in folder.photos.rglob(".*")} == {".caption-assets"}
 
 
 def test_a_users_file_is_replaced_only_when_told_and_its_text_is_not_lost(folder):
@@ -231,7 +231,7 @@ def test_after_a_kill_at_any_point_a_scan_finds_nothing_and_an_export_finishes(f
     assert kills > 4
     folder.export(overwrite=True)
     assert folder.texts() == folder.captions()
-    assert not list(folder.photos.rglob(".*"))
+    assert {file.name for file in folder.photos.rglob(".*")} == {".caption-assets"}
 
 
 @pytest.mark.acceptance
@@ -275,3 +275,39 @@ def test_a_manifests_images_get_sidecars_but_the_manifest_is_never_replaced(fold
     assert folder.export(overwrite=True).exported == 1
     assert folder.texts().keys() == {"list.txt", "dog/c.txt"}
     assert folder.texts()["list.txt"] == listed
+
+
+@pytest.mark.acceptance
+def test_ours_are_no_source_text_to_a_project_that_starts_afresh(folder, tmp_path):
+    write_files(folder.photos, {"b.txt": "A bee."})
+    folder.run()
+    folder.export()
+    shutil.rmtree(folder.project.folder)
+    folder.photos = shutil.copytree(folder.photos, tmp_path / "copy", copy_function=shutil.copy2)
+    os.utime(folder.photos / "a.txt")  # known by its name, as the next is by its time
+    for ending in (".jpg", ".txt"):
+        (folder.photos / f"dog/c{ending}").rename(folder.photos / f"dog/d{ending}")
+    folder.configure()
+    assert folder.scanned() == {"a.jpg": None, "b.jpg": "A bee.", "dog/d.jpg": None}
+
+    folder.run()
+    folder.project.edit([{"key": "a.jpg", "caption": "An ant."}], quiet=True)
+    assert folder.export().left_out == {in_place.YOURS: 2}
+    assert folder.scanned() == {}
+    folder.export(overwrite=True)
+    assert folder.texts() == folder.captions()
+    assert folder.scanned() == {}
+
+
+def test_equal_sidecars_of_one_time_each_keep_the_text_that_they_replaced(folder):
+    write_files(folder.photos, {"a.txt": "An ant.", "b.txt": "A bee."})
+    folder.run()
+    folder.project.edit([{"key": f"{n}.jpg", "caption": "A bug."} for n in "ab"], quiet=True)
+    folder.export(overwrite=True)
+    for name in ("a.txt", "b.txt"):  # as after `cp -r` or `unzip`
+        os.utime(folder.photos / name, (1e9, 1e9))
+    folder.export()
+    assert folder.scanned() == {}
+    for ending in (".jpg", ".txt"):
+        (folder.photos / f"a{ending}").rename(folder.photos / f"ant{ending}")
+    assert folder.scanned() == {"ant.jpg": "An ant."}
