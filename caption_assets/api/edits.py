@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from caption_assets.config.schema import MAIN
+from caption_assets.config.schema import MAIN, Config
 from caption_assets.errors import UsageError
 from caption_assets.sources.rows import read_rows
 from caption_assets.sql import read_sql
@@ -17,6 +17,7 @@ from caption_assets.steps.workspace import Workspace
 from caption_assets.store.edits import Edit, next_edits_file, save_edits
 from caption_assets.tables.build import build_tables, editing, require_current_tables
 from caption_assets.tables.query import records
+from caption_assets.tables.wording import Wording
 from caption_assets.text_files import unguarded
 
 Effect = Literal["corrected", "excluded", "taken back", "unchanged"]
@@ -76,6 +77,13 @@ def _apply(workspace: Workspace, rows: Rows, origin: str, progress: Progress) ->
             with contextlib.suppress(FileExistsError):  # another machine has just edited the store
                 counts = _store(workspace, changes)
     build_tables(workspace, progress)
+    columns = rows[0][1] if rows else {}
+    exported = (f"caption_{name}".lower() for name in workspace.config.variant_names)
+    if unread := [name for name in exported if name in columns]:
+        progress.note(
+            f"The columns {', '.join(unread)} are not imported: only `caption` is. To correct "
+            "another variant, export it alone, with --variant."
+        )
     corrected = {image for (image, _), change in changes.items() if change.caption}
     if filtered := sum(image.skipped == "filter" for image in corrected):
         progress.note(
@@ -98,26 +106,38 @@ def _match_images(workspace: Workspace, rows: Rows, origin: str) -> Changes:
 
     changes: dict[tuple[Image, str], Change] = {}
     excluded: dict[Image, bool] = {}  # as cells that are not blank say
-    variants, problems = workspace.config.variant_names, []
+    config, problems = workspace.config, []
+    variants = {name.lower(): name for name in config.variant_names}  # a spreadsheet capitalises
+    wordings = {name: Wording(rules) for name, rules in config.variants.items()}
+    instead_of_main = _instead_of_main(config)
     for place, row in rows:
         column = "image_id" if row.get("image_id") else "key"
         name, exclude = row.get(column, ""), row.get("exclude", "").strip().lower()
         found = next(filter(None, (known[column, each] for each in _spellings(name))), [])
         found = [image for image in found if row.get("source") in (None, "", image["source"])]
-        variant = row.get("variant", "").strip() or MAIN
+        given, caption = row.get("variant", "").strip(), row.get("caption", "").strip()
+        variant = variants.get(given.lower() or MAIN)
         if len(found) != 1:
             why = "no ok image has it; write it as the `images` table does, folders included"
             why = "several sources have it; add a `source` column" if found else why
             problems.append(f"{place}: {column} {name!r}: {why}")
         elif exclude not in _YES | _NO:
             problems.append(f"{place}: exclude is {exclude!r}; write true or false")
-        elif variant not in variants:
-            problems.append(f"{place}: variant is {variant!r}; write one of {', '.join(variants)}")
+        elif variant is None:
+            choices = ", ".join(config.variant_names)
+            problems.append(f"{place}: variant is {given!r}; write one of {choices}")
+        elif caption and not given and instead_of_main:
+            problems.append(
+                f"{place}: no captioner writes main, which a row without a `variant` is for; "
+                f"write in that column one of {', '.join(instead_of_main)}, or main"
+            )
         elif row.get("content_hash") not in (None, "", found[0]["content_hash"]):
             problems.append(f"{place}: {found[0]['key']} has changed since; remove this row")
         else:
+            if variant in wordings:  # or it would keep today's prefix beside a later one
+                caption = wordings[variant].bare(caption) or caption
             change = Change(
-                row["caption"].strip() if "caption" in row else None,
+                caption if "caption" in row else None,
                 exclude in _YES if "exclude" in row else None,
             )
             target = Image(*(found[0][field] for field in Image._fields))
@@ -128,6 +148,12 @@ def _match_images(workspace: Workspace, rows: Rows, origin: str) -> Changes:
     if problems:
         raise _refusal(origin, problems)
     return changes
+
+
+def _instead_of_main(config: Config) -> list[str]:
+    """The other variants, if they alone have captions."""
+    has_main = config.final.use_source_text or MAIN in (c.competes_in for c in config.captioners)
+    return [] if has_main else config.variant_names[1:]
 
 
 def _refusal(origin: str, problems: list[str]) -> UsageError:

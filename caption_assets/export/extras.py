@@ -7,7 +7,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from caption_assets.config.schema import Config
+from caption_assets.config.schema import MAIN, Config
 from caption_assets.sql import read_sql
 
 _DTYPES = {pa.int64(): "int64", pa.float64(): "float64", pa.bool_(): "bool"}
@@ -25,10 +25,16 @@ class Extras:
         return {field.name: _feature(field.type) for field in self.schema}
 
     @property
+    def variant_cell(self) -> dict[str, str]:
+        """A CSV's column `variant`, without which `edit` would take its captions for main's."""
+        return {} if self.variants[:1] in ((), (MAIN,)) else {"variant": self.variants[0]}
+
+    @property
     def cell_features(self) -> dict[str, str]:
         """Those of a CSV. pandas reads no blank as an integer or a boolean."""
         kinds = self.features
         kinds |= {name: kinds[column][field] for name, (column, field) in self.fields().items()}
+        kinds |= dict.fromkeys(self.variant_cell, "string")
         return {
             name: "float64" if kind in ("int64", "float64") else "string"
             for name, kind in kinds.items()

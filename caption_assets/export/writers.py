@@ -75,7 +75,7 @@ def _cells(row: dict[str, Any], extras: Extras) -> dict[str, Any]:
         value = answers[column].get(field)
         is_json = isinstance(value, list | dict | bool)
         row[name] = json.dumps(value, ensure_ascii=False) if is_json else value
-    return row
+    return row | extras.variant_cell
 
 
 def write_imagefolder(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:

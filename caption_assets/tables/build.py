@@ -145,7 +145,13 @@ def editing(project: Project, progress: Progress) -> Iterator[None]:
 
 
 def _lapses(workspace: Workspace, shards: list[Shard]) -> Iterator[str]:
-    """A sentence on the edits, and one on each redo, whose pictures are gone."""
+    """Sentences on the edits whose variant is gone, and the edits and redos whose pictures are."""
+    variants = workspace.config.variant_names
+    if strays := [e["variant"] for e in workspace.decisions.edits if e["variant"] not in variants]:
+        yield (
+            f"{len(strays):,} corrections are of a variant that no captioner writes: "
+            f"{', '.join(sorted(set(strays)))}. The `edits` table keeps them."
+        )
     if not all(workspace.files.exists(workspace.resized_file(shard)) for shard in shards):
         return  # they may yet turn up under another name
     if lapsed := workspace.decisions.lapsed:

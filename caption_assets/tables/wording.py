@@ -39,14 +39,14 @@ class Wording:
 
     def body(self, text: str) -> str | None:
         """The text without prefix or suffix, and with its replacements. None if they delete it."""
-        replaced = self._replacements.apply(bare := self._bare(text))
+        replaced = self._replacements.apply(bare := self.bare(text))
         if replaced == bare:
             return bare
-        return self._bare(replaced) if any(map(str.isalnum, replaced)) else None
+        return self.bare(replaced) if any(map(str.isalnum, replaced)) else None
 
     def whole(self, body: str) -> str:
         """With a space where two words would become one."""
-        text = self._bare(body)
+        text = self.bare(body)
         if _IS_LETTER.match(self._prefix[-1:]) and not _ENDS_WORD.match(text):
             text = f" {text}"
         text = self._prefix + text
@@ -54,7 +54,8 @@ class Wording:
             text = f"{text} "
         return (text + self._suffix).strip()
 
-    def _bare(self, text: str) -> str:
+    def bare(self, text: str) -> str:
+        """Without prefix or suffix."""
         text = text.strip()
         for affix in self._affixes:
             text = affix.sub("", text, count=1)

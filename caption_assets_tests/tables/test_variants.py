@@ -167,6 +167,35 @@ def test_an_edit_is_of_one_variant_and_an_exclusion_of_all(project, tmp_path):
             project.edit([{"key": "0.jpg", **row} for row in rows])
 
 
+def test_an_imported_prefix_and_suffix_go_when_the_rules_change(project, cli):
+    cli.edit("# more", '[variants.long]\nprefix = "ohwx, "\nsuffix = " HDR"')
+    project.edit([{"key": "0.jpg", "variant": "Long", "caption": "ohwx, my dog. HDR"}])
+    assert finals(project, "long")["0.jpg"] == "ohwx, my dog. HDR"
+    cli.edit('"ohwx, "\nsuffix = " HDR"', '"sks, "')
+    assert finals(project, "long")["0.jpg"] == "sks, my dog."
+
+
+def test_an_exported_csv_corrects_the_variant_that_it_holds(project, tmp_path, capfd):
+    project.export(tmp_path / "out", format="csv", variant=["long", "main"], images=False)
+    file, before = tmp_path / "out/captions.csv", finals(project)
+    file.write_bytes(file.read_bytes().replace(b"A hen.", b"A fowl."))
+    project.edit(file)
+    assert (finals(project), finals(project, "long")["3.jpg"]) == (before, "A fowl.")
+    assert "caption_main, caption_long are not imported" in capfd.readouterr().err
+
+
+@pytest.mark.acceptance
+def test_no_correction_goes_unseen_into_a_variant_that_nothing_writes(project, cli, capfd):
+    project.edit([{"key": "0.jpg", "variant": "long", "caption": "Mine."}])
+    cli.edit('variant = "long"', 'variant = "wordy"')
+    for name in "ab":
+        cli.edit(f'name = "{name}"', f'name = "{name}"\nvariant = "short"')
+    with pytest.raises(UsageError, match=r"row 1: no captioner writes main.* short, wordy"):
+        project.edit([{"key": "0.jpg", "caption": "A pup."}])
+    assert "1 corrections are of a variant that no captioner writes: long" in capfd.readouterr().err
+    assert project.edit([{"key": "0.jpg", "caption": "", "exclude": True}]).excluded == 1
+
+
 def test_an_image_that_the_filter_skips_has_no_final_caption_but_keeps_its_edit(
     project, cli, capfd
 ):
