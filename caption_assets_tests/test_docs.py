@@ -11,8 +11,10 @@ from contextlib import closing
 import pytest
 import typer
 from markdown_it import MarkdownIt
+from PIL import Image
 
 from caption_assets.cli.app import app, main
+from caption_assets.config.recipes import NAMES as RECIPES
 from caption_assets.config.schema import Config
 from caption_assets.models.catalog import PRESETS
 from caption_assets.models.locate import ModelName
@@ -48,11 +50,12 @@ def home(tmp_path, small_smolvlm, control, monkeypatch):
     inline.use(monkeypatch)
     names = (f"{fakes.__name__}:{name}" for name in ("Instant0", "Instant1", "Instant2", "Shout"))
     stand_ins, parse = dict(zip(PRESETS, itertools.cycle(names))), ModelName.parse
+    stand_ins["HuggingFaceTB/SmolLM2-360M-Instruct"] = f"{fakes.__name__}:Instant0"
     monkeypatch.setattr(
         ModelName,
         "parse",
         lambda model, *rest: (
-            ModelName("plugin", stand_ins[model]) if model in PRESETS else parse(model, *rest)
+            ModelName("plugin", stand_ins[model]) if model in stand_ins else parse(model, *rest)
         ),
     )
     write_photos(tmp_path, "photos/birds/1.jpg", "photos/birds/2.jpg", "annotations/1.jpg")
@@ -85,11 +88,21 @@ def call(monkeypatch, capfd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if list(steps(p))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.acceptance] if page.stem in RECIPES else [])
+        for page in PAGES
+        if list(steps(page))
+    ],
+    ids=lambda page: page.name,
+)
 def test_what_a_page_shows_works(page, home, call, server, request, monkeypatch):
     if page.name in ("cookbook.md", "export.md", "tables.md", "troubleshooting.md"):
         write_files(home, {"photos/large.png": encode(picture(1, (300, 300)), "PNG")})
         call("run", "photos", "--model", "smolvlm2-256m", "--model", "smolvlm2-500m")
+    if page.name == "text-to-image.md":  # one that its filter keeps
+        write_files(home, {"photos/sharp.png": encode(Image.effect_noise((200, 200), 60), "PNG")})
     for language, text in steps(page):
         if language == "python":
             exec(text, {"__name__": "docs"})

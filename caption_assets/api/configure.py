@@ -62,6 +62,11 @@ def draft(folder: Path, flags: Overrides, *, saved: bool = True, to_all: bool = 
     if (text := read_config_text(folder)) is not None or not has_source:
         before = Project.open(folder)
     document = parse_document(template() if text is None else text, CONFIG_NAME)
+    if saved and flags.captioner and not (flags.models or flags.section("captioners")):
+        raise UsageError(
+            "--captioner says whom flags such as --prompt and --model are for, so give one of "
+            "those. A run always does what any captioner lacks."
+        )
     old, notes = before.config if before else Config(), list[str]()
     new_recipe = is_new_recipe(old, flags)
     flags = dataclasses.replace(flags, models=_models(flags, Config() if new_recipe else old))

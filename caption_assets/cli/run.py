@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 
 _REJECTED = "select key, error from images where status = 'rejected'"
 _MOST_FAILURES = 10  # that are printed
+_LOOK = ["sql", "select key, caption from captions limit 20"]
+_NEXT: dict[str | None, list[str]] = {  # by recipe
+    "lora": ["export", "--in-place"],
+    "text-to-image": ["export", "--format", "webdataset", "--variant", "all", "--out", "train"],
+    "alt-text": ["export", "--format", "csv", "--no-images", "--variant", "all", "--out", "alt"],
+}
 
 
 def run(
@@ -169,6 +175,7 @@ def exit_code(summary: "RunSummary") -> int:
 
 def print_summary(summary: "RunSummary", folder: Path) -> None:
     """Prints the counts, a few captions and a command to try."""
+    from caption_assets.project import Project
 
     def command(*words: str) -> str:
         where = (
@@ -196,7 +203,7 @@ def print_summary(summary: "RunSummary", folder: Path) -> None:
         if not summary.worked:
             say("Everything was already done.")
         if captions:
-            say(f"Next: {command('sql', 'select key, caption from captions limit 20')}")
+            say(f"Next: {command(*_NEXT.get(Project.open(folder).config.recipe, _LOOK))}")
             say(f"  or: {command('report')}")
         else:
             say(f"Next: {command('run')}")

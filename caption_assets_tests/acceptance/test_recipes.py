@@ -75,7 +75,10 @@ def test_text_to_image_takes_a_tar_and_junk_to_one_webdataset(tmp_path, report):
     samples = list(webdataset.WebDataset(tars, shardshuffle=False).decode("pil"))
     loaded = datasets.load_dataset(str(tmp_path / "train"), cache_dir=str(tmp_path / "cache"))
     rows = {row["__key__"]: row for row in loaded["train"]}
-    assert len(samples) == len(rows) == photos + 1
+    flagged = "select captioner, key from captions where list_contains(flags, 'mismatch')"
+    mismatches = table(project, flagged)
+    assert len(samples) == len(rows) == photos + 1 - sum(name == "short" for name, _ in mismatches)
+    assert sum(all(s["json"][f"caption_{n}"] for n in ("long", "fused")) for s in samples) >= 27
     for sample in samples:
         fields, row = sample["json"], rows[sample["__key__"]]
         short, long, fused = (fields[f"caption_{name}"] for name in ("main", "long", "fused"))
@@ -84,10 +87,12 @@ def test_text_to_image_takes_a_tar_and_junk_to_one_webdataset(tmp_path, report):
         for name in ("caption_long", "caption_fused", "answers_facts"):
             assert row["json"][name] == fields[name]
         assert sample["txt"] == short
-        assert len(short) < len(long)
-        assert max(clip_tokens(short), clip_tokens(fused)) <= 77
-        assert isinstance(fields["answers_facts"]["has_people"], bool)
-    assert loaded["train"].features["json"]["answers_facts"]["has_people"].dtype == "bool"
+        assert len(short) < len(long) if long else ("long", fields["key"]) in mismatches
+        assert clip_tokens(fused) <= 77 if fused else ("fused", fields["key"]) in mismatches
+        assert clip_tokens(short) <= 77
+    assert {s["json"]["answers_facts"]["style"] for s in samples} == {"photo", "illustration"}
+    types = loaded["train"].features["json"]["answers_facts"]
+    assert types == dict.fromkeys(["subject", "style"], datasets.Value("string"))
 
     fusions = """select source_text, short.caption, fused.prompt, fused.caption from images
         join captions short using (image_id) join captions fused using (image_id)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caption_assets import CaptionProject, UsageError
-from caption_assets.api.configure import configure
+from caption_assets.api.configure import configure, unsaved_project
 from caption_assets.config.overrides import Overrides
 from caption_assets.config.recipes import NAMES
 from caption_assets.project import Project
@@ -92,6 +92,15 @@ def test_any_trigger_word_survives_the_file(folder, word):
     assert folder.config.variants["main"].prefix == f"{word}, "
 
 
+def test_try_sets_a_projects_captioners_aside_for_another_recipe(folder):
+    folder("smolvlm2-256m", recipe="text-to-image")
+    flags = Overrides.parse([], [fakes.MODEL], {"recipe": "lora"})
+    config = unsaved_project(folder.path, flags).config
+    assert [(c.name, c.model) for c in config.captioners] == [("caption", fakes.MODEL)]
+    assert (config.filter.where, config.variants["main"].flags) == (None, ())
+    assert folder.config.recipe == "text-to-image"
+
+
 def test_model_changes_the_vision_captioners_and_nothing_else(folder):
     folder("smolvlm2-256m", recipe="text-to-image")
     before = folder.file.read_text()
@@ -152,6 +161,7 @@ def test_a_flag_that_would_make_captioners_alike_needs_a_name(folder):
     }.items():
         flag = key.replace("_", "-")
         folder.refuses(f"Which captioner is --{flag} for.*long.*fused.*--captioner", **{key: value})
+    folder.refuses("so give one of those", captioner="long", size=64)
     before = folder.each("prompt")
     folder(prompt="x", captioner=["short", "long"])
     assert folder.each("prompt") == before | {"short": "x", "long": "x"}
@@ -215,3 +225,18 @@ def test_a_redo_names_its_job_and_competes_in_that_variant(folder, control, monk
         ("long", "long_redo", 4, "LONG BEE NOTES"),
     ]
     assert table(folder.path, "select distinct chosen_from from final_captions") == [("short",)]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "timed"),
+    [
+        ({}, ["short", "long", "facts"]),
+        ({"workload": "short"}, ["bench"]),
+        ({"models": ["smolvlm2-500m", "qwen3-vl-2b"]}, ["smolvlm2_500m", "qwen3_vl_2b"]),
+    ],
+)
+def test_bench_times_a_recipes_vision_captioners(folder, monkeypatch, keywords, timed):
+    folder("smolvlm2-256m", recipe="text-to-image")
+    monkeypatch.setattr("caption_assets.bench.race._race", lambda _, captioner, *rest: captioner)
+    raced = CaptionProject(folder.path).bench(images=1, quiet=True, **keywords)
+    assert [(c.name, c.variant) for c in raced] == [(name, None) for name in timed]

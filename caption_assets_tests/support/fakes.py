@@ -147,17 +147,18 @@ class SharedEcho(Echo):
 
 
 class Instant0:
-    """Costs nothing, and writes as much as a real model."""
+    """Costs nothing, and writes as much as a real model. Its JSON is that of text-to-image."""
 
     def __init__(self, model, settings, placement):
         self.provenance = {"engine": "instant"}
+        self.answer = settings.schema and '{"subject": "bird", "style": "photo"}'
 
     def caption(self, requests):
         for request in requests:
             text = (
                 f"A small {request.seed:x} bird sits on a thin branch, with green leaves behind it."
             )
-            yield Result(request.id, text, "stop", 100, 20)
+            yield Result(request.id, self.answer or text, "stop", 100, 20)
 
 
 Instant1 = Instant2 = Instant0
