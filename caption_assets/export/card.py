@@ -44,7 +44,7 @@ def dataset_card(
         ),
         *notes,
         *_splits(options, counts.splits),
-        *_variants(config, format, extras, counts),
+        *_variants(config, format, choice, extras, counts),
         "",
         "## Captions",
         "",
@@ -107,7 +107,9 @@ def _splits(options: Options, sizes: Counter[str]) -> Iterator[str]:
     yield "An image's exact and near duplicates are in its own split."
 
 
-def _variants(config: Config, format: str, extras: Extras, counts: Counts) -> Iterator[str]:
+def _variants(
+    config: Config, format: str, choice: Choice, extras: Extras, counts: Counts
+) -> Iterator[str]:
     leading, *others = extras.variants
     if extras.variants == (MAIN,) and MAIN not in config.variants:
         return
@@ -119,13 +121,14 @@ def _variants(config: Config, format: str, extras: Extras, counts: Counts) -> It
             "Each variant is also in `caption_NAME`, with `chosen_from_NAME`, `score_NAME` and "
             "`flags_NAME`. They are null where an image lacks it."
         )
+    as_they_are = any(c.name == choice.captioner and not c.competes_in for c in config.captioners)
     for name, origins in {
         leading: counts.exported,
         **{n: counts.others[n] for n in others},
     }.items():
         by = f", from {', '.join(sorted(origins))}" if origins else ""
         yield from ["", f"### {name}: {origins.total():,} captions{by}"]
-        rules = config.variants.get(name)
+        rules = None if name == MAIN and as_they_are else config.variants.get(name)
         if rules and (keys := rules.model_dump(exclude_defaults=True)):
             if rules.max_tokens:  # a local path says nothing to a reader
                 keys["tokenizer"] = re.sub(r"^[/~.].*/", "", rules.tokenizer.rstrip("/"))

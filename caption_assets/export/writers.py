@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import posixpath
+import re
 import tarfile
 from collections import Counter
 from collections.abc import Iterator
@@ -78,8 +79,19 @@ def _cells(row: dict[str, Any], extras: Extras) -> dict[str, Any]:
     return row | extras.variant_cell
 
 
-def write_imagefolder(samples: Iterator[Sample], folder: Path, options: base.Options) -> None:
+def write_imagefolder(samples: Iterator[Sample], folder: Path, options: base.Options) -> list[str]:
     _write_metadata(_rows(samples, folder), folder, options.extras.schema)
+    return _mistaken_for_paths(options.extras)
+
+
+def _mistaken_for_paths(extras: Extras) -> list[str]:
+    """A note on the answers' fields that `datasets` would open as pictures, at any depth."""
+    names = re.findall(r'"((?:[^"]*_)?file_names?)":', json.dumps(extras.features))
+    return [
+        f"`datasets` takes the field {name} for a picture's path, and cannot load this folder. "
+        "For it, export another format, such as parquet."
+        for name in dict.fromkeys(names)
+    ]
 
 
 def _write_metadata(records: Iterator[dict[str, Any]], folder: Path, extras: pa.Schema) -> None:
@@ -149,7 +161,7 @@ def write_sidecar(samples: Iterator[Sample], folder: Path, options: base.Options
             f"The .txt files hold {variants[0]}. To train on another variant, set its "
             f"`caption_extension` in dataset.toml: {' or '.join(endings[1:])}."
         )
-    return notes
+    return notes + _mistaken_for_paths(options.extras)
 
 
 def write_webdataset(samples: Iterator[Sample], folder: Path, options: base.Options) -> list[str]:

@@ -14,6 +14,7 @@ _IS_LETTER = regex.compile(_LETTER)
 _WORD_START = rf"(?<!{_LETTER}-?)"
 _WORD_END = rf"(?!-?{_LETTER}|['\u2019](?![sS]\b){_LETTER})"
 _ENDS_WORD = regex.compile(_WORD_END)
+_FOLLOWS_WORD = regex.compile(r"[,.;:!?]\s|['\u2019][sS]\b")
 _SENTENCE_END = regex.compile(r"(?:\A|[\p{Sentence_Terminal}:\n])[\s\p{Pe}\p{Pf}\"']*\Z")
 _GAP = "\ufdd0"  # marks where words were deleted; Unicode keeps it for such use
 _GAPS = regex.compile(
@@ -49,7 +50,7 @@ class Wording:
         text = self.bare(body)
         if _IS_LETTER.match(self._prefix[-1:]) and not _ENDS_WORD.match(text):
             text = f" {text}"
-        text = self._prefix + text
+        text = (self._prefix.rstrip() if _FOLLOWS_WORD.match(text) else self._prefix) + text
         if _IS_LETTER.match(text[-1:]) and _IS_LETTER.match(self._suffix):
             text = f"{text} "
         return (text + self._suffix).strip()

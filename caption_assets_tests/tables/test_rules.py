@@ -46,6 +46,8 @@ def word_tokenizer():
         ("A dog.", {"prefix": "ohwx, ", "suffix": " 4k"}, "ohwx, A dog. 4k"),
         ("OHWX,  ohwx, a dog. 4K", {"prefix": "ohwx, ", "suffix": " 4k"}, "ohwx, a dog. 4k"),
         ("ohwx,", {"prefix": "ohwx, "}, "ohwx,"),
+        ("ohwx, a dog", {"prefix": "ohwx "}, "ohwx, a dog"),
+        ("Ohwx's dog", {"prefix": "ohwx "}, "ohwx's dog"),
         ("an ant", {"prefix": "a "}, "a an ant"),
         ("a dog", {"prefix": "ohwx", "suffix": "g"}, "ohwx a dog g"),
         ("-a", {"prefix": "ohwx", "suffix": "-b"}, "ohwx -a-b"),

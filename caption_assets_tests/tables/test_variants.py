@@ -184,6 +184,21 @@ def test_an_exported_csv_corrects_the_variant_that_it_holds(project, tmp_path, c
     assert "caption_main, caption_long are not imported" in capfd.readouterr().err
 
 
+def test_a_card_lists_no_rule_that_was_not_applied(project, cli, tmp_path):
+    cli.edit("# more", '[variants.main]\nprefix = "ohwx, "')
+    project.export(tmp_path / "out", format="jsonl", captioner="facts", images=False)
+    assert not [file for file in (tmp_path / "out").iterdir() if "ohwx" in file.read_text()]
+
+
+@pytest.mark.acceptance
+def test_a_field_that_datasets_takes_for_a_path_is_named(project, tmp_path, monkeypatch):
+    schema = {"properties": SCHEMA["properties"] | {"best_file_name": {"type": "string"}}}
+    (project.folder / "facts.json").write_text(json.dumps(schema))
+    assert inline.run(project.folder, monkeypatch) == []
+    notes = project.export(tmp_path / "out", format="imagefolder").notes
+    assert "takes the field best_file_name for a picture's path" in "".join(notes)
+
+
 @pytest.mark.acceptance
 def test_no_correction_goes_unseen_into_a_variant_that_nothing_writes(project, cli, capfd):
     project.edit([{"key": "0.jpg", "variant": "long", "caption": "Mine."}])
