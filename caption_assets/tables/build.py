@@ -283,7 +283,9 @@ class _Build:
     def run(self) -> list[dict[str, Any]]:
         """Updates the tables if it can, else builds them whole. Returns the rows of `quality`."""
         if self._alone:
-            match_hashes(self._workspace, self.shards, self._progress)
+            only_edited = edit_marker(self._project).exists() and not self._project.unbuilt.exists()
+            if not only_edited:  # an edit adds no picture, and must read no shard for this
+                match_hashes(self._workspace, self.shards, self._progress)
             if self._graph.filter:
                 self._graph.filter.catch_up(self.shards, self._progress)
         try:

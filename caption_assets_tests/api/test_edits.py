@@ -347,7 +347,7 @@ def test_excluding_the_images_that_fail_finishes_the_project(cli, plain, control
 
 
 def test_search_finds_no_excluded_image(cli, edit, monkeypatch):
-    monkeypatch.setattr(search, "_embed", lambda *_: np.ones(4, np.float32))
+    monkeypatch.setattr(search, "embed_texts", lambda *_: np.ones((1, 3), np.float32))
     edit("key,exclude\nx/1.jpg,true\n2.jpg,true")
     found = search.search(Workspace(Project.open(cli.project)), "a pet", 2)
     assert {hit.key for hit in found} == {"x/0.jpg", "3.jpg"}

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pytest
 
 from caption_assets.api import gc
-from caption_assets.api.configure import add_redo
 from caption_assets.api.edits import import_edits
+from caption_assets.api.redo import add_redo
 from caption_assets.api.status import status
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project

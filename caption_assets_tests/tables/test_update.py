@@ -10,8 +10,8 @@ import duckdb
 import pytest
 from PIL import Image
 
-from caption_assets.api.configure import add_redo
 from caption_assets.api.edits import apply_edits
+from caption_assets.api.redo import add_redo
 from caption_assets.project import Project
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.scan.scan import scan
@@ -130,7 +130,7 @@ class RandomUser:
             for key in self.rows.keys() & self.edited[-2:]:
                 edit(self.folder, key, ["main", "short"], caption=None, exclude=False)
         elif step == "redo":
-            given = {"model": fakes.MODEL, "prompt": f"again {self.rng.random()}"}
+            given = {"captioner": "a", "model": fakes.MODEL, "prompt": f"again {self.rng.random()}"}
             add_redo(Project.open(self.folder), f"key <= '{key}'", given, print)
         elif step == "setting":
             config = self.folder / "captions.toml"
