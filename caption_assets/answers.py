@@ -32,11 +32,17 @@ _OWN_COLUMNS = ("image_id", "key")  # of `answers_<name>`
 Shape = str | list["Shape"] | dict[str, "Shape"]
 
 
+def schema_file(given: str | Schema | None, folder: Path) -> Path | None:
+    """None unless a captioner's `schema` names one."""
+    if isinstance(given, str) and not given.lstrip().startswith("{"):
+        return folder / Path(given).expanduser()
+    return None
+
+
 def read_schema(given: str | Schema, folder: Path, captioner: str) -> Schema:
     """`given` is the schema, its JSON text, or the path of its file from `folder`."""
     origin = f"the schema of {captioner}"
-    if isinstance(given, str) and not given.lstrip().startswith("{"):
-        file = folder / Path(given).expanduser()
+    if file := schema_file(given, folder):
         origin = f"{file}, {origin}"
         try:
             given = decode(file.read_bytes()).text
@@ -168,7 +174,7 @@ def _shape(schema: Any, root: Schema, within: tuple[str, ...]) -> Shape:
         return _common([_NAMES.get(type(value), _JSON) for value in values])
     if (options := flat.get("anyOf") or flat.get("oneOf")) and "type" not in flat:
         return _common([_shape(option, root, within) for option in options])
-    kinds = flat.get("type", "object")
+    kinds = flat.get("type", _JSON)  # without one, `properties` lets any other value through
     shapes: list[Shape] = []
     for kind in [kinds] if isinstance(kinds, str) else kinds:
         if kind == "array":

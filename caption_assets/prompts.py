@@ -41,15 +41,23 @@ def render(template: str, fallback: str, image: Mapping[str, Any]) -> str:
 
     It is `fallback` if a value is missing. What that lacks itself is left empty.
     """
-    values = {name: _value(name, image) for name in placeholders(template)}
-    if not all(values.values()):
-        template, values = fallback, {name: _value(name, image) for name in placeholders(fallback)}
+    template, values = _chosen(template, fallback, image)
     # One pass, so that a value which spells a placeholder stays as it is.
     return _PLACEHOLDER.sub(lambda match: values[match[1]], template)
 
 
-def has_a_value(template: str, image: Mapping[str, Any]) -> bool:
-    return any(_value(name, image) for name in placeholders(template))
+def has_a_value(template: str, fallback: str, image: Mapping[str, Any]) -> bool:
+    """False if `render` would leave all of its prompt's placeholders empty."""
+    _, values = _chosen(template, fallback, image)
+    return not values or any(values.values())
+
+
+def _chosen(template: str, fallback: str, image: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
+    """The template that is used for the image, and the values of its placeholders."""
+    values = {name: _value(name, image) for name in placeholders(template)}
+    if all(values.values()):
+        return template, values
+    return fallback, {name: _value(name, image) for name in placeholders(fallback)}
 
 
 def prompt_over_limit(length: int, limit: int) -> str:

@@ -91,3 +91,10 @@ def test_an_older_draft_and_a_property_named_like_a_keyword_are_taken(tmp_path):
     }
     columns = answers.columns(answers.read_schema(schema, tmp_path, "facts"))
     assert columns.types == [pa.int64(), pa.list_(pa.string())]
+
+
+def test_a_property_with_no_type_holds_any_value_that_fits():
+    schema = {"properties": {"size": {"properties": {"width": {"type": "integer"}}}}}
+    replies = ['{"size": "large"}', '{"size": {"width": 3}}']
+    assert all(answers.validator(schema).is_valid(json.loads(reply)) for reply in replies)
+    assert answers.table(schema, replies)["size"].to_pylist() == ['"large"', '{"width": 3}']

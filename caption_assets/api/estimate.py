@@ -1,6 +1,5 @@
 """What is left to do, priced from a sample that is run on this machine."""
 
-import contextlib
 import math
 import statistics
 from dataclasses import dataclass
@@ -243,10 +242,10 @@ def _expected(step: Generate, left: _Left, through: _Through) -> tuple[int, floa
     """
     share = through.asked.get(step.name, through.filter)
     images = 0 if step.captioner.only else left.incoming * share
-    for shard, states in left.survey.items():
+    for states in left.survey.values():
         state = states[step.name]
         if not step.is_planned(states):
-            images += max(0, state.pending * share - _stored_count(step, shard))
+            images += max(0, (state.ok + state.pending) * share - state.ok)
             continue
         # Those that wait have passed the filter, and the conditions of each step that is decided.
         decided = [each.name for each in step.earlier if not states[each.name].waiting]
@@ -254,15 +253,6 @@ def _expected(step: Generate, left: _Left, through: _Through) -> tuple[int, floa
         images += state.pending - state.waiting + state.failed
         images += state.waiting * (share / reach if reach else 0)
     return round(images), None if round(images) == left.images[step] or share == 1 else share
-
-
-def _stored_count(step: Generate, shard: Shard) -> int:
-    """Of the captions that it made under an earlier filter."""
-    with contextlib.suppress(OSError):
-        captions = step.workspace.captions(step.captioner, shard)
-        if footer := captions and captions.footer():
-            return footer["ok"]
-    return 0
 
 
 def _caption_cost(

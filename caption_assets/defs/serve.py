@@ -14,6 +14,7 @@ from pathlib import Path
 import dagster as dg
 import httpx
 
+from caption_assets.answers import schema_file
 from caption_assets.defs.execute import execute_scan
 from caption_assets.defs.instance import clear_dead_runs, open_instance, prepare_home
 from caption_assets.defs.specs import OWN
@@ -166,8 +167,9 @@ def _ended(server: subprocess.Popen[bytes]) -> bool:
 def _contents(project: Project) -> list[bytes]:
     """Of the local files that the definitions are made from."""
     labels = [project.locate(source.labels) for source in project.config.sources if source.labels]
+    schemas = [schema_file(each.schema, project.folder) for each in project.config.captioners]
     found = []
-    for path in (project.config_file, *map(Path, labels)):
+    for path in (project.config_file, *map(Path, labels), *filter(None, schemas)):
         with contextlib.suppress(OSError):
             found.append(path.read_bytes())
     return found

@@ -6,6 +6,7 @@ withdrawn; in someone else's instance it stays, and only the asset's `up_to_date
 """
 
 import contextlib
+import json
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -79,6 +80,7 @@ def _inputs(workspace: Workspace, instance: dg.DagsterInstance, names: Names) ->
         [
             config.model_dump(),
             workspace.label_digests,
+            json.dumps([workspace.answer_schema(captioner) for captioner in config.captioners]),
             [workspace.version(model) for model in (*config.captioners, workspace.scorer) if model],
             workspace.files.walk(),
             _tables_written(workspace.project),

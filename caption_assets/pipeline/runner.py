@@ -10,6 +10,7 @@ from caption_assets.execution.launcher import Launchers
 from caption_assets.pipeline.graph import CLEARED, Graph
 from caption_assets.steps.base import Outcomes, Run, ShardQueue, Step
 from caption_assets.steps.progress import Outcome, Progress
+from caption_assets.store.filtered import PICTURES_FILE
 from caption_assets.store.store import Shard, shard_of
 from caption_assets.system.hub_retries import announcing_waits
 from caption_assets.system.locks import hold
@@ -38,7 +39,9 @@ def run_steps(
     repaired: set[str] = set()  # each file only once, so that the rounds end
 
     def damaged() -> set[str]:
-        return {shard_of(name) for name in workspace.files.damaged.keys() - repaired}
+        if PICTURES_FILE in (found := workspace.files.damaged.keys() - repaired):  # of all shards
+            return {shard.key for shard in shards}
+        return set(map(shard_of, found))
 
     while True:
         again = set()

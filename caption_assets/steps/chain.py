@@ -179,15 +179,15 @@ def render_prompts(
     columns = sorted({name.partition(".")[0] for name in names} - {"captions"})
     members = list(tuples(workspace.files.read_table(shard_file(shard.key), ["key", *columns])))
     labels = workspace.labels[shard.source]
-    fallback = captioner.fallback_prompt if _has_fallback(captioner) else None
+    fallback = captioner.fallback_prompt if _has_fallback(captioner) else template
     rendered = {}
     for row in rows:
         image: dict[str, Any] = dict(zip(columns, members[row][1:], strict=True))
         if label := image.get("label"):
             image["label"] = labels.get(label, label)
         image["captions"] = replies[row] if replies else {}
-        if fallback or prompts.has_a_value(template, image):
-            rendered[row] = prompts.render(template, fallback or template, image)
+        if captioner.image or prompts.has_a_value(template, fallback, image):
+            rendered[row] = prompts.render(template, fallback, image)
     return rendered
 
 

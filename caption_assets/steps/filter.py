@@ -78,6 +78,10 @@ class Filter(Step):
     def dropped(self, shard: Shard) -> frozenset[str]:
         return filtered.dropped_ids(self.files, shard.key)
 
+    def has_verdicts(self, shard: Shard) -> bool:
+        """Whether today's filter has run on the shard, even if its images have changed since."""
+        return (self.files.footer(self.file(shard)) or {}).get("version") == self.version
+
     def state(self, shard: Shard, earlier: States) -> StepState:
         """A dropped image counts as `rejected`. The version differs only when `rows` do."""
         with contextlib.suppress(OSError):
@@ -199,6 +203,7 @@ class Filter(Step):
             table = table.append_column(f"holds_{number}", holds)
         dropped = images["image_id"].filter(pc.invert(passes)).to_pylist()
         footer = {
+            "version": self.version,
             "inputs": inputs,
             "ok": len(ids) - len(dropped),
             "dropped": dropped,

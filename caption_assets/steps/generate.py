@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from caption_assets import replies
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
 from caption_assets.steps.base import (
@@ -19,6 +22,7 @@ from caption_assets.steps.base import (
     States,
     Step,
     StepState,
+    live_rows,
     states_of,
 )
 from caption_assets.steps.captioning import CaptionPlanner, Requests
@@ -37,6 +41,7 @@ from caption_assets.store.store import Shard, merged_file, shard_file
 
 _CHOOSERS = (Resize.name, Filter.name)
 _KEPT_PLANS = 4  # a shard's is needed several times in a row
+_CLEANING = fingerprint(inspect.getsource(replies))  # a chain reads captions as that leaves them
 
 
 class Generate(Step):
@@ -80,6 +85,11 @@ class Generate(Step):
     def earlier(self) -> list["Generate"]:
         """The captioners whose answers it reads."""
         return [step for step in self.upstream if isinstance(step, Generate)]
+
+    @property
+    def _filter(self) -> Filter | None:
+        """If it chooses this captioner's images, or those of an earlier one."""
+        return next((step for step in self.ancestors if isinstance(step, Filter)), None)
 
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]
@@ -127,8 +137,8 @@ class Generate(Step):
                 if isinstance(step, Filter):
                     dropped, columns = step.dropped(shard), step.rows(shard)
                     images = {row: each for row, each in images.items() if each[0] not in dropped}
-            replies = {step.label: step.replies(shard, states) for step in self.earlier}
-            plan = self.chain.plan(shard, images, columns, replies)
+            answers = {step.label: step.replies(shard, states) for step in self.earlier}
+            plan = self.chain.plan(shard, images, columns, answers)
             self._plans = dict([*self._plans.items(), (key, plan)][-_KEPT_PLANS:])
         return plan
 
@@ -138,7 +148,9 @@ class Generate(Step):
         renamed = self.has_renamed_images(shard) and usable_ids(
             self.workspace, shard, self.captioner
         )
-        return fingerprint([[(s.version, s.ok, s.failed, s.pending) for s in inputs], renamed])
+        read = [(self.workspace.fingerprint(s.captioner, shard), _CLEANING) for s in self.earlier]
+        counts = [(state.version, state.ok, state.failed, state.pending) for state in inputs]
+        return fingerprint([counts, renamed, read])
 
     def tally(self, shard: Shard, stored: Stored, states: States | None = None) -> Tally:
         excluded = self.workspace.decisions.excluded(shard)
@@ -156,8 +168,10 @@ class Generate(Step):
 
     def state(self, shard: Shard, earlier: States) -> StepState:
         """It is current and has no version where the shard has no image for this captioner."""
-        if not self.is_planned(earlier):
+        if not earlier[Resize.name].current:
             return StepState(pending=self._count_unplanned(shard))
+        if not self.is_planned(earlier):
+            return self._state_before_filter(shard, earlier)
         workspace, wanted = self.workspace, earlier[Resize.name].ok
         captions = workspace.captions(self.captioner, shard)
         try:
@@ -196,6 +210,35 @@ class Generate(Step):
             version=tally.version if self.is_selective else written,
             current=ok == len(tally.ids) and not (tally.waiting or stored.chunks),
         )
+
+    def _state_before_filter(self, shard: Shard, earlier: States) -> StepState:
+        """The captions that it has count, and the other images wait for the filter's verdict."""
+        wanted = self._count_unplanned(shard) if self.captioner.only else earlier[Resize.name].ok
+        ok, version = 0, ""
+        with contextlib.suppress(OSError):
+            captions = self.workspace.captions(self.captioner, shard)
+            if footer := captions and captions.footer():
+                ok = len(self._last_folded(shard)) if shard.retired else footer["ok"]
+                version = fingerprint([footer["write_id"], self._has_verdicts(shard)])
+        left = max(0, wanted - ok)
+        return StepState(ok=ok, pending=left, waiting=left, version=version)
+
+    def rows_before_filter(self, shard: Shard) -> pa.Table:
+        """There are none while a changed filter, which may drop any, is yet to see the shard."""
+        if self._has_verdicts(shard):
+            return self._last_folded(shard)
+        return schemas.CAPTIONS.empty_table()
+
+    def _has_verdicts(self, shard: Shard) -> bool:
+        return self._filter is None or self._filter.has_verdicts(shard)
+
+    def _last_folded(self, shard: Shard) -> pa.Table:
+        """The ok rows of the live images that it was asked about when its file was written."""
+        captions = self.workspace.captions(self.captioner, shard)
+        if not captions or not (footer := captions.footer()):
+            return schemas.CAPTIONS.empty_table()
+        asked = captions.table(folded=True)[: footer["ok"] + footer["failed"]]  # they come first
+        return live_rows(asked.filter(pc.field("status") == "ok"), shard)
 
     def _counts_hold(self, shard: Shard, footer: Footer, wanted: int, states: States) -> bool:
         """Whether the counts in a caption file's footer are of the images that are wanted today."""
@@ -246,8 +289,11 @@ class Generate(Step):
             why = self._why_pending(next(filter(ready.__getitem__, ready)))
             lines.append(f"caption {pending:,} images with {name}: {why}")
         if waiting := sum(state.waiting for state in states.values()):
-            count = f"up to {waiting:,}" if self.captioner.where else f"{waiting:,}"
-            earlier = " and ".join(self.chain.reads)
+            unfiltered = (step := self._filter) and not all(
+                step.states(shard)[step.name].done for shard in states if states[shard].waiting
+            )
+            count = f"up to {waiting:,}" if self.captioner.where or unfiltered else f"{waiting:,}"
+            earlier = " and ".join([*(["the filter"] if unfiltered else []), *self.chain.reads])
             lines.append(f"caption {count} images with {name}, after {earlier}")
         if failed := sum(state.failed for state in states.values()):
             lines.append(f"retry {failed:,} images that failed with {name}")
@@ -318,6 +364,14 @@ class Generate(Step):
                 tally.require_rows()
                 captions.fold(tally.ids, stored, **notes)
         return self._outcome(shard, stored, tally)
+
+    def recount(self, shard: Shard) -> None:
+        """For a finished shard whose plan has changed. Else each `state` would plan it anew."""
+        captions, states = self.workspace.captions(self.captioner, shard), self.states(shard)
+        if captions and (footer := captions.footer()) and states[self.name].current:
+            inputs = self._inputs(shard, states) if self.is_selective else None
+            if footer.get("inputs") != inputs:
+                self.fold(shard)
 
     def describe(self, shard: Shard) -> Outcome:
         return self._outcome(shard, stored := self._stored(shard), self.tally(shard, stored))

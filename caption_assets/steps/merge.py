@@ -106,6 +106,8 @@ class Merge(Step):
         return []  # it goes without saying after any other work
 
     def update(self, shard: Shard) -> None:
+        for step in self._captioners:  # a filter may have been applied with no run of theirs
+            step.recount(shard)
         started, states = time.monotonic(), self.states(shard)
         table = self.merged_rows(shard, states)
         footer = {
@@ -167,7 +169,8 @@ class Merge(Step):
         if step.captioner.only and states[Resize.name].current:
             ids = usable_ids(self.workspace, shard, step.captioner)
         if captions and state.ok + state.failed:
-            table = captions.table(state.current)
+            planned = step.is_planned(states)
+            table = captions.table(state.current) if planned else step.rows_before_filter(shard)
         return ids, table
 
     def image_rows(self, shard: Shard, states: States) -> pa.Table:

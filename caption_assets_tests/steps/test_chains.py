@@ -6,11 +6,14 @@ import json
 import os
 import random
 
+import dagster as dg
 import pytest
 import tomlkit
 
 from caption_assets import CaptionProject
+from caption_assets.defs import serve, sync
 from caption_assets.defs.definitions import build_definitions
+from caption_assets.defs.specs import OWN
 from caption_assets.errors import UsageError
 from caption_assets.pipeline.graph import Graph, is_done
 from caption_assets.project import Project
@@ -215,6 +218,31 @@ def test_a_fallback_may_read_answers(run):
 def test_a_text_only_step_is_not_asked_to_invent_a_caption(run):
     assert run({"tidy": {"prompt": "tidy {source_text}", "image": False}}) == {"tidy": 1}
     assert list(of(run.folder, "tidy")) == ["ant/0.jpg"]
+
+
+def test_nor_is_it_sent_a_fallback_with_nothing_in_it(run, control):
+    control.set(empty="bee")
+    fused = {"prompt": "fuse {captions.first} {source_text}", "image": False}
+    fused["fallback_prompt"] = "shorten {captions.first}"
+    run({"first": {"prompt": "{label}"}, "fused": fused}, checks={"stop_on_garbage": False})
+    assert sorted(of(run.folder, "fused")) == [*KEYS[:2], *KEYS[4:]]
+
+
+def test_a_condition_is_tested_again_when_the_same_replies_are_cleaned_otherwise(run):
+    first = {"prompt": "say", "where": "true"}
+    second = {"prompt": "more", "where": "first not like '%mat.'"}
+    assert run({"first": first, "second": second}) == {"say": 6}
+    assert run({"first": first | {"first_sentence": True}, "second": second})["more"] == 6
+
+
+def test_dagsters_catalog_hears_of_a_changed_schema_file(tmp_path, source):
+    folder = write(tmp_path / "p", source, {"facts": {"schema": "facts.json"}})
+    project, seen = Project.open(folder), []
+    with dg.DagsterInstance.ephemeral() as instance:
+        for name in ("style", "mood"):
+            write_files(folder, {"facts.json": json.dumps({"properties": {name: {}}})})
+            seen.append((serve._contents(project), sync._inputs(Workspace(project), instance, OWN)))
+    assert all(old != new for old, new in zip(*seen, strict=True))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from caption_assets.steps.progress import Progress
 from caption_assets.steps.resize import resize_shard
 from caption_assets.steps.scan.scan import scan
 from caption_assets.steps.workspace import Workspace
+from caption_assets.store.captions import ShardCaptions
+from caption_assets.store.filtered import PICTURES_FILE
 from caption_assets.tables import build
 from caption_assets_tests.defs.test_automation import Ticks
 from caption_assets_tests.support import fakes, inline
@@ -320,3 +322,54 @@ def test_any_history_ends_as_a_fresh_project_does(filtered, tmp_path, control, m
             exclude(filtered, [key], key in excluded)
         else:
             where = rng.choice(conditions)
+
+
+def test_until_a_changed_filter_is_applied_the_captions_count_and_are_held_back(filtered):
+    filtered.add(a=photo(0), b=photo(1, blur=3), c=photo(2))
+    filtered.set("sharpness > 20")
+    filtered.run()
+    filtered.set("similarity_red < 0.1", '[similarity]\nred = "red"')
+    status = filtered.api.status(quiet=True)
+    assert "caption up to 1 images with echo, after the filter" in status.next_run
+    assert status.captioners["echo"]["ok"] == 2
+    build.build_tables(Workspace(Project.open(filtered.folder)), Progress())
+    assert filtered.labels("select key from final_captions") == ""
+
+
+def test_an_exclusion_that_the_filter_has_yet_to_see_takes_no_other_caption_away(filtered):
+    filtered.add(a=photo(0), b=photo(1), c=photo(2))
+    filtered.set(UNIQUE)
+    filtered.run()
+    filtered.add(d=photo(3))  # scanned and not resized, so that no copies can be looked for
+    scan(Workspace(Project.open(filtered.folder)), Progress())
+    filtered.api.edit([{"key": "a/x.jpg", "exclude": True}], quiet=True)
+    assert filtered.labels("select key from final_captions") == "bc"
+
+
+def test_a_filter_that_only_the_tables_applied_leaves_no_rows_for_status_to_read(
+    filtered, monkeypatch
+):
+    filtered.add(a=photo(0), b=photo(1, blur=3))
+    filtered.set(None)
+    filtered.run()
+    for where, ok in (("sharpness > 20", 1), (None, 2)):
+        filtered.set(where)
+        build.build_tables(Workspace(Project.open(filtered.folder)), Progress())
+        with monkeypatch.context() as patch:
+            patch.delattr(ShardCaptions, "read")
+            assert filtered.api.status(quiet=True).captioners["echo"]["ok"] == ok
+
+
+@pytest.mark.parametrize("lost", [[], ["000000"]])
+def test_one_run_mends_the_damaged_hashes_of_all_shards(filtered, lost):
+    filtered.add(a=photo(0), b=photo(0, 72))
+    filtered.set(UNIQUE, "[compute]\nretry_seconds = 0")
+    filtered.run()
+    file = filtered.folder / "store" / PICTURES_FILE
+    file.write_bytes(b"PAR1" + bytes(99) + file.read_bytes()[103:])
+    for key in lost:
+        file.with_stem(key).unlink()
+    if not lost:
+        filtered.add(c=photo(1))
+    assert filtered.run()[0] == ("" if lost else "c")
+    assert filtered.copies() == {"b": "a"}
