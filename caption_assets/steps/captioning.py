@@ -108,7 +108,7 @@ class CaptionPlanner(ModelPlanner):
     def work_is_certain(self) -> bool:
         """With nothing to reuse, the model can load while the first shard is resized."""
         local = self.compute.launcher == "local"
-        return local and not self.step.chain.narrows and self._requests.index.is_empty
+        return local and not self.step.is_selective and self._requests.index.is_empty
 
     def before_planning(self, shards: list[Shard]) -> None:
         index, wanted = self._requests.index, {}

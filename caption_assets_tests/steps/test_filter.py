@@ -373,3 +373,11 @@ def test_one_run_mends_the_damaged_hashes_of_all_shards(filtered, lost):
         filtered.add(c=photo(1))
     assert filtered.run()[0] == ("" if lost else "c")
     assert filtered.copies() == {"b": "a"}
+
+
+def test_a_filter_that_drops_everything_loads_no_captioner(filtered, control):
+    filtered.add(a=photo(0))
+    filtered.set("sharpness > 999")
+    assert filtered.run() == ("", 0)
+    assert not control.read("loads")
+    assert filtered.api.status(quiet=True).next_run == []
