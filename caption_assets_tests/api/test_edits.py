@@ -224,7 +224,12 @@ def test_an_edit_from_another_machine_meanwhile_holds_too(cli, edit, monkeypatch
     assert table(cli.project, "select caption, exclude from edits") == [("A robin.", True)]
 
 
-@pytest.mark.parametrize("how", ["folder", "source", "copy, then delete", "gc"])
+LONGER = ("source", "copy, then delete", "gc")
+
+
+@pytest.mark.parametrize(
+    "how", ["folder", *(pytest.param(how, marks=pytest.mark.acceptance) for how in LONGER)]
+)
 def test_edits_and_redos_follow_renamed_pictures(cli, plain, photos, control, how):
     run, edit = plain
     cli.edit("say {label}", "say it")
@@ -255,6 +260,7 @@ def test_edits_and_redos_follow_renamed_pictures(cli, plain, photos, control, ho
     cli("status")
 
 
+@pytest.mark.acceptance
 def test_an_edit_that_has_moved_can_be_changed_and_taken_back(cli, plain, photos):
     run, edit = plain
     run()
@@ -283,6 +289,7 @@ def test_an_excluded_duplicate_never_passes_its_exclusion_to_the_one_kept(cli, p
         assert table(cli.project, SKIPPED) == []
 
 
+@pytest.mark.acceptance
 def test_what_lapses_is_counted_aloud(cli, plain, photos):
     run, edit = plain
     run()
@@ -302,6 +309,7 @@ def test_identical_files_keep_their_places_when_their_folder_moves(keys, folder)
     assert renames(gone, new) == {f"old {key}": f"new {key}" for key in keys}
 
 
+@pytest.mark.acceptance
 def test_an_excluded_image_costs_no_model_call_until_it_is_taken_back(cli, plain, control):
     run, edit = plain
     cli.edit("[[captioners]]", f'[score]\nenabled = true\nmodel = "{fakes.JUDGE}"\n[[captioners]]')

@@ -64,7 +64,7 @@ def test_report_search_and_gc_return_what_they_did(project, monkeypatch):
     assert (report.images, report.final_captions) == (3, 2)
     assert report.page.read_text().count("data:image/jpeg") >= report.cards > 0
 
-    monkeypatch.setattr(search, "_embed", lambda *_: np.ones(4, np.float32))
+    monkeypatch.setattr(search, "embed_texts", lambda *_: np.ones((1, 3), np.float32))
     hits = project.search("an insect", limit=np.int64(3))
     assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
     assert {hit.key: hit.caption for hit in hits} == {**finals(project), "c.jpg": None}
@@ -93,7 +93,8 @@ def test_a_wrong_argument_is_a_usage_error(project):
     for call, message in (
         (lambda: project.export("out", format="tar"), "Choose from parquet"),
         (lambda: project.export("out", pack_images=0), "pack_images must be at least 1"),
-        (lambda: project.export(None), "out must be a str or a path"),
+        (lambda: project.export(3), "out must be a str or a path"),
+        (lambda: project.export(), "Give --out DIR, or --in-place"),
         (lambda: project.search("x", limit=1.5), "limit must be a whole number"),
         (lambda: project.trial(images=1001), "at most 1,000"),
         (lambda: project.trial(prompts=[1]), "Each of prompts"),

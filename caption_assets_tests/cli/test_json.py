@@ -42,7 +42,7 @@ def noisy_server(*_):
 def test_each_command_prints_its_result_and_nothing_else(cli, judged, tmp_path, monkeypatch):
     assert CALLS.keys() | OWN_TESTS == COMMANDS.keys()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(search, "_embed", lambda *_: np.ones(4, np.float32))
+    monkeypatch.setattr(search, "embed_texts", lambda *_: np.ones((1, 3), np.float32))
     monkeypatch.setattr("caption_assets.defs.serve.serve", noisy_server)
     judged({"a.jpg": ("An ant.", "A bee.")}, "[flags]\nmismatch_below = -1")
     (tmp_path / "edits.csv").write_text("key,caption\na.jpg,Mine.\n")

@@ -128,6 +128,7 @@ print(result.token_ids, transformers.utils.is_kernels_available())"""
 
 
 @pytest.mark.slow
+@pytest.mark.acceptance
 def test_a_worker_fetches_and_runs_no_code_that_a_checkpoint_asks_for(tmp_path_factory, tmp_path):
     plain = fallback_models.saved("qwen3_5", tmp_path_factory)
     [expected] = load(plain).caption(mixed_requests(1))

@@ -69,6 +69,7 @@ def prepare(cli, hub, tmp_path):
     return call
 
 
+@pytest.mark.acceptance
 def test_a_split_is_streamed_at_a_pinned_commit(cli, hub, prepare, tmp_path):
     out = prepare("owner/pets", "--subset", "tables", "--split", "train", "--limit", 1)
     assert f"commit {hub.main[:12]}" in out

@@ -316,6 +316,7 @@ def test_the_plain_layout_takes_files_as_they_are_and_says_what_auto_would_do(tm
     )
 
 
+@pytest.mark.acceptance
 def test_a_source_whose_first_scan_names_no_layout_keeps_its_rows(cli, control, tmp_path):
     folder, rows = write_files(tmp_path / "in", OLD), "from images order by key"
     cli("run", folder, "--model", fakes.MODEL, "--prompt", "{label}", "--layout", "plain")

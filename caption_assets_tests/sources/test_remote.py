@@ -138,6 +138,7 @@ def test_a_stratified_sample_sees_every_label_and_says_what_that_costs(web, tmp_
     assert "--stratify needs every label" in said
 
 
+@pytest.mark.acceptance
 def test_estimate_extrapolates_from_a_few_containers_and_says_so(cli, web, control, monkeypatch):
     inline.use(monkeypatch)
     url, size = serve(web)

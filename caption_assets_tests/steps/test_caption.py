@@ -124,6 +124,7 @@ def test_a_model_that_cannot_load_is_tried_a_few_times_for_all_shards(cli, echo_
 
 
 @on_a_thread
+@pytest.mark.acceptance
 def test_a_new_prompt_recaptions_and_the_old_one_is_free(cli, echo_flags, control):
     cli("run", *echo_flags)
     first, resized = cli.sql("from captions"), cli.stamps("resized/*/*")
@@ -168,7 +169,7 @@ def test_several_models_merge_into_one_table(cli, echo_flags, control):
     merged = pq.read_table(cli.project / "store/merged")
     assert merged.num_rows == 36
     columns = cli.sql("from images")[0].keys() | cli.sql("from captions")[0].keys()
-    assert set(merged.column_names) == columns
+    assert set(merged.column_names) == columns - {"duplicate_of"}  # which takes all shards
 
 
 @on_a_thread

@@ -24,6 +24,8 @@ def of(version="m@1", resize=None, labels=None, **settings):
         {"system_prompt": "Be brief."},
         {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}},
         {"dtype": "float32"},
+        {"schema": {"type": "object"}},
+        {"banned_words": ["image"]},
     ],
     ids=lambda change: next(iter(change)),
 )
@@ -41,9 +43,9 @@ def test_provenance_and_unused_settings_do_not():
 def test_each_captioner_key_is_hashed_or_known_not_to_be():
     """A new key must be one or the other, or captions made without it would be reused."""
     hashed = {"model", "revision", "prompt", "fallback_prompt", "max_new_tokens", *_OPTIONS}
-    hashed |= {"temperature", "top_p", "seed"}
+    hashed |= {"temperature", "top_p", "seed", "schema", "banned_words"}
     assert CaptionerSettings.model_fields.keys() - hashed == {
         *("name", "max_prompt_chars", "engine", "batch_size", "loader_workers", "attention"),
         *("decode_on_device", "check", "endpoint", "api_key_env", "concurrency", "timeout"),
-        "max_retries",
+        *("max_retries", "variant", "output"),
     }
