@@ -22,7 +22,10 @@ SCHEMA = {
         "has_text": {"type": "boolean"},
         "people": {"type": ["integer", "null"]},
         "tags": {"type": "array", "items": {"type": "string"}},
-        "boxes": {"type": "array", "items": {"properties": {"x": {"type": "number"}}}},
+        "boxes": {
+            "type": "array",
+            "items": {"type": "object", "properties": {"x": {"type": "number"}}},
+        },
         "grid": {"type": "array", "items": {"type": "array", "items": {"type": "integer"}}},
     },
 }
