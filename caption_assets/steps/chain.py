@@ -89,10 +89,9 @@ class Chain:
         """Raises `UsageError` for a name, a field or a condition that cannot work."""
         self._workspace, self._captioner = workspace, captioner
         known = {each.name: each for each in workspace.config.captioners}
-        self.where: Condition | None = None
+        self.where = workspace.conditions.routes.get(captioner.name)
         self._tested: list[CaptionerSettings] = []  # those that `where` names
-        if captioner.where:
-            self.where = Condition.parse(captioner.where, f"The `where` of {captioner.name}")
+        if self.where:
             columns = image_schema(workspace.config)
             names = self.where.names - {name.lower() for name in columns.names}
             self._tested = [each for each in known.values() if each.name.lower() in names]

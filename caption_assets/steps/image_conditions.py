@@ -28,11 +28,12 @@ class ImageConditions:
         self._config = config
         where = config.filter.where
         self.where = Condition.parse(where, "[filter] where") if where else None
-        routes = [
-            Condition.parse(captioner.where, f"The `where` of {captioner.name}")
+        self.routes = {  # each captioner's `where`, by its name
+            captioner.name: Condition.parse(captioner.where, f"The `where` of {captioner.name}")
             for captioner in config.captioners
             if captioner.where
-        ]
+        }
+        routes = list(self.routes.values())
         self.exist = bool(where or routes)
         self.carried = self._columns_in(routes)  # that captioners read from the filter's rows
         self.columns = self._columns_in([*routes, *filter(None, [self.where])])
@@ -71,6 +72,5 @@ class ImageConditions:
         """For each condition that `and` joins in the filter: true, false or null for each image."""
         if self.where is None:
             return []
-        metadata = images["metadata"].cast(pa.json_())  # as in the tables, so `metadata.size` works
-        images = images.drop_columns(["metadata", "skipped"]).append_column("metadata", metadata)
+        images = images.drop_columns(["skipped"])
         return [part.holds(images) for part in self.where.parts]
