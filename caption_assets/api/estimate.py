@@ -146,12 +146,12 @@ def _unlisted(found: list[Changes], limit: int) -> tuple[int, float]:
 
 def _launches(workspace: Workspace, left: _Left, progress: Progress) -> list[dict[str, int]]:
     """For each model that a run would load, how many images its captioners have left, by name."""
-    waiting = {s.captioner: n for s, n in left.images.items() if n and isinstance(s, Generate)}
+    waiting = {s: n for s, n in left.images.items() if n and isinstance(s, Generate)}
     launches = []
     while waiting:
         first, *others = waiting
-        together = sharing_a_model(workspace, first, others, progress.note) if others else [first]
-        launches.append({each.name: waiting.pop(each) for each in together})
+        together = sharing_a_model(first, others, progress.note) if others else [first]
+        launches.append({each.label: waiting.pop(each) for each in together})
     return launches
 
 

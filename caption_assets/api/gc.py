@@ -49,7 +49,8 @@ def find_garbage(workspace: Workspace) -> list[Garbage]:
     configured = [shard for shard in shards.values() if shard.source in workspace.sources]
     in_use = {folder for step in Graph(workspace) for folder in step.folders(configured)}
     # A model without a pin may be a folder that is gone from a path that we do not know.
-    unpinned = not all(map(workspace.pinned, workspace.config.captioners))
+    models = [*workspace.config.captioners, *workspace.verifiers.values()]
+    unpinned = not all(map(workspace.pinned, models))
     listings = listings_in_use(workspace)
     found: dict[tuple[Kind, str], Garbage] = {}
 
@@ -87,7 +88,7 @@ def find_garbage(workspace: Workspace) -> list[Garbage]:
         elif area == "steps" and place not in in_use:
             settings = partial(_settings, workspace, posixpath.dirname(place), folder)
             add("steps", folder, settings, file, size)
-        elif area in ("captions", "scores") and place not in in_use:
+        elif area in ("captions", "claims", "scores") and place not in in_use:
             spec = workspace.store.spec(area, folder) if unpinned else None
             if not (spec or {}).get("model", "").startswith(FOLDER_VERSION_PREFIX):
                 add("captions", folder, partial(_settings, workspace, area, folder), file, size)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
+from caption_assets.claims import Claim
 from caption_assets.config.schema import CaptionerSettings
 
 
@@ -16,6 +17,8 @@ class Request:
     seed: int = 0
     failed_before: bool = False  # so another failure says nothing about the captioner
     settings: CaptionerSettings | None = None  # None: those that the captioner was built with
+    yes_no: bool = False  # the prompt is such a question, so `Result.support` is of use
+    verify: bool = False  # a model that keeps its look at the picture may give `Result.claims`
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Result:
     output_tokens: int | None = None  # the end token included
     token_ids: tuple[int, ...] = ()  # not stored; engines are compared by them
     error: str | None = None
+    support: float | None = None  # P(Yes) / (P(Yes) + P(No)). None: the caption is the answer
+    claims: tuple[Claim, ...] | None = None  # the caption's, each with its support
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ PER_REQUEST = frozenset(
     {"name", "only", "prompt", "fallback_prompt", "max_prompt_chars", "system_prompt", "image"}
     | {"mode", "max_new_tokens", "first_sentence", "stop_loops", "repetition_penalty"}
     | {"temperature", "top_p", "seed", "schema", "start_with", "banned_words"}
-    | {"where", "variant", "output"}
+    | {"where", "variant", "output", "verify", "verify_with"}
 )
 
 
@@ -82,6 +87,29 @@ def valid_text(text: str) -> str:
 def token_count(count: object) -> int | None:
     """None for what the store's int32 columns cannot hold."""
     return int(count) if isinstance(count, numbers.Integral) and 0 <= int(count) < 2**31 else None
+
+
+def checked(result: Result) -> Result:
+    """A plug-in's slip fails that image, and not the chunk that it would spoil."""
+    counts = (result.prompt_tokens, result.output_tokens)
+    if result.error is not None:
+        return Result(result.id, error=valid_text(str(result.error) or repr(result.error)))
+    if not isinstance(result.caption, str):
+        fault = f"a caption of type {type(result.caption).__name__}, not str"
+    elif result.finish_reason not in (None, "stop", "length"):
+        fault = f'the finish_reason {result.finish_reason!r}, not "stop" or "length"'
+    elif not all(count is None or isinstance(count, numbers.Integral) for count in counts):
+        fault = "a count of tokens that is no integer"
+    elif result.support is not None and not (
+        isinstance(result.support, numbers.Real) and 0 <= float(result.support) <= 1
+    ):
+        fault = f"the support {result.support!r}, which is no probability"
+    else:
+        reply, finish = valid_text(result.caption), result.finish_reason
+        support = None if result.support is None else float(result.support)
+        prompt, output = map(token_count, counts)
+        return Result(result.id, reply, finish, prompt, output, (), None, support, result.claims)
+    return Result(result.id, error=f"the captioner gave {fault}")
 
 
 def prompt_too_long(tokens: int, most: int) -> str:

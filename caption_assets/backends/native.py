@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
 import torch
 from PIL import Image
@@ -15,7 +16,9 @@ from torch import Tensor
 from caption_assets.backends import sanity
 from caption_assets.backends.base import Placement, Request, Result, prompt_too_long
 from caption_assets.backends.decoding import Decoding
+from caption_assets.backends.follow_ups import Asked, Verified
 from caption_assets.backends.vocabulary import Vocabulary
+from caption_assets.backends.yes_no import answer_ids, support_of
 from caption_assets.config import schema
 from caption_assets.engine import memory
 from caption_assets.engine.budget import choose_budget
@@ -24,6 +27,8 @@ from caption_assets.engine.kernels.config import KernelConfig, choose_device, ke
 from caption_assets.engine.kernels.selector import KernelSelector
 from caption_assets.engine.lanes import use_threads
 from caption_assets.engine.model import Picture, Prompt
+from caption_assets.engine.questions import Questions
+from caption_assets.engine.sampling import SamplingParams
 from caption_assets.engine.sequence import Sequence
 from caption_assets.engine.uploads import Uploader
 from caption_assets.errors import UsageError, describe
@@ -31,6 +36,7 @@ from caption_assets.models import pixels
 from caption_assets.models.catalog import family, model_type
 from caption_assets.models.checkpoint import Checkpoint
 from caption_assets.models.options import effective
+from caption_assets.store.captions import caption_of
 from caption_assets.system.prefetch import prefetch
 
 _MOST_REFUSED = 50  # pictures
@@ -120,13 +126,25 @@ class NativeCaptioner:
                 for sequence in self.engine.generate(groups()):
                     while refused:
                         yield refused.popleft()
-                    yield self._decoding.result(sequence.id, sequence)
+                    yield from self._results(sequence)
                 while refused:
                     yield refused.popleft()
+
+    def _results(self, sequence: Sequence) -> list[Result]:
+        result = self._decoding.result(sequence.id, sequence)
+        if sequence.questions is None:
+            return [result]
+        asker = cast(Asked | Verified, sequence.questions.about)
+        return asker.results(result, [support_of(each) for each in sequence.log_odds or ()])
 
     def require_settings(self, settings: schema.CaptionerSettings) -> None:
         self._prompt(sanity.test_picture(), "", settings)
         self._decoding.require_settings(settings)
+
+    @functools.cached_property
+    def _answer_ids(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        encode = self.model.tokenizer.encode
+        return answer_ids(lambda text: encode(text, add_special_tokens=False).ids)
 
     def ask(
         self,
@@ -150,7 +168,14 @@ class NativeCaptioner:
     def _prepare(self, requests: list[Request]) -> list[Sequence | Result]:
         """For requests with one picture, which is decoded once."""
         picture = functools.cache(lambda: self._picture(requests[0].image))
-        return [self._sequence(request, picture) for request in requests]
+        made = [self._sequence(request, picture) for request in requests if not request.yes_no]
+        questions = defaultdict(list)  # by what comes before the picture
+        for request in requests:
+            if request.yes_no:
+                questions[(request.settings or self._settings).system_prompt].append(request)
+        for together in questions.values():
+            made += self._questions(together, picture)
+        return made
 
     def _sequence(self, request: Request, picture: Callable[[], Picture]) -> Sequence | Result:
         settings = self._effective(request.settings) if request.settings else self._settings
@@ -165,7 +190,45 @@ class NativeCaptioner:
         params = self._decoding.params(settings, most - length, prompt.token_ids[-1])
         if len(params.opening) >= params.max_new_tokens:
             return Result(request.id, error=prompt_too_long(length + len(params.opening), most))
-        return Sequence(request.id, prompt, params, request.seed, request.failed_before)
+        questions = None
+        if request.verify:
+            ask = functools.partial(self._question, prompt, settings=settings)
+            verified = Verified(
+                lambda tokens: caption_of(self.model.text(tokens).strip(), settings), ask
+            )
+            questions = Questions(verified, *self._answer_ids)
+        return Sequence(request.id, prompt, params, request.seed, request.failed_before, questions)
+
+    def _questions(
+        self, requests: list[Request], picture: Callable[[], Picture]
+    ) -> list[Sequence | Result]:
+        """One sequence for them all, which has the first as its prompt."""
+        first = requests[0]
+        settings = self._effective(first.settings) if first.settings else self._settings
+        try:
+            prompt = self.model.lay_out(picture(), first.prompt, _for_questions(settings))
+            prompts = [self._question(prompt, each.prompt, settings) for each in requests]
+            asked = Asked([each.id for each in requests], prompts)
+            questions = Questions(asked, *self._answer_ids)
+        except (OSError, ValueError, UsageError) as error:
+            return [Result(each.id, error=describe(error)) for each in requests]
+        params = SamplingParams(1, frozenset())
+        return [Sequence(first.id, prompt, params, 0, first.failed_before, questions)]
+
+    def _question(
+        self, cached: Prompt, question: str, settings: schema.CaptionerSettings
+    ) -> Prompt:
+        """About the picture of a prompt whose keys will be in the cache."""
+        prompt = self.model.lay_out(cached.picture, question, _for_questions(settings))
+        if (length := len(prompt.token_ids)) >= self.model.max_tokens:
+            raise ValueError(prompt_too_long(length, self.model.max_tokens))
+        look = int(prompt.image_rows[-1]) + 1
+        if prompt.token_ids[:look] != cached.token_ids[:look]:
+            raise ValueError(
+                "this model's template puts a question before its picture; give verify_with "
+                'engine = "transformers"'
+            )
+        return prompt
 
     def _picture(self, image: bytes) -> Picture:
         try:
@@ -178,6 +241,12 @@ class NativeCaptioner:
             host = dataclasses.replace(self.kernels, images="host")
             picture = self.model.preprocess(pixels.decode(host, image))
         return dataclasses.replace(picture, tiles=self._uploader.stage(picture.tiles))
+
+
+@functools.lru_cache(64)
+def _for_questions(settings: schema.CaptionerSettings) -> schema.CaptionerSettings:
+    """A family's caption modes would ignore the question."""
+    return settings.model_copy(update={"mode": "prompt"})
 
 
 def _by_picture(requests: Iterable[Request]) -> Iterator[list[Request]]:

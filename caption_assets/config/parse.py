@@ -22,6 +22,7 @@ from caption_assets.config.schema import (
     Section,
     Select,
     SourceSettings,
+    SourceText,
     Variant,
 )
 from caption_assets.errors import UsageError
@@ -33,6 +34,7 @@ _SECTIONS: dict[str, tuple[str, type[Section]]] = {
     "resize": ("[resize]", Resize),
     "filter": ("[filter]", Filter),
     "captioners": ("[[captioners]]", CaptionerSettings),
+    "source_text": ("[source_text]", SourceText),
     "variants": ("[variants.NAME]", Variant),
     "compute": ("[compute]", Compute),
     "schedule": ("[schedule]", Schedule),

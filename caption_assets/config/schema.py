@@ -6,10 +6,18 @@ import re
 import warnings
 import zoneinfo
 from collections import Counter
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from caption_assets.prompts import placeholders, prompt_over_limit, quoted_answers
 from caption_assets.replies import first_sentence
@@ -26,6 +34,8 @@ Format = Literal["auto", "folder", "containers", "manifest"]
 Mode = Literal["auto", "short", "normal", "long", "prompt"]
 Sbatch = dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], str | int | bool]
 Device = Literal["auto", "cuda", "mps", "cpu"]
+Verify = Literal["off", "flag", "prune"]
+SOURCE_TEXT = "source_text"  # in place of a captioner's name
 MAIN = "main"  # the variant of `final_captions`
 
 # The key `schema` hides a deprecated method of pydantic's models.
@@ -108,6 +118,8 @@ class CaptionerSettings(Section):
     banned_words: tuple[Text, ...] = ()
     variant: Name | None = None  # None: main, or with a schema none
     output: bool = True  # false: only other captioners read it
+    verify: Verify = "off"
+    verify_with: Text | dict[str, JsonValue] | None = None  # a model, or its keys. None: its own
     max_prompt_chars: int = Field(default=100_000, ge=1)
     max_new_tokens: int = Field(default=128, ge=1, le=8192)
     first_sentence: bool = False
@@ -151,6 +163,10 @@ class CaptionerSettings(Section):
         if not self.output:
             return None
         return self.variant or (MAIN if self.schema is None else None)
+
+    @property
+    def verifies_itself(self) -> bool:
+        return self.verify != "off" and self.verify_with is None
 
     @field_validator("name")
     @classmethod
@@ -226,6 +242,55 @@ class CaptionerSettings(Section):
         if self.first_sentence and first_sentence(f"{opening} "):
             raise ValueError("start_with is a whole sentence, so remove it or first_sentence")
         return self
+
+    @model_validator(mode="after")
+    def _can_be_verified(self) -> Self:
+        if self.verify != "off" and self.schema is not None:
+            raise ValueError(f"only prose is verified, and {self.name} has a schema; remove verify")
+        if self.verifies_itself and not self.image:
+            raise ValueError(
+                f"{self.name} does not see the picture, so name a model that does in verify_with"
+            )
+        if self.verify != "off" or self.verify_with is not None:
+            verifier_of(self.name, self.verify_with, self)
+        return self
+
+
+# Those of a captioner's keys that `verify_with` takes: they say how a model is run.
+VERIFIER_KEYS = (
+    *("model", "revision", "system_prompt", "max_new_tokens", "tiling", "pixel_budget"),
+    *("max_crops", "quantize", "dtype", "engine", "batch_size", "loader_workers", "attention"),
+    *("decode_on_device", "check", "endpoint", "extra_body", "api_key_env", "concurrency"),
+    *("timeout", "max_retries"),
+)
+_ANSWER_TOKENS = 16  # some servers take no lower limit
+
+
+def verifier_of(
+    name: str, verify_with: str | dict[str, JsonValue] | None, own: CaptionerSettings | None
+) -> CaptionerSettings:
+    """The model that is asked about the texts of `name`, described as a captioner is."""
+    keys: dict[str, Any]
+    if verify_with is not None:
+        keys = {"model": verify_with} if isinstance(verify_with, str) else verify_with
+    elif own:
+        keys = own.model_dump(include=set(VERIFIER_KEYS) - {"max_new_tokens"})
+    else:
+        raise ValueError(f"no captioner sees the picture, so give [{name}] a verify_with")
+    if unknown := [key for key in keys if key not in VERIFIER_KEYS]:
+        raise ValueError(f"verify_with takes no {unknown[0]}, only {', '.join(VERIFIER_KEYS)}")
+    fixed = {"name": f"verify_{name}", "mode": "prompt", "max_new_tokens": _ANSWER_TOKENS}
+    try:
+        return CaptionerSettings.model_validate(fixed | keys)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, ("verify_with", *problem["loc"][:1])))
+        raise ValueError(f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
+
+
+class SourceText(Section):
+    verify: Verify = "off"
+    verify_with: Text | dict[str, JsonValue] | None = None  # None: the first captioner that sees
 
 
 class Compute(Section):
@@ -313,6 +378,8 @@ class Flags(Section):
     mismatch_below: float = Field(default=0.035, ge=-1, le=1)
     token_window: int = Field(default=77, ge=0)  # 0: any length
     duplicate_images: int = Field(default=10, ge=2)
+    invented_below: float = Field(default=0.4, ge=0, le=1)  # a claim's support
+    prune_below: float = Field(default=0.7, ge=0, le=1)
 
 
 FLAGS = (
@@ -363,6 +430,7 @@ class Config(Section):
     similarity: dict[Name, Text] = {}  # a phrase for each column `images.similarity_<name>`
     filter: Filter = Filter()
     captioners: list[CaptionerSettings] = []
+    source_text: SourceText = SourceText()
     variants: dict[Name, Variant] = {}
     compute: Compute = Compute()
     schedule: Schedule = Schedule()
@@ -375,6 +443,24 @@ class Config(Section):
     def variant_names(self) -> list[str]:
         """`main`, and then those of the captioners."""
         return list(dict.fromkeys([MAIN, *filter(None, (c.competes_in for c in self.captioners))]))
+
+    @property
+    def verified(self) -> dict[str, CaptionerSettings | SourceText]:
+        """Those whose texts are verified, by name: captioners, and then `source_text`."""
+        named: dict[str, CaptionerSettings | SourceText] = {c.name: c for c in self.captioners}
+        named[SOURCE_TEXT] = self.source_text
+        return {name: each for name, each in named.items() if each.verify != "off"}
+
+    @property
+    def verifiers(self) -> dict[str, CaptionerSettings]:
+        """The model that is asked about each of `verified`."""
+        seeing = next((each for each in self.captioners if each.image), None)
+        return {
+            name: verifier_of(
+                name, each.verify_with, each if isinstance(each, CaptionerSettings) else seeing
+            )
+            for name, each in self.verified.items()
+        }
 
     def rules_of(self, variant: str) -> Variant | None:
         """None for `main` without a table of its own, which takes captions as they are."""
@@ -395,6 +481,11 @@ class Config(Section):
                     raise ValueError(f"{count} {section} are named {name!r}; rename all but one")
         if len({name.lower() for name in self.similarity}) < len(self.similarity):
             raise ValueError("two names under [similarity] differ only in case, which SQL ignores")
+        return self
+
+    @model_validator(mode="after")
+    def _source_text_has_a_verifier(self) -> Self:
+        _ = self.verifiers
         return self
 
     @model_validator(mode="after")

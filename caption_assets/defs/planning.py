@@ -14,6 +14,7 @@ from caption_assets.steps.embed import Embed
 from caption_assets.steps.filter import Filter
 from caption_assets.steps.generate import Generate
 from caption_assets.steps.resize import Resize
+from caption_assets.steps.verify import Verify
 
 # Reporting a finished shard again takes about 0.2 s; loading a model again takes 10 s or more.
 MAX_GAP = 50
@@ -92,9 +93,10 @@ def caption_batches(graph: Graph, captioner: str | None) -> list[Batch]:
     # Until the other captioners are done with a shard, it can be neither scored nor merged.
     others = [each for each in graph if isinstance(each, Generate) and each is not step]
     incomplete = {k for k, states in survey.items() if not all(states[s.name].done for s in others)}
+    own = [each for each in graph if isinstance(each, Verify) and each.of == captioner]
     later = [each for each in graph if each not in (*step.ancestors, *others)]
     return [
-        Batch(wanted & incomplete, _assets([step])),
+        Batch(wanted & incomplete, _assets([step, *own])),
         Batch(wanted - incomplete, _assets(later), avoid=incomplete),
     ]
 

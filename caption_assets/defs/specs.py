@@ -143,4 +143,4 @@ def table_schema(database: duckdb.DuckDBPyConnection, name: str) -> dg.TableSche
 def _table_schemas() -> dict[str, dg.TableSchema]:
     with duckdb.connect() as database:
         database.execute(read_sql("tables/tables"))
-        return {name: table_schema(database, name) for name in ("images", "captions")}
+        return {name: table_schema(database, name) for name in ("images", "captions", "claims")}

@@ -81,7 +81,11 @@ def _inputs(workspace: Workspace, instance: dg.DagsterInstance, names: Names) ->
             config.model_dump(),
             workspace.label_digests,
             json.dumps([workspace.answer_schema(captioner) for captioner in config.captioners]),
-            [workspace.version(model) for model in (*config.captioners, workspace.scorer) if model],
+            [
+                workspace.version(model)
+                for model in (*config.captioners, *workspace.verifiers.values(), workspace.scorer)
+                if model
+            ],
             workspace.files.walk(),
             _tables_written(workspace.project),
             workspace.project.unbuilt.exists(),
@@ -201,7 +205,7 @@ class _Sync:
         """Or the catalog would go on listing a captioner that was renamed, in green."""
         defined = {self._names.asset(step.name) for step in self._shown} | {self._names.quality}
         outside = [name.partition("/")[2] for name in self._workspace.files.names("steps")]
-        optional = {"captions", Filter.name, Embed.name, Score.name, *outside}
+        optional = {"captions", "claims", Filter.name, Embed.name, Score.name, *outside}
         undefined = set(self._instance.get_asset_keys()) - defined
         self._instance.wipe_assets([key for key in undefined if key.path[0] in optional])
 

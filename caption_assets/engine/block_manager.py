@@ -92,9 +92,9 @@ class BlockManager:
                 self._block_of[digest] = block = table[(length - 1) // self.block_size]
                 self._digests_in[block].append(digest)
 
-    def release(self, table: list[int]) -> None:
-        """Empties the table. Its last blocks are evicted first, as they need those before them."""
-        while table:
+    def release(self, table: list[int], keep: int = 0) -> None:
+        """Shortens the table. Its last blocks are evicted first, as they need those before them."""
+        while len(table) > keep:
             block = table.pop()
             self._users[block] -= 1
             if not self._users[block]:

@@ -1,9 +1,11 @@
 """Continuous batching. A step is: schedule, run the model, sample, postprocess."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import cast
 
 import torch
 
@@ -12,6 +14,7 @@ from caption_assets.engine.block_manager import BlockManager
 from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.engine.model import Model
 from caption_assets.engine.model_runner import ModelRunner
+from caption_assets.engine.questions import Questions, Tree, trees
 from caption_assets.engine.sampling import sample
 from caption_assets.engine.scheduler import Budget, Scheduler
 from caption_assets.engine.sequence import BLOCK_SIZE, Sequence
@@ -91,13 +94,15 @@ class Engine:
         """
         source, scheduler = _Source(groups, self.stats), self.scheduler
         scheduler.preempt(len(scheduler.running))  # what an abandoned call has left
+        scheduler.end_asking()
         scheduler.waiting.clear()
         while True:
             if not scheduler.waiting and (room := scheduler.room()):
                 scheduler.waiting += source.take(self.budget.window, room)
-            if not scheduler.waiting and not scheduler.running:
+            if not (scheduler.waiting or scheduler.running or scheduler.asking):
                 return
-            for sequence in self._step(source):
+            asks = scheduler.asking and (scheduler.must_ask() or self._is_prefills_turn())
+            for sequence in self._ask() if asks else self._step(source):
                 self._review(sequence)
                 yield sequence
 
@@ -121,10 +126,41 @@ class Engine:
             return self._recover(phase, batch)
         return scheduler.postprocess(batch, tokens, prefilled=phase == "prefill")
 
+    def _ask(self) -> list[Sequence]:
+        """Gives the sequences that have ended with questions their `log_odds`, and returns them."""
+        scheduler, asked, forest = self.scheduler, list[tuple[Sequence, int]](), list[Tree]()
+        with self.stats.phase("prefill"):
+            for sequence in scheduler.asking:
+                questions = cast(Questions, sequence.questions)
+                if (prompts := questions.about(sequence.output)) is not None:
+                    asked.append((sequence, len(prompts)))
+                    forest += trees(sequence.prompt, sequence.block_table, prompts)
+            answers = (
+                x for some in scheduler.passes(forest) for x in self._answer(some, questions)
+            )
+            for sequence, count in asked:
+                sequence.log_odds = list(itertools.islice(answers, count))
+        return scheduler.end_asking()
+
+    def _answer(self, forest: list[Tree], questions: Questions) -> list[float]:
+        """Halves a pass that runs out of memory. A tree that does not fit alone gets NaNs."""
+        try:
+            return self._runner.ask(forest, questions)
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise
+        memory.release(self._device)
+        if not (half := len(forest) // 2):
+            return [math.nan] * len(forest[0].ends)
+        return self._answer(forest[:half], questions) + self._answer(forest[half:], questions)
+
+    def _is_prefills_turn(self) -> bool:
+        return bool(self.scheduler.waiting and (self._filling or self.scheduler.room()))
+
     def _may_prefill(self) -> bool:
         """Makes the cache anew if need be: after a shortage, or for a sequence that exceeds it."""
         scheduler = self.scheduler
-        if not scheduler.waiting or not (self._filling or scheduler.room()):
+        if not self._is_prefills_turn():
             return False
         if self._resizing or self._fewest_blocks() > scheduler.blocks.blocks:
             if scheduler.running:

@@ -11,9 +11,11 @@ from caption_assets.engine import memory
 from caption_assets.engine.decode import EagerDecode, decode_step
 from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.engine.kernels.paged_attention import PrefillAttention, Segment
+from caption_assets.engine.kernels.tree_attention import TreeAttention
 from caption_assets.engine.kv_cache import KVCache
 from caption_assets.engine.lanes import Lanes
 from caption_assets.engine.model import DeepStack, Model, Picture
+from caption_assets.engine.questions import Questions, Tree
 from caption_assets.engine.sequence import BLOCK_SIZE, Sequence
 from caption_assets.engine.stats import Stats
 from caption_assets.engine.uploads import Uploader
@@ -101,6 +103,28 @@ class ModelRunner:
             self._kernels.integers(last_rows),
             deepstack,
         )
+
+    def ask(self, trees: list[Tree], questions: Questions) -> list[float]:
+        """For each question of the trees, in one pass: log P(Yes) - log P(No)."""
+        assert self._step is not None
+        decoder, integers = self._model.decoder, self._kernels.integers
+        tokens: list[int] = []
+        ends, positions = [], []
+        for tree in trees:
+            ends += [len(tokens) + end for end in tree.ends]
+            tokens += tree.tokens
+            depths = torch.tensor([len(path) - 1 for path in tree.paths])
+            positions.append(tree.position + depths[:, None])
+        self._stats.prefill_tokens += len(tokens)
+        self._stats.flops += decoder.flops(len(tokens), 1)
+        logits = decoder(
+            decoder.embed(integers(tokens)),
+            self._kernels.send(torch.cat(positions)),
+            TreeAttention(self._step.cache, trees),
+            integers(ends),
+        )
+        yes, no = (logits[:, ids].float().logsumexp(1) for ids in (questions.yes, questions.no))
+        return (yes - no).tolist()
 
     def decode(self, batch: list[Sequence]) -> Tensor:
         """The logits that follow each one's latest token. The next call may overwrite them."""

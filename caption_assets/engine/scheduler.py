@@ -1,10 +1,12 @@
 """Decides which sequences the next step prefills or decodes. Holds no tensors."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from caption_assets.engine.block_manager import BlockManager, Match
 from caption_assets.engine.model import Picture
+from caption_assets.engine.questions import Tree
 from caption_assets.engine.sequence import Sequence
 
 _REMEMBERED_REPLIES = 512
@@ -27,7 +29,8 @@ class Budget:
 class Scheduler:
     """A sequence waits, is prefilled, and then runs until it ends or is preempted.
 
-    One that is preempted keeps its reply so far, and is prefilled again with that.
+    One that is preempted keeps its reply so far, and is prefilled again with that. One
+    that has ended with questions keeps its prompt's blocks until they are asked.
     """
 
     def __init__(self, budget: Budget, blocks: BlockManager) -> None:
@@ -35,6 +38,7 @@ class Scheduler:
         self.blocks = blocks
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # the oldest first
+        self.asking: list[Sequence] = []
         self.preemptions = 0
         self._reply_lengths: deque[int] = deque(maxlen=_REMEMBERED_REPLIES)
         self._room: int | None = None  # kept between decode steps in which nothing ends
@@ -107,20 +111,51 @@ class Scheduler:
     def postprocess(
         self, batch: list[Sequence], tokens: list[int], prefilled: bool
     ) -> list[Sequence]:
-        """Gives each sequence its token. Returns those that have ended."""
-        finished = []
+        """Gives each sequence its token. Returns those that have ended and have no questions."""
+        finished, asking = [], len(self.asking)
         for sequence, token in zip(batch, tokens, strict=True):
             sequence.append(token)
             if prefilled and not sequence.error:  # an overflow may have spoilt its prefix too
                 self.blocks.register(sequence.block_table, sequence.prefixes)
-            if sequence.finished:
+            if not sequence.finished:
+                continue
+            self._reply_lengths.append(len(sequence.output))
+            if sequence.questions and not sequence.error:
+                prompt_blocks = self.blocks.blocks_for(len(sequence.prompt.token_ids))
+                self.blocks.release(sequence.block_table, keep=prompt_blocks)
+                self.asking.append(sequence)
+            else:
                 self.blocks.release(sequence.block_table)
-                self._reply_lengths.append(len(sequence.output))
                 finished.append(sequence)
-        if finished:
+        if finished or len(self.asking) > asking:
             self.running = [sequence for sequence in self.running if not sequence.finished]
             self._room = None
         return finished
+
+    def must_ask(self) -> bool:
+        """Whether enough have questions to be worth a pass, or their blocks may be needed."""
+        running, asking = len(self.running), len(self.asking)
+        return asking >= min(self.budget.refill, running) or self.blocks.available < running
+
+    def passes(self, trees: list[Tree]) -> Iterator[list[Tree]]:
+        """In order, as many as fit a prefill's budget. One over it goes alone."""
+        batch, tokens = list[Tree](), 0.0
+        for tree in trees:
+            cost = len(tree.tokens) + tree.cached * _CACHED_TOKEN_COST
+            if batch and tokens + cost > self.budget.prefill_tokens:
+                yield batch
+                batch, tokens = [], 0.0
+            batch.append(tree)
+            tokens += cost
+        if batch:
+            yield batch
+
+    def end_asking(self) -> list[Sequence]:
+        """Frees the blocks of those that had questions, and returns them."""
+        asked, self.asking, self._room = self.asking, [], None
+        for sequence in asked:
+            self.blocks.release(sequence.block_table)
+        return asked
 
     def preempt(self, count: int) -> None:
         """The newest sequences give up their blocks, and are the first to get new ones."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from caption_assets.engine.block_manager import Match, Prefix
 from caption_assets.engine.model import Prompt
+from caption_assets.engine.questions import Questions
 from caption_assets.engine.sampling import Completion, SamplingParams
 
 BLOCK_SIZE = 32  # tokens. Smaller blocks slow a CPU's decode attention
@@ -20,11 +21,14 @@ class Sequence(Completion):
         params: SamplingParams,
         seed: int = 0,
         failed_before: bool = False,
+        questions: Questions | None = None,
     ) -> None:
         super().__init__(prompt.token_ids, params, seed)
         self.id = id
         self.prompt = prompt
         self.failed_before = failed_before
+        self.questions = questions
+        self.log_odds: list[float] | None = None  # of Yes against No, for each question
         self.max_length = len(prompt.token_ids) + params.max_new_tokens
         self.last_position = int(prompt.positions[-1, 0])  # of the prompt
         rows = prompt.image_rows.numpy()

@@ -16,14 +16,15 @@ from caption_assets.steps.merge import Merge
 from caption_assets.steps.raw import RawShards
 from caption_assets.steps.resize import Resize
 from caption_assets.steps.score import Score
+from caption_assets.steps.verify import Verify
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import Shard
 
 # Other packages add theirs by an entry point in `caption_assets.steps`.
-STEPS: list[type[Step]] = [RawShards, Resize, Filter, Generate, Embed, Score, Merge]
+STEPS: list[type[Step]] = [RawShards, Resize, Filter, Generate, Verify, Embed, Score, Merge]
 
 CLEARED = StepState(version="empty", current=True, done=True)  # of a shard whose images are gone
-_RESERVED = {"captions", Filter.name, Embed.name, Score.name, "quality_stats"}
+_RESERVED = {"captions", "claims", Filter.name, Embed.name, Score.name, "quality_stats"}
 
 
 class Graph:
@@ -107,7 +108,7 @@ def _connect(steps: dict[str, Step]) -> dict[str, Step]:
     for step in steps.values():
         for name in [step.inputs] if isinstance(step.inputs, str) else step.inputs or ():
             found = [each for key, each in steps.items() if name in (key, key.partition("/")[0])]
-            if not found and name != "captions":
+            if not found and name not in ("captions", "claims"):
                 raise UsageError(
                     f"The step {step.name} has the input {name!r}, which this project lacks. "
                     f"Name one of {', '.join(steps)}, or uninstall the step's package."

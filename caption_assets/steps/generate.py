@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import pyarrow as pa
@@ -15,7 +15,6 @@ from caption_assets.errors import UsageError
 from caption_assets.steps.base import (
     Check,
     Finding,
-    Outcomes,
     Query,
     Run,
     ShardQueue,
@@ -25,35 +24,33 @@ from caption_assets.steps.base import (
     live_rows,
     states_of,
 )
-from caption_assets.steps.captioning import CaptionPlanner, Requests
+from caption_assets.steps.captioning import CaptionPlanner
 from caption_assets.steps.chain import Chain, Plan, Replies, Tally
-from caption_assets.steps.dispatch import ModelDispatcher
 from caption_assets.steps.filter import Filter
 from caption_assets.steps.progress import Outcome
+from caption_assets.steps.request_planner import Requests
+from caption_assets.steps.requests import RequestStep
 from caption_assets.steps.resize import Resize, usable_ids, usable_rows
-from caption_assets.steps.sharing import sharing_a_model
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
-from caption_assets.store.captions import Stored, caption_of, cleaned, least_attempts
-from caption_assets.store.fingerprints import caption_spec, fingerprint
-from caption_assets.store.parquet import Footer, tuples
+from caption_assets.store.captions import ShardCaptions, Stored, caption_of, cleaned, least_attempts
+from caption_assets.store.fingerprints import Spec, caption_spec, fingerprint
+from caption_assets.store.parquet import Footer
 from caption_assets.store.store import Shard, merged_file, shard_file
 
 _CHOOSERS = (Resize.name, Filter.name)
 _KEPT_PLANS = 4  # a shard's is needed several times in a row
-_CLEANING = fingerprint(inspect.getsource(replies))  # a chain reads captions as that leaves them
+CLEANING = fingerprint(inspect.getsource(replies))  # a chain reads captions as that leaves them
 
 
-class Generate(Step):
+class Generate(RequestStep):
     """A caption for each image from one model. A shard is resized first if need be."""
 
-    kind = "pytorch"
-    uses_model = True
-    keeps_removed_images = True
+    stored_as = ShardCaptions
 
     def __init__(self, workspace: Workspace, captioner: CaptionerSettings) -> None:
         super().__init__(workspace)
-        self.captioner = captioner
+        self.captioner = self.asks = captioner
         self.name = f"captions/{captioner.name}"
         self.query = Query("captions", "key, caption, error", f"captioner = '{captioner.name}'")
         self.chain = Chain(workspace, captioner)
@@ -107,18 +104,19 @@ class Generate(Step):
         quoted = [step.version for step in self.earlier if step.label in self.captioner.quoted]
         return fingerprint(caption_spec(settings, name, workspace.config.resize, labels, quoted))
 
-    def folders(self, shards: Iterable[Shard]) -> set[str]:
-        fingerprints = (self.workspace.fingerprint(self.captioner, shard) for shard in shards)
-        return {f"captions/{each}" for each in fingerprints if each}
+    def spec(self, source: str) -> Spec | None:
+        return self.workspace.spec(self.captioner, source)
+
+    def results(self, shard: Shard) -> ShardCaptions | None:
+        return self.workspace.captions(self.captioner, shard)
+
+    def planner(self, queue: ShardQueue, run: Run, requests: dict[str, Requests]) -> CaptionPlanner:
+        return CaptionPlanner(self, queue, run, requests)
 
     def rows(self, shard: Shard) -> pa.Table:
         rows = self.tally(shard, self._stored(shard)).rows.values()
         table = pa.Table.from_pylist([r for r in rows if r["status"] == "ok"], schemas.CAPTIONS)
         return cleaned(table, self.captioner)
-
-    def _stored(self, shard: Shard) -> Stored:
-        captions = self.workspace.captions(self.captioner, shard)
-        return captions.read() if captions else Stored()
 
     def is_planned(self, states: States) -> bool:
         """Whether the steps that choose its images are through with the shard."""
@@ -148,13 +146,9 @@ class Generate(Step):
         renamed = self.has_renamed_images(shard) and usable_ids(
             self.workspace, shard, self.captioner
         )
-        read = [(self.workspace.fingerprint(s.captioner, shard), _CLEANING) for s in self.earlier]
+        read = [(self.workspace.fingerprint(s.captioner, shard), CLEANING) for s in self.earlier]
         counts = [(state.version, state.ok, state.failed, state.pending) for state in inputs]
         return fingerprint([counts, renamed, read])
-
-    def tally(self, shard: Shard, stored: Stored, states: States | None = None) -> Tally:
-        excluded = self.workspace.decisions.excluded(shard)
-        return Tally.of(self.plan(shard, states), stored.rows, excluded)
 
     def replies(self, shard: Shard, states: States) -> Replies:
         """As `captions.caption` has them."""
@@ -265,19 +259,6 @@ class Generate(Step):
                 return len(subset.intersection(ids) - shard.retired)
         return shard.live
 
-    def failed_images(self, shard: Shard) -> list[dict[str, str]]:
-        try:
-            failed, keys = self.tally(shard, self._stored(shard)).failed, self._keys(shard)
-        except OSError:  # the step that makes the file reports that
-            return []
-        return [
-            {"key": keys[row["image_id"]], "captioner": self.label, "error": row["error"]}
-            for row in failed
-        ]
-
-    def _keys(self, shard: Shard) -> dict[str, str]:
-        return dict(tuples(self.files.read_table(shard_file(shard.key), ["image_id", "key"])))
-
     def images_left(self, states: Mapping[Shard, StepState], incoming: int = 0) -> int:
         new = 0 if self.captioner.only else incoming
         return new + sum(state.pending + state.failed for state in states.values())
@@ -319,34 +300,6 @@ class Generate(Step):
         states = self.states(shard)
         return None if self.is_planned(states) else self.missing_inputs(states)
 
-    def run(self, queue: ShardQueue, run: Run) -> Outcomes:
-        return self.run_with_others({self: queue}, run)
-
-    def run_with_others(self, waiting: dict[Step, ShardQueue], run: Run) -> Outcomes:
-        """In one launch with the captioners that have work for the same model.
-
-        One that reads a model which has yet to have its turn must wait for that.
-        """
-        steps = {step.captioner: step for step in waiting if isinstance(step, Generate)}
-        together = [self.captioner]
-        if len(steps) > 1 and self._has_work(waiting[self]):
-            others = [c for c, s in steps.items() if s is not self and s._has_work(waiting[s])]
-            together = sharing_a_model(self.workspace, self.captioner, others, run.progress.note)
-        for step in [steps[captioner] for captioner in together]:
-            turns = [each for each in step.ancestors if each.uses_model and each in waiting]
-            if not all(isinstance(each, Generate) and each.captioner in together for each in turns):
-                together.remove(step.captioner)
-        requests: dict[str, Requests] = {}
-        planners = [
-            CaptionPlanner(step, waiting.pop(step), run, requests)
-            for step in map(steps.__getitem__, together)
-        ]
-        return ModelDispatcher(planners, run).run()
-
-    def _has_work(self, queue: ShardQueue) -> bool:
-        shards = queue.coming.values()
-        return any(self.images_left({shard: self.states(shard)[self.name]}) for shard in shards)
-
     def fold(self, shard: Shard) -> Outcome:
         """Turns the chunks of a shard that has all its rows into its file, and describes it."""
         captions, states = self.workspace.captions(self.captioner, shard), self.states(shard)
@@ -373,18 +326,10 @@ class Generate(Step):
             if footer.get("inputs") != inputs:
                 self.fold(shard)
 
-    def describe(self, shard: Shard) -> Outcome:
-        return self._outcome(shard, stored := self._stored(shard), self.tally(shard, stored))
-
     def _outcome(self, shard: Shard, stored: Stored, tally: Tally) -> Outcome:
-        """It is a failure if one of the shard's images has failed, here or upstream."""
-        tally.require_rows()
+        if failure := self._failure(shard, tally):
+            return failure
         rows, keys = list(tally.rows.values()), self._keys(shard) if tally.ids else {}
-        if failed := tally.failed:
-            example = f"{keys[failed[0]['image_id']]}: {failed[0]['error']}"
-            return self.failure(shard, f"{len(failed)} of {len(rows)} images failed, as {example}")
-        if self.earlier and (missing := self.missing_inputs(self.states(shard))):
-            return self.failure(shard, missing, knock_on=True)
         if not rows or (captions := self.workspace.captions(self.captioner, shard)) is None:
             return self.success(shard, 0)
         timed = [row["seconds"] for row in rows if row["seconds"] is not None]

@@ -47,6 +47,7 @@ class Merge(Step):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self.inputs = [f"captions/{captioner.name}" for captioner in workspace.config.captioners]
+        self.inputs += [f"claims/{name}" for name in workspace.verifiers]
         if workspace.scorer:
             self.inputs.append(Score.name)
         self.inputs = self.inputs or [Resize.name]

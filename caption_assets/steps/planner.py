@@ -163,7 +163,7 @@ class Planner(abc.ABC):
 class ModelPlanner(Planner):
     """Of a step whose launches load a model."""
 
-    kind: ClassVar[Literal["caption", "score"]]
+    kind: ClassVar[Literal["caption", "verify", "score"]]
 
     def __init__(self, step: Step, queue: ShardQueue, run: Run, model: CaptionerSettings) -> None:
         super().__init__(step, queue, run, model.name)

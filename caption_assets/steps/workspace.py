@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from caption_assets import answers, replies
 from caption_assets.backends.grammar import compile_grammar
-from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings
+from caption_assets.config.schema import ROW_FLAGS, SOURCE_TEXT, CaptionerSettings
 from caption_assets.models.catalog import PRESETS
 from caption_assets.models.locate import ModelName
 from caption_assets.models.options import ScorerSettings, effective
@@ -20,9 +20,11 @@ from caption_assets.steps.decisions import Decisions
 from caption_assets.steps.image_conditions import ImageConditions
 from caption_assets.steps.models import identify_model, last_pin, stored_pin
 from caption_assets.store.captions import ShardCaptions
+from caption_assets.store.claims import ShardClaims
 from caption_assets.store.fingerprints import (
     Spec,
     caption_spec,
+    claims_spec,
     fingerprint,
     resize_spec,
     score_spec,
@@ -53,6 +55,7 @@ class Workspace:
         self._schemas: dict[CaptionerSettings, answers.Schema] = {}
         self._spec = functools.cache(self._make_spec)
         self._fingerprint = functools.cache(lambda *key: fingerprint(self._spec(*key)))
+        self._claims_specs: dict[tuple[str, str], Spec] = {}
         self._opened: dict[tuple[str, bool], Source | PluginSource] = {}
         self.label_findings = {name: Findings() for name in self.sources}  # filled by `labels`
 
@@ -203,6 +206,9 @@ class Workspace:
         specs: dict[str, list[Spec | None]] = {
             "resized": [resize_spec(self.config.resize)],
             "captions": [self.spec(c, source) for c in captioners for source in self.sources],
+            "claims": [
+                self.claims_spec(n, source) for n in self.verifiers for source in self.sources
+            ],
             "scores": [self.score_spec()],
         }
         for area, todays in specs.items():
@@ -214,6 +220,28 @@ class Workspace:
     def captions(self, captioner: CaptionerSettings, shard: Shard) -> ShardCaptions | None:
         folder = self.fingerprint(captioner, shard)
         return ShardCaptions(self.files, folder, shard.key) if folder else None
+
+    @functools.cached_property
+    def verifiers(self) -> dict[str, CaptionerSettings]:
+        """By the name of the captioner whose captions they verify, or `source_text`."""
+        return self.config.verifiers
+
+    def claims_spec(self, name: str, source: str) -> Spec | None:
+        """None until the verifier is pinned, and the captioner too."""
+        if (name, source) not in self._claims_specs:
+            verifier, of = self.verifiers[name], SOURCE_TEXT
+            if name != SOURCE_TEXT:
+                [captioner] = [each for each in self.config.captioners if each.name == name]
+                of = fingerprint(spec) if (spec := self.spec(captioner, source)) else ""
+            if not of or (pin := self.pinned(verifier)) is None:
+                return None
+            settings, resize = self.effective(verifier, pin.model_type), self.config.resize
+            self._claims_specs[name, source] = claims_spec(settings, pin.version, resize, of)
+        return self._claims_specs[name, source]
+
+    def claims(self, name: str, shard: Shard) -> ShardClaims | None:
+        spec = self.claims_spec(name, shard.source)
+        return ShardClaims(self.files, fingerprint(spec), shard.key) if spec else None
 
     def _make_spec(self, captioner: CaptionerSettings, pins: tuple[Pin, ...], source: str) -> Spec:
         settings, resize = self.effective(captioner, pins[0].model_type), self.config.resize

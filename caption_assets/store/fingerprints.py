@@ -5,12 +5,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from caption_assets import claims
 from caption_assets.config.schema import CaptionerSettings, Resize
 from caption_assets.prompts import placeholders
 
 Spec = dict[str, Any]
 _PIXELS = {"size", "crop", "quality"}
-_INPUTS = ("resize", "prompt", "fallback_prompt", "labels", "only", "where", "quoted")
+_INPUTS = ("resize", "prompt", "fallback_prompt", "labels", "only", "where", "quoted", "of")
 _OPTIONS = (
     *("first_sentence", "repetition_penalty", "dtype", "quantize"),
     *("tiling", "pixel_budget", "mode", "max_crops", "only", "system_prompt", "extra_body"),
@@ -35,6 +36,13 @@ def resize_spec(resize: Resize) -> Spec:
 
 def score_spec(model_version: str, resize: Resize) -> Spec:
     return {"scorer": model_version, "pixels": resize.model_dump(include=_PIXELS)}
+
+
+def claims_spec(verifier: CaptionerSettings, model_version: str, resize: Resize, of: str) -> Spec:
+    """`of` is the fingerprint of the captions that are verified, or "source_text"."""
+    spec = caption_spec(verifier, model_version, resize, {})
+    del spec["prompt"]
+    return spec | {"claims": claims.VERSION, "of": of}
 
 
 def model_work(spec: Spec) -> Spec:

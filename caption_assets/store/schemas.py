@@ -73,6 +73,24 @@ CAPTIONS = pa.schema(
     ]
 )
 
+# A `claims.Claim`. Its spans count the characters of the text.
+CLAIM = pa.struct(
+    [
+        ("claim", pa.string()),
+        *((name, pa.int32()) for name in ("start", "end", "sentence_start", "sentence_end")),
+        ("support", pa.float32()),
+    ]
+)
+
+CLAIMS = pa.schema(
+    [
+        *map(CAPTIONS.field, ("image_id", "content_hash", "status", "error")),
+        CAPTIONS.field("prompt"),  # the text that was verified
+        ("claims", pa.list_(CLAIM)),
+        *map(CAPTIONS.field, ("seconds", "attempts", "crashed", "engine")),
+    ]
+)
+
 SCORES = pa.schema(
     [
         *map(

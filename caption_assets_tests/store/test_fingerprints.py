@@ -47,5 +47,5 @@ def test_each_captioner_key_is_hashed_or_known_not_to_be():
     assert CaptionerSettings.model_fields.keys() - hashed == {
         *("name", "max_prompt_chars", "engine", "batch_size", "loader_workers", "attention"),
         *("decode_on_device", "check", "endpoint", "api_key_env", "concurrency", "timeout"),
-        *("max_retries", "variant", "output"),
+        *("max_retries", "variant", "output", "verify", "verify_with"),
     }

@@ -18,6 +18,7 @@ MODEL = "python:caption_assets_tests.support.fakes:Echo"
 OTHER_MODEL = "python:caption_assets_tests.support.fakes:Shout"
 SCRIPT = "python:caption_assets_tests.support.fakes:Script"
 JUDGE = "python:caption_assets_tests.support.fakes:Judge"
+DOUBTER = "python:caption_assets_tests.support.fakes:Doubter"
 VARIABLE = "CAPTION_ASSETS_TEST_CONTROL"
 
 
@@ -194,3 +195,20 @@ class Judge:
             self.control.log("scored", embedded=not request.embedding, texts=request.texts)
             scores = [-0.1 if "wrong" in text else 0.1 + len(text) / 1e4 for text in request.texts]
             yield Scored(request.id, request.embedding or self.embed(request.image), scores)
+
+
+class Doubter(Echo):
+    """A verifier. It believes in all but a unicorn, and half believes in a ghost."""
+
+    def answer(self, request):
+        if self.applies("crash", request):
+            raise RuntimeError("the verifier fell over")
+        picture = hashlib.sha256(request.image).hexdigest()[:8]
+        self.control.log("questions", prompt=request.prompt, picture=picture)
+        if self.applies("mumble", request):
+            return Result(request.id, "Hard to say.", "stop")
+        if "ghost" in request.prompt:
+            return Result(request.id, "Yes", "stop", support=0.5)
+        return Result(
+            request.id, "No." if "unicorn" in request.prompt else "Yes, there is.", "stop"
+        )

@@ -20,7 +20,9 @@ from caption_assets.execution.worker.committer import Committer
 from caption_assets.execution.worker.events import Event, EventWriter, error_event
 from caption_assets.execution.worker.feed import CaptionFeed, ScoreFeed, engine_stats
 from caption_assets.execution.worker.job import Job, WorkQueue
+from caption_assets.execution.worker.verify import VerifyFeed
 from caption_assets.store.captions import ShardCaptions
+from caption_assets.store.claims import ShardClaims
 from caption_assets.store.files import Files
 from caption_assets.store.scores import ShardScores
 
@@ -54,6 +56,7 @@ def die_with_parents(last_words: Callable[[], None]) -> None:
 
 _KINDS: dict[str, tuple[Any, Any, type[ShardCaptions]]] = {
     "caption": (load_model, CaptionFeed, ShardCaptions),
+    "verify": (load_model, VerifyFeed, ShardClaims),
     "score": (load_scorer, ScoreFeed, ShardScores),
 }
 

@@ -10,6 +10,7 @@ from caption_assets.errors import DiskFull, describe
 from caption_assets.execution.worker.events import Event, EventWriter, error_event
 from caption_assets.execution.worker.job import ShardWork
 from caption_assets.store.captions import Row, ShardCaptions
+from caption_assets.store.claims import ShardClaims
 from caption_assets.store.files import DamagedFile, Files
 
 INTERVAL_SECONDS = 2.0
@@ -83,6 +84,7 @@ class Committer:
             for work, rows in batches.values():
                 captions = self._kind(self._files, work.fingerprint, work.key)
                 try:
+                    self._commit_claims(work, rows)
                     name = captions.append(rows, self.provenance)
                 except DiskFull:
                     raise
@@ -93,6 +95,15 @@ class Committer:
                     self._events.send(
                         Event("committed", work.key, len(rows), file=name, owner=work.owner)
                     )
+
+    def _commit_claims(self, work: ShardWork, rows: list[Row]) -> None:
+        """Of captions that were verified as they were made. Their time is in the captions' rows.
+
+        They go first, so that no stop between the two has a picture looked at again for them.
+        """
+        untimed = {"seconds": None, "attempts": 1}
+        if claims := [row | row["verified"] | untimed for row in rows if "verified" in row]:
+            ShardClaims(self._files, work.claims, work.key).append(claims, self.provenance)
 
     def _keep_flushing(self, rank: int) -> None:
         pulse, logged, counted = None, time.monotonic(), 0

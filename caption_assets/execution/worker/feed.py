@@ -4,7 +4,6 @@ import abc
 import contextlib
 import functools
 import itertools
-import numbers
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -19,10 +18,12 @@ from caption_assets.backends.base import (
     Result,
     Scorer,
     ToScore,
-    token_count,
+    checked,
     valid_text,
 )
 from caption_assets.backends.load import require_ready
+from caption_assets.backends.sanity import require_verifier
+from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import Unavailable, UsageError, describe
 from caption_assets.execution.worker.answer_check import AnswerCheck
 from caption_assets.execution.worker.committer import Committer
@@ -30,7 +31,7 @@ from caption_assets.execution.worker.events import Event, EventWriter, Kind
 from caption_assets.execution.worker.job import Claim, Job, ShardWork, WorkQueue
 from caption_assets.execution.worker.timesheet import Timesheet
 from caption_assets.replies import clean_reply
-from caption_assets.store.captions import Row
+from caption_assets.store.captions import Row, caption_of
 from caption_assets.store.files import Files
 from caption_assets.store.fingerprints import fingerprint
 from caption_assets.store.parquet import Parquet
@@ -229,23 +230,6 @@ def engine_stats(model: object) -> Any:
     return stats if type(stats).__module__ == "caption_assets.engine.stats" else None
 
 
-def _checked(result: Result) -> Result:
-    """A plug-in's slip fails that image, and not the chunk that it would spoil."""
-    counts = (result.prompt_tokens, result.output_tokens)
-    if result.error is not None:
-        return Result(result.id, error=valid_text(str(result.error) or repr(result.error)))
-    if not isinstance(result.caption, str):
-        fault = f"a caption of type {type(result.caption).__name__}, not str"
-    elif result.finish_reason not in (None, "stop", "length"):
-        fault = f'the finish_reason {result.finish_reason!r}, not "stop" or "length"'
-    elif not all(count is None or isinstance(count, numbers.Integral) for count in counts):
-        fault = "a count of tokens that is no integer"
-    else:
-        reply, finish = valid_text(result.caption), result.finish_reason
-        return Result(result.id, reply, finish, token_count(counts[0]), token_count(counts[1]))
-    return Result(result.id, error=f"the captioner gave {fault}")
-
-
 class CaptionFeed(Feed[Captioner, Request]):
     """Serves the job's captioners. One that is refused or keeps failing stops, and no other."""
 
@@ -255,6 +239,7 @@ class CaptionFeed(Feed[Captioner, Request]):
         super().__init__(job, files, events, committer)
         self._settings = {each.name: each for each in (job.settings, *job.others)}
         self._failures = {name: Breaker() for name in self._settings}
+        self._verifying: set[str] = set()  # captioners, in their own look at the picture
         self._checks = {
             name: AnswerCheck(each.schema)
             for name, each in self._settings.items()
@@ -263,9 +248,16 @@ class CaptionFeed(Feed[Captioner, Request]):
 
     def check(self, model: Captioner) -> None:
         for name, settings in self._settings.items():
-            warn = functools.partial(self._note, owner=name)
             with self._stopping_only(name):
-                require_ready(model, self._job.model, settings, warn)
+                self._require_ready(model, settings)
+
+    def _require_ready(self, model: Captioner, settings: CaptionerSettings) -> None:
+        warn = functools.partial(self._note, owner=settings.name)
+        require_ready(model, self._job.model, settings, warn)
+        if settings.verifies_itself and model.provenance.get("engine") == "native":
+            with contextlib.suppress(UsageError):  # the step that verifies reports it
+                require_verifier(model, self._job.model, settings)
+                self._verifying.add(settings.name)
 
     @contextlib.contextmanager
     def _stopping_only(self, captioner: str) -> Iterator[None]:
@@ -294,7 +286,7 @@ class CaptionFeed(Feed[Captioner, Request]):
 
     def _results(self, model: Captioner, requests: Iterable[Request]) -> Iterator[Result]:
         """One that can be stored, for each request that the model takes."""
-        for result in map(_checked, self._answers(model.caption, requests)):
+        for result in map(checked, self._answers(model.caption, requests)):
             cut = result.caption if result.finish_reason == "length" else None
             if check := self._checks.get(owner := self._in_flight[result.id][0].owner):
                 result = check(result)
@@ -312,6 +304,9 @@ class CaptionFeed(Feed[Captioner, Request]):
                     owner,
                 )
             yield result
+        yield from self._lost()
+
+    def _lost(self) -> Iterator[Result]:
         while self._unanswered:
             yield Result(self._unanswered.pop(), error="the captioner gave no result for it")
 
@@ -323,7 +318,9 @@ class CaptionFeed(Feed[Captioner, Request]):
         seed = int(fingerprint([settings.seed, content]), 16)
         failed = image["image_id"] in shard.failed
         own = settings if self._job.others else None
-        request = Request(next(self._ids), image["image"]["bytes"], prompt, seed, failed, own)
+        verify = bool(shard.claims) and shard.owner in self._verifying
+        picture = image["image"]["bytes"]
+        request = Request(next(self._ids), picture, prompt, seed, failed, own, verify=verify)
         row = {"image_id": image["image_id"], "content_hash": content, "prompt": prompt}
         self._in_flight[request.id] = (shard, row)
         if len(prompt) <= settings.max_prompt_chars:
@@ -349,8 +346,15 @@ class CaptionFeed(Feed[Captioner, Request]):
             "wait_seconds": waited,
             "engine": self._committer.provenance.get("engine"),
         }
-        self._committer.add(shard, row)
+        self._committer.add(shard, row | self._fields(shard, result))
         return not earlier
+
+    def _fields(self, shard: ShardWork, result: Result) -> Row:
+        """Those that the committer stores apart, as the caption's row of claims."""
+        if result.claims is None or shard.owner not in self._verifying:
+            return {}
+        text = caption_of(result.caption or "", self._settings[shard.owner])
+        return {"verified": {"prompt": text, "claims": [c._asdict() for c in result.claims]}}
 
 
 class ScoreFeed(Feed[Scorer, ToScore]):

@@ -29,6 +29,7 @@ class ShardWork(BaseModel):
     failed: dict[str, int] = {}  # how often, by id, for those that failed in earlier runs
     prompts: list[str] = []  # rendered, each once
     prompt_of: dict[int, int] = {}  # an index into `prompts` by row, where it is not 0
+    claims: str = ""  # the fingerprint of their claims, if a captioner verifies its own captions
     captions: dict[str, bool] = {}  # to score: `first_sentence`, by their fingerprint
     chunks: list[str] = []  # of its scores, which may be newer than a rank's listing
 
@@ -58,7 +59,7 @@ class Job(BaseModel):
     settings: CaptionerSettings
     images: int  # that it may get, at most
     others: list[CaptionerSettings] = []  # more captioners that the loaded model serves
-    kind: Literal["caption", "score"] = "caption"
+    kind: Literal["caption", "verify", "score"] = "caption"
     nodes: int = 1  # that work side by side
     # The node fills these in, and `model` if it is empty.
     device: str = "auto"

@@ -12,6 +12,10 @@ create table captions (
     wait_seconds double, engine varchar, reply varchar
 );
 
+create table claims (
+    image_id varchar, captioner varchar, sentence varchar, claim varchar, support double
+);
+
 create table captioners (
     captioner varchar, rank integer, model varchar, version varchar, subset varchar,
     variant varchar, schema varchar

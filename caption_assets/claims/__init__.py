@@ -1,0 +1,20 @@
+"""What a caption says is in the picture, the questions that test it, and the caption without it."""
+
+from typing import NamedTuple
+
+VERSION = 1  # of finding and asking. Stored claims of another version are verified again
+
+
+class Claim(NamedTuple):
+    """Each span is a slice of the caption."""
+
+    claim: str  # "dog", "red bus"
+    start: int
+    end: int
+    sentence_start: int
+    sentence_end: int
+    support: float | None = None  # the verifier's probability of Yes rather than No
+
+
+def question(claim: str) -> str:
+    return f"Answer Yes or No. Is there a {claim}?"

@@ -1,0 +1,202 @@
+"""The steps `claims/<name>`: how sure a model is of each thing that a text says is there."""
+
+import contextlib
+import heapq
+from collections.abc import Mapping
+from typing import Any, Self
+
+import pyarrow as pa
+
+from caption_assets import claims
+from caption_assets.config.schema import SOURCE_TEXT
+from caption_assets.models.options import ignored_options
+from caption_assets.steps.base import Query, Run, ShardQueue, States, StepState, states_of
+from caption_assets.steps.chain import Plan, Tally
+from caption_assets.steps.filter import Filter
+from caption_assets.steps.generate import CLEANING, Generate
+from caption_assets.steps.progress import Outcome
+from caption_assets.steps.request_planner import RequestPlanner, Requests
+from caption_assets.steps.requests import RequestStep
+from caption_assets.steps.resize import Resize, usable_rows
+from caption_assets.steps.workspace import Workspace
+from caption_assets.store import schemas
+from caption_assets.store.captions import Stored, least_attempts
+from caption_assets.store.claims import ShardClaims
+from caption_assets.store.fingerprints import Spec, fingerprint
+from caption_assets.store.store import Shard, shard_file
+
+
+class Verify(RequestStep):
+    """Asks a model about each thing that a text names, and stores how sure it is of each."""
+
+    stored_as = ShardClaims
+    takes_partial_inputs = True
+
+    def __init__(self, workspace: Workspace, of: str) -> None:
+        """`of` is a captioner's name, or `source_text`."""
+        super().__init__(workspace)
+        self.of = of
+        self.asks = workspace.verifiers[of]
+        self.name = f"claims/{of}"
+        self.query = Query("claims", "image_id, sentence, claim, support", f"captioner = '{of}'")
+        self.inputs = [f"captions/{of}"]
+        if of == SOURCE_TEXT:
+            self.inputs = [Resize.name, *([Filter.name] if workspace.config.filter.where else [])]
+        shown = {"model", "revision", "system_prompt", "quantize", "dtype"}
+        self.version = fingerprint([claims.VERSION, self.asks.model_dump(include=shown)])
+
+    @classmethod
+    def instances(cls, workspace: Workspace) -> list[Self]:
+        return [cls(workspace, name) for name in workspace.verifiers]
+
+    @property
+    def label(self) -> str:
+        return self.asks.name
+
+    @property
+    def title(self) -> str:
+        return f"Verifying {self.of}"
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {"model": self.asks.model, "verify": self.workspace.config.verified[self.of].verify}
+
+    @property
+    def _writer(self) -> Generate | None:
+        """None for the source's text."""
+        return first if isinstance(first := self.upstream[0], Generate) else None
+
+    def spec(self, source: str) -> Spec | None:
+        return self.workspace.claims_spec(self.of, source)
+
+    def results(self, shard: Shard) -> ShardClaims | None:
+        return self.workspace.claims(self.of, shard)
+
+    def rows(self, shard: Shard) -> pa.Table:
+        rows = self.tally(shard, self._stored(shard)).rows.values()
+        return pa.Table.from_pylist([row for row in rows if row["status"] == "ok"], schemas.CLAIMS)
+
+    def _is_planned(self, states: States) -> bool:
+        if self._writer:
+            return self._writer.is_planned(states)
+        return all(states[step.name].current for step in self.upstream)
+
+    def blocked(self, shard: Shard, failed: set[str]) -> str | None:
+        states = self.states(shard)
+        return None if self._is_planned(states) else self.missing_inputs(states)
+
+    def plan(self, shard: Shard, states: States | None = None) -> Plan:
+        """Its prompts are the texts to verify. A blank one claims nothing."""
+        if not self._is_planned(states := states or states_of(self.ancestors, shard)):
+            raise FileNotFoundError(f"shard {shard.key} is not resized and filtered yet")
+        images, waiting = usable_rows(self.workspace, shard), []
+        if self._writer:
+            replies = self._writer.replies(shard, states)
+            texts = {row: replies.texts.get(id) for row, (id, _) in images.items()}
+            waiting = sorted(replies.lacking)
+        else:
+            given = self.files.read_table(shard_file(shard.key), [SOURCE_TEXT])[0].to_pylist()
+            dropped = (
+                self.upstream[-1].dropped(shard) if isinstance(self.upstream[-1], Filter) else ()
+            )
+            texts = {row: given[row] for row, (id, _) in images.items() if id not in dropped}
+        prompts = {row: text for row, text in texts.items() if text and text.strip()}
+        return Plan({row: images[row] for row in prompts}, waiting, prompts)
+
+    def _inputs(self, shard: Shard, states: States) -> str:
+        """A hash of all that the shard's tally is made from, beside its own rows."""
+        inputs = [states[step.name] for step in self.upstream]
+        counts = [(state.version, state.ok, state.failed, state.pending) for state in inputs]
+        unwanted = self.workspace.decisions.excluded(shard), shard.retired
+        return fingerprint([counts, *map(sorted, unwanted), CLEANING])
+
+    def state(self, shard: Shard, earlier: States) -> StepState:
+        """It is current and has no version where its captioner has no image."""
+        texts = earlier[self.upstream[-1].name]
+        if self._writer and texts.current and not texts.version:
+            return StepState(current=True)
+        waiting = texts.pending + texts.failed
+        unmade = StepState(pending=texts.ok + waiting, waiting=waiting if self._writer else 0)
+        with contextlib.suppress(OSError):
+            if not (results := self.results(shard)) or not results.parts():
+                return unmade
+            footer, chunks = results.footer() or {}, results.chunks()
+            version = fingerprint([footer.get("write_id"), chunks])
+            if not self._is_planned(earlier):
+                return StepState(pending=unmade.pending, waiting=unmade.pending, version=version)
+            if not chunks and footer.get("inputs") == self._inputs(shard, earlier):
+                counts = {key: footer[key] for key in ("ok", "failed", "waiting", "attempts")}
+                current = not footer["failed"] and not footer["waiting"]
+                pending = footer["waiting"]
+                return StepState(**counts, pending=pending, version=version, current=current)
+            tally = self.tally(shard, results.read(), earlier)
+            ok = len(tally.rows) - len(tally.failed)
+            return StepState(
+                ok=ok,
+                failed=len(tally.failed),
+                pending=len(tally.ids) - len(tally.rows) + len(tally.waiting),
+                waiting=len(tally.waiting),
+                attempts=least_attempts(tally.failed),
+                version=version,
+                current=ok == len(tally.ids) and not (tally.waiting or chunks),
+            )
+        return unmade
+
+    def images_left(self, states: Mapping[Shard, StepState], incoming: int = 0) -> int:
+        new = 0 if self._writer and self._writer.captioner.only else incoming
+        return new + sum(state.pending + state.failed for state in states.values())
+
+    def next_run(self, states: Mapping[Shard, StepState]) -> list[str]:
+        lines = []
+        if pending := sum(state.pending for state in states.values()):
+            texts = f"{pending:,} captions of {self.of}"
+            lines.append(f"verify {texts if self._writer else f'up to {pending:,} source texts'}")
+        if failed := sum(state.failed for state in states.values()):
+            lines.append(f"retry {failed:,} images that failed with {self.label}")
+        return lines
+
+    def planner(self, queue: ShardQueue, run: Run, requests: dict[str, Requests]) -> RequestPlanner:
+        self.files.forget(f"chunks/{ShardClaims.area}/")  # captioners may have written some
+        return _VerifyPlanner(self, queue, run, requests)
+
+    def fold(self, shard: Shard) -> Outcome:
+        results, states = self.results(shard), self.states(shard)
+        tally = self.tally(shard, stored := self._stored(shard), states)
+        state, inputs = states[self.name], self._inputs(shard, states)
+        has_texts = state.version or not state.current
+        if (
+            results
+            and has_texts
+            and (stored.chunks or (results.footer() or {}).get("inputs") != inputs)
+        ):
+            tally.require_rows()
+            results.fold(tally.ids, stored, inputs=inputs, waiting=len(tally.waiting))
+        return self._outcome(shard, stored, tally)
+
+    def _outcome(self, shard: Shard, stored: Stored, tally: Tally) -> Outcome:
+        if failure := self._failure(shard, tally):
+            return failure
+        if not tally.rows or not (results := self.results(shard)):
+            return self.success(shard, 0)
+        keys = self._keys(shard)
+        found = [(id, each) for id, row in tally.rows.items() for each in row["claims"]]
+        supported = (pair for pair in found if pair[1]["support"] is not None)
+        preview = [
+            {"key": keys[id], "claim": each["claim"], "support": round(each["support"], 3)}
+            for id, each in heapq.nsmallest(5, supported, key=lambda pair: pair[1]["support"])
+        ]
+        figures = {"images": len(tally.rows), "file": f"{self.files.url}/{results.file}"}
+        provenance = stored.provenance[-1] if stored.provenance else {}
+        return self.success(shard, len(found), preview, **figures, **provenance)
+
+
+class _VerifyPlanner(RequestPlanner):
+    kind = "verify"
+    step: Verify
+    _copies = "verdicts on identical images and texts"
+
+    def _remarks(self, model_type: str | None) -> list[str]:
+        """A captioner that verifies itself has had its own."""
+        if self.workspace.config.verified[self.step.of].verify_with is None:
+            return []
+        return ignored_options(self.captioner.model_copy(update={"mode": "auto"}), model_type)
