@@ -68,6 +68,7 @@ def draft(folder: Path, flags: Overrides, *, saved: bool = True, to_all: bool = 
             "those. A run always does what any captioner lacks."
         )
     old, notes = before.config if before else Config(), list[str]()
+    names_verifier = flags.section("captioners").get("verify_with") not in (None, "")
     new_recipe = is_new_recipe(old, flags)
     flags = dataclasses.replace(flags, models=_models(flags, Config() if new_recipe else old))
     flags = _with_absolute_paths(flags, before)
@@ -94,6 +95,8 @@ def draft(folder: Path, flags: Overrides, *, saved: bool = True, to_all: bool = 
         _stop_loops(document, Project(folder, validate(document, "the flags")))
     # From the text, which is what later runs will read.
     config = validate(parse_document(text := tomlkit.dumps(document), "the flags"), "the flags")
+    if names_verifier and all(each.verify_with is None for each in config.verified.values()):
+        raise UsageError("--verify-with names the model to ask. Add --verify flag, or prune.")
     return Draft(Project(folder, config), text, before, notes)
 
 
@@ -161,13 +164,15 @@ def absolute(values: Values, served: object = False) -> Values:
     """One section's values, with each path made absolute. A `served` model's name is no path."""
     found = dict(values)
     for key, value in values.items():
+        if key == "verify_with" and isinstance(value, dict):
+            found[key] = absolute(value, value.get("endpoint"))
         if not isinstance(value, str) or not value:
             continue
         if key in (*PATH_KEYS, "store", "schema"):
             found[key] = locate(value, Path.cwd())
         elif key == "path":
             found[key] = source_url(value, Path.cwd())
-        elif key == "model" and not served:
+        elif key == "verify_with" or (key == "model" and not served):
             found[key] = _absolute_model(value)
     return found
 
@@ -256,9 +261,14 @@ def save(
         for source in added:
             preview(workspace, source, waiting or note)
     captioners = [c for c in project.config.captioners if pin_models and only in (None, c.name)]
-    used = [*captioners, workspace.scorer] if pin_models and not only else captioners
-    for captioner in captioners:
-        if before is None or captioner not in before.config.captioners:
+    # A captioner that verifies itself is checked as a captioner.
+    verified = project.config.verified.items() if pin_models else ()
+    others = [n for n, each in verified if each.verify_with and only in (None, n)]
+    asked = [*captioners, *map(workspace.verifiers.__getitem__, others)]
+    used = [*asked, workspace.scorer] if pin_models and not only else asked
+    known = [*before.config.captioners, *before.config.verifiers.values()] if before else []
+    for captioner in asked:
+        if captioner not in known:
             require_runnable(captioner, workspace.model(captioner), project.config.compute)
     # A missing folder stops only a run that has work for it, unless it has never been pinned.
     models = {

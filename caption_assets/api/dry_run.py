@@ -7,17 +7,27 @@ import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from caption_assets.config.schema import MAIN, CaptionerSettings, Config, Select, Variant
+from caption_assets.config.schema import (
+    MAIN,
+    SOURCE_TEXT,
+    VERIFIER_KEYS,
+    CaptionerSettings,
+    Config,
+    Select,
+    Variant,
+    verifier_of,
+)
 from caption_assets.errors import Unavailable, UsageError
 from caption_assets.pipeline.graph import Graph
 from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
 from caption_assets.sources.base import printable
-from caption_assets.steps.generate import Generate
 from caption_assets.steps.progress import Failures, Progress
+from caption_assets.steps.requests import RequestStep
 from caption_assets.steps.resize import write_resized
 from caption_assets.steps.scan.sample import Drawn
 from caption_assets.steps.workspace import Workspace
@@ -93,7 +103,7 @@ def dry_run(
         limited = [c.model_copy(update={"only": subsets.get(c.name)}) for c in captioners]
         staged = Workspace(Project(Path(name), _staged_config(workspace, limited)), steps=steps)
         staged.is_trial = is_trial
-        for real in [*captioners, *filter(None, [workspace.scorer])]:
+        for real in [*captioners, *workspace.verifiers.values(), *filter(None, [workspace.scorer])]:
             if pin := workspace.pinned(real):
                 staged.store.pin(workspace.model(real).pin_key(), pin)
         graph, failures = Graph(staged), Failures()
@@ -114,6 +124,9 @@ def _staged_config(workspace: Workspace, captioners: Sequence[CaptionerSettings]
         "sources": [s.model_copy(update={"labels": None}) for s in config.sources],  # named already
         "select": Select(),
         "captioners": [_anchored(workspace, captioner) for captioner in captioners],
+        "source_text": config.source_text.model_copy(
+            update={"verify_with": verifier_keys(workspace, workspace.verifiers.get(SOURCE_TEXT))}
+        ),
         "variants": {
             name: _with_tokenizer(workspace.project, rules)
             for name, rules in config.variants.items()
@@ -129,13 +142,24 @@ def _staged_config(workspace: Workspace, captioners: Sequence[CaptionerSettings]
 
 
 def _anchored(workspace: Workspace, captioner: CaptionerSettings) -> CaptionerSettings:
-    model = workspace.model(captioner)
+    model, other = workspace.model(captioner), captioner.verify_with
+    verifier = None if other is None else verifier_of(captioner.name, other, None)
     return captioner.model_copy(
         update={
             "model": model.name if model.kind == "folder" else captioner.model,
             "schema": workspace.answer_schema(captioner),
+            "verify_with": verifier_keys(workspace, verifier),
         }
     )
+
+
+def verifier_keys(
+    workspace: Workspace, verifier: CaptionerSettings | None
+) -> dict[str, Any] | None:
+    """The `verify_with` that names this verifier from any folder."""
+    if verifier is None:
+        return None
+    return _anchored(workspace, verifier).model_dump(include=set(VERIFIER_KEYS))
 
 
 def _with_tokenizer(project: Project, rules: Variant) -> Variant:
@@ -161,14 +185,14 @@ def _store_sample(staged: Workspace, sample: Sequence[Drawn]) -> None:
 
 
 def _require_results(graph: Graph, failures: Failures) -> None:
-    """A few failed images are results too. A captioner that stopped, or failed them all, is not."""
+    """A few failed images are results too. A model that stopped, or failed them all, is not."""
     if not (failed := sorted(failures.failures, key=lambda each: each.knock_on)):
         return
     if stop := next((each for each in failed if each.usage_error), None):
         raise UsageError(f"{stop.label}: {stop.error}")
     survey = graph.survey().values()
     for step in graph:
-        states = [each[step.name] for each in survey] if isinstance(step, Generate) else []
+        states = [each[step.name] for each in survey] if isinstance(step, RequestStep) else []
         all_failed = any(s.failed for s in states) and not any(s.ok for s in states)
         if all_failed or any(s.pending > s.waiting for s in states):
             cause = next((f for f in failed if f.step == step.name and not f.knock_on), failed[0])

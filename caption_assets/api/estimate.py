@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from caption_assets.api.configure import require_valid
-from caption_assets.api.dry_run import Stopwatch, dry_run
+from caption_assets.api.dry_run import Stopwatch, dry_run, verifier_keys
 from caption_assets.api.results import Readable
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
@@ -17,10 +17,12 @@ from caption_assets.steps.dispatch import loading_title
 from caption_assets.steps.filter import Filter
 from caption_assets.steps.generate import Generate
 from caption_assets.steps.progress import Progress
+from caption_assets.steps.requests import RequestStep
 from caption_assets.steps.resize import Resize
 from caption_assets.steps.scan.changes import Changes, compare
 from caption_assets.steps.scan.sample import draw
 from caption_assets.steps.sharing import sharing_a_model
+from caption_assets.steps.verify import Verify
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.store import Shard
 from caption_assets.system.hub_retries import announcing_waits
@@ -168,10 +170,11 @@ def _measure(
     sample = list(draw(workspace, count, workspace.config.select.seed))  # from the same containers
     steps = {step for step, images in left.images.items() if images}
     # The scorer is timed with whatever captions there are. Other steps need their inputs.
-    needy = [s for s in steps if isinstance(s, Generate) or not s.takes_partial_inputs]
+    needy = [s for s in steps if isinstance(s, RequestStep) or not s.takes_partial_inputs]
     steps |= {each for step in needy for each in step.ancestors}
     captioning = [s for s in left.images if s in steps and isinstance(s, Generate)]
-    captioners, size, clock = [s.captioner for s in captioning], len(sample), Stopwatch(progress)
+    captioners = [_as_it_is_verified(step, left) for step in captioning]
+    size, clock = len(sample), Stopwatch(progress)
     # A captioner with little left shares few of the others' pictures, so it must in the sample too.
     # Not in a chain, where the sample has to show how many images get through.
     chained = {e.label for s in captioning if s.chain.narrows for e in (s, *s.ancestors)}
@@ -186,10 +189,11 @@ def _measure(
         files, through = staged.workspace.files.walk(), _let_through(staged, size)
         rows = records(staged.workspace.project, "from captions where seconds is not null")
         folders = {step.name: tuple(f"{each}/" for each in step.folders([])) for step in staged}
+        verifying = {s.name: _verifying_cost(s) for s in staged if isinstance(s, Verify)}
 
     estimates = []
     for step, images in left.images.items():
-        name = step.captioner.name if isinstance(step, Generate) else step.name
+        name = step.label if isinstance(step, RequestStep) else step.name
         load = clock.seconds.get(loading_title(name), 0)
         if isinstance(step, Resize):
             # A small sample ends before the pool is warm, so its own work is what counts.
@@ -210,11 +214,36 @@ def _measure(
             if share is not None:  # two standard errors of a share that is found in a sample
                 error = math.hypot(error, 2 * math.sqrt((1 - share) / max(1, share * size)))
             estimates.append(StepEstimate(name, expected, rate, load, error, stored, share))
+        elif isinstance(step, Verify):
+            if images and (cost := verifying.get(step.name)):
+                if step.writer:
+                    images += _expected(step.writer, left, through)[0] - left.images[step.writer]
+                rate = cost[0] * (1 if step.asks.endpoint else scale)
+                estimates.append(StepEstimate(name, images, rate, load, _LEAST_ERROR, cost[1]))
         elif seconds := clock.seconds.get(step.title or ""):
             stored = sum(n for f, n in files.items() if f.startswith(folders[step.name])) / size
             rate = size / seconds * (scale if step.uses_model else 1)
             estimates.append(StepEstimate(name, images, rate, load, _LEAST_ERROR, stored))
     return estimates, size
+
+
+def _as_it_is_verified(step: Generate, left: _Left) -> CaptionerSettings:
+    """Stored captions need a look of their own to be verified, so the sample's get one too."""
+    for other, images in left.images.items():
+        if isinstance(other, Verify) and other.writer is step and images > left.images[step]:
+            keys = verifier_keys(step.workspace, other.asks)
+            return step.captioner.model_copy(update={"verify_with": keys})
+    return step.captioner
+
+
+def _verifying_cost(step: Verify) -> tuple[float, float] | None:
+    """Images a second and bytes an image. None if the time is in the captioner's own."""
+    rows = [row for shard in step.workspace.shards() for row in step.rows(shard).to_pylist()]
+    if not (timed := [row for row in rows if row["seconds"]]):
+        return None
+    # Its text once more, and each claim in `claims`, `merged` and the tables.
+    stored = statistics.fmean(len(row["prompt"]) / 2 + 40 * len(row["claims"]) for row in timed)
+    return len(timed) / sum(row["seconds"] for row in timed), stored
 
 
 class _Through(NamedTuple):

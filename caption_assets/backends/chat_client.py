@@ -14,6 +14,7 @@ import httpx
 
 from caption_assets.answers import Schema, subschemas
 from caption_assets.backends.base import Request, Result, token_count, valid_text
+from caption_assets.backends.yes_no import support_among
 from caption_assets.config import schema
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError, describe
@@ -41,6 +42,7 @@ FILTERED = re.compile(
     r"|sensitive|guardrail|block_?reason",
     re.I,
 )
+_TOP_TOKENS = 5  # the most that some servers give
 _LONGEST_WAIT = 3600.0
 
 
@@ -222,6 +224,8 @@ def request_body(
         body["top_p"] = settings.top_p  # also at 1, or a server may use the checkpoint's
     if isinstance(settings.schema, dict):
         body["response_format"] = _response_format(settings.schema)
+    if request.yes_no and "logprobs" not in without and extra.get("logprobs", True):
+        body |= {"logprobs": True, "top_logprobs": _TOP_TOKENS}
     merged = (body | extra).items()
     return {key: value for key, value in merged if value is not None and key not in without}
 
@@ -246,6 +250,8 @@ def refused_default(
     newer = r"max_completion_tokens|(?=.*\bmax_tokens)(?=.*(unsupported|not supported|unknown))"
     if "max_tokens" in ours and re.search(newer, refusal.body[:1000], re.I):
         return "max_tokens"
+    if "logprobs" in ours and re.search(r"log.?prob", refusal.body, re.I):
+        return "logprobs"
     for key in _SAMPLING:
         is_default = getattr(settings, key) == CaptionerSettings.model_fields[key].default
         if key in ours and is_default and re.search(rf"\b{key}\b", refusal.body, re.I):
@@ -285,3 +291,14 @@ def read_reply(client: ChatClient, id: int, reply: Any, *, one_sentence: bool) -
         raise Refused(f"the server gave no message ({client.excerpt(finish)})")
     cut = cut and not is_complete(text, one_sentence=one_sentence)
     return Result(id, text, "length" if cut else "stop", counts[0], counts[1])
+
+
+def read_support(reply: Any) -> float | None:
+    """From the log-probabilities of the reply's first word. None if that is no Yes or No."""
+    try:
+        tokens = reply["choices"][0]["logprobs"]["content"]
+        first = next(each for each in tokens if any(map(str.isalnum, each["token"])))
+        rivals = {each["token"]: float(each["logprob"]) for each in first["top_logprobs"] or ()}
+        return support_among(first["token"], {first["token"]: float(first["logprob"]), **rivals})
+    except (LookupError, TypeError, ValueError, StopIteration):
+        return None

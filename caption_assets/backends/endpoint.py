@@ -1,6 +1,7 @@
 """Captions through an OpenAI-compatible server: what is tried again, and when it all stops."""
 
 import asyncio
+import dataclasses
 import functools
 import itertools
 import random
@@ -14,10 +15,12 @@ from caption_assets.backends.chat_client import (
     Refused,
     Transient,
     read_reply,
+    read_support,
     refused_default,
     request_body,
 )
 from caption_assets.backends.throttle import Throttle
+from caption_assets.backends.yes_no import support_in
 from caption_assets.config import schema
 from caption_assets.errors import Unavailable, UsageError
 
@@ -130,10 +133,17 @@ class EndpointCaptioner:
                     raise
                 suspects.add(field)
         self._dropped |= suspects
-        for field in sorted(suspects - {"max_tokens"}):
+        for field in sorted(suspects - {"max_tokens", "logprobs"}):
             self._warn(f"{self._client.url} refuses the default {field}, so the server's applies.")
         result = read_reply(self._client, request.id, reply, one_sentence=settings.first_sentence)
         self._accepted |= fields
+        if request.yes_no:
+            result = dataclasses.replace(result, support=read_support(reply))
+            if result.support is None and support_in(result.caption or "") is not None:
+                self._warn(
+                    f"{self._client.url} gives no log-probabilities for its answer, so a claim's "
+                    "support is 1 for Yes and 0 for No."
+                )
         return result
 
     def _refuse(self, request: Request, refusal: Fault) -> Result:

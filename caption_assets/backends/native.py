@@ -143,8 +143,7 @@ class NativeCaptioner:
 
     @functools.cached_property
     def _answer_ids(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        encode = self.model.tokenizer.encode
-        return answer_ids(lambda text: encode(text, add_special_tokens=False).ids)
+        return answer_ids(self.model.tokenizer)
 
     def ask(
         self,

@@ -16,6 +16,7 @@ HELP_GROUPS = {
     "filter similarity score",
     "Generating captions": "captioner trigger system_prompt image first_sentence stop_loops "
     "start_with banned_words schema where variant temperature top_p seed repetition_penalty",
+    "Verifying captions": "verify verify_with",
     "Model families": "tiling pixel_budget mode max_crops",
     "Local models": "dtype quantize engine batch_size loader_workers decode_on_device check",
     "Served models": "extra_body api_key_env concurrency timeout",
@@ -141,6 +142,14 @@ StartWith = Annotated[
 ]
 BannedWords = Annotated[
     str | None, Option(metavar="A,B", help='Words that the reply cannot hold; "" drops them.')
+]
+Verify = Annotated[
+    Literal["off", "flag", "prune"] | None,
+    Option(help="Ask about each thing that a caption names; prune drops doubted sentences."),
+]
+VerifyWith = Annotated[
+    str | None,
+    Option(metavar="MODEL", help='The model to ask, or its keys as JSON; "" is the captioner.'),
 ]
 SystemPrompt = Annotated[
     str | None, Option(metavar="TEXT", help='The system turn, sent as it is; "" drops it.')

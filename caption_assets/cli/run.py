@@ -63,6 +63,8 @@ def run(
     stop_loops: options.StopLoops = None,
     start_with: options.StartWith = None,
     banned_words: options.BannedWords = None,
+    verify: options.Verify = None,
+    verify_with: options.VerifyWith = None,
     schema: options.Schema = None,
     where: options.Where = None,
     variant: options.Variant = None,

@@ -13,12 +13,14 @@ from caption_assets.config.overrides import PLAIN_SECTIONS, REMOVE, Overrides, V
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
 
+_VERIFY_KEYS = ("verify", "verify_with")
 # What the user asks of a model, as opposed to how one model is run. A new captioner takes these
 # from the first one, so that models are compared on the same task.
 _TASK_KEYS = (
     *("prompt", "fallback_prompt", "system_prompt"),
     *("max_new_tokens", "first_sentence", "stop_loops"),
     *("schema", "start_with", "banned_words", "where", "variant", "output"),
+    *_VERIFY_KEYS,
 )
 RUNNING_KEYS = (
     *("dtype", "engine", "batch_size", "loader_workers", "decode_on_device", "check"),
@@ -27,6 +29,7 @@ RUNNING_KEYS = (
 _REMOVABLE = (  # by an empty flag
     *("labels", "subset", "split", "image_root", "annotations", "encoding", "cron"),
     *("endpoint", "system_prompt", "extra_body", "schema", "start_with", "where", "variant"),
+    "verify_with",
 )
 _VERBATIM = ("schema", "replace")  # tables whose keys are no settings, and whose order is kept
 _NOTES = {
@@ -69,15 +72,24 @@ def apply_flags(
     if flags.models:
         _replace_captioners(_entries(document, "captioners"), flags, identify)
     named += _add_and_remove(document, "captioners", flags.named_captioners, required="model")
-    for captioner in document.get("captioners", []):
-        values = flags.section("captioners")
+    captioners, for_all = document.get("captioners", []), flags.section("captioners")
+    verifiable = [_can_be_verified({**captioner, **for_all}) for captioner in captioners]
+    for captioner, can_be_verified in zip(captioners, verifiable, strict=True):
+        values = for_all
         if "only" in captioner:  # a redo keeps what it was made to ask
-            allowed = (*RUNNING_KEYS, *{"endpoint"}.intersection(captioner))
+            allowed = (*RUNNING_KEYS, *_VERIFY_KEYS, *{"endpoint"}.intersection(captioner))
             values = {key: value for key, value in values.items() if key in allowed}
+        if not can_be_verified and any(verifiable) and values.get("verify") != "off":
+            values = {key: value for key, value in values.items() if key not in _VERIFY_KEYS}
         _update(captioner, values)
 
     for entry, values in named:  # last, so that they win over what is set for all
         _update(entry, values)
+
+
+def _can_be_verified(captioner: Values) -> bool:
+    sees = captioner.get("image", True) or captioner.get("verify_with", "") not in ("", REMOVE)
+    return bool(sees) and captioner.get("schema", "") in ("", REMOVE)
 
 
 def _set_phrases(document: tomlkit.TOMLDocument, phrases: Mapping[str, str | None]) -> None:

@@ -41,7 +41,7 @@ def _keywords() -> dict[str, tuple[str, str]]:
         "sample_seed": ("select", "seed"),
         "score": ("score", "enabled"),
         "filter": ("filter", "where"),
-        "where": ("captioners", "where"),
+        **{key: ("captioners", key) for key in ("where", "verify", "verify_with")},
     }
 
 
@@ -183,6 +183,8 @@ def _toml_value(key: str, value: Any) -> object:
             raise UsageError(f"extra_body must hold only JSON values: {error}.") from None
     if key == "schema" and (isinstance(value, Mapping) or str(value).lstrip().startswith("{")):
         return _inline_schema(value)
+    if key == "verify_with" and (isinstance(value, Mapping) or str(value).lstrip().startswith("{")):
+        return _verifier_keys(value)
     if key in _LIST_KEYS:
         return _words(key, value)
     is_text = key in (*PATH_KEYS, "path", "schema", "store", "model", "name")
@@ -205,6 +207,16 @@ def _inline_schema(given: object) -> object:
     if _has_null(schema):
         raise UsageError("TOML has no null, so save this schema as a file, and give its path.")
     return schema
+
+
+def _verifier_keys(given: object) -> object:
+    """From a dict, or from its JSON text."""
+    try:
+        keys = json.loads(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise UsageError(f"verify_with is not JSON: {error}. Give a model, or its keys.") from None
+    keys = _mapping("verify_with", keys, '{"model": "smolvlm2-2.2b"}')
+    return {key: _toml_value(key, value) for key, value in keys.items() if value is not None}
 
 
 def _has_null(value: object) -> bool:

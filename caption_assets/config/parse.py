@@ -92,10 +92,14 @@ def _explain(problem: Mapping[str, Any]) -> str:
     is_key = path[-1:] == ("[key]",)
     if is_schema := path[:1] == ("captioners",) and path[2:3] == ("schema",):
         path = path[:3]  # without the name of the type that it is not
+    if is_verifier := "verify_with" in path[1:3] and problem["type"] != "extra_forbidden":
+        path = path[: path.index("verify_with") + 1]
     parts = path[:-1] if is_key and not is_schema else path
     where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)[1:]
     if is_schema:
         return f"{where}: give a JSON Schema's file, or the schema as a table"
+    if is_verifier:
+        return f'{where}: give a model, or a table such as {{ model = "…", endpoint = "…" }}'
     if problem["type"] == "extra_forbidden":
         return f"{where}: unknown key. {_suggest(path[0] if len(path) > 1 else '', path[-1])}"
     if problem["type"] == "missing":

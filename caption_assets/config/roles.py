@@ -78,7 +78,7 @@ def assign(config: Config, flags: Overrides, identify: Callable[[str], str]) -> 
     if flags.captioner:
         own = {c.name: {**for_all, **own.get(c.name, {})} for c in named(config, flags.captioner)}
         for_all = {}
-    for key in for_all.keys() - set(RUNNING_KEYS):
+    for key in for_all.keys() - {*RUNNING_KEYS, "verify", "verify_with"}:
         _require_shared(key, _reached(config, flags, key, None if swaps else identify))
     explicit = flags.named_captioners
     merged = {n: {**own.get(n, {}), **v} if v is not None else None for n, v in explicit.items()}

@@ -40,7 +40,7 @@ MAIN = "main"  # the variant of `final_captions`
 
 # The key `schema` hides a deprecated method of pydantic's models.
 warnings.filterwarnings(
-    "ignore", 'Field name "schema" in "(Captioner|Scorer)Settings"', UserWarning
+    "ignore", 'Field name "schema" in "(Captioner|Scorer|Verifier)Settings"', UserWarning
 )
 
 
@@ -256,6 +256,10 @@ class CaptionerSettings(Section):
         return self
 
 
+class VerifierSettings(CaptionerSettings):
+    """A model that is asked about claims, described as a captioner is."""
+
+
 # Those of a captioner's keys that `verify_with` takes: they say how a model is run.
 VERIFIER_KEYS = (
     *("model", "revision", "system_prompt", "max_new_tokens", "tiling", "pixel_budget"),
@@ -268,8 +272,8 @@ _ANSWER_TOKENS = 16  # some servers take no lower limit
 
 def verifier_of(
     name: str, verify_with: str | dict[str, JsonValue] | None, own: CaptionerSettings | None
-) -> CaptionerSettings:
-    """The model that is asked about the texts of `name`, described as a captioner is."""
+) -> VerifierSettings:
+    """For the texts of `name`. Without `verify_with`, it is `own`'s model, run as that runs it."""
     keys: dict[str, Any]
     if verify_with is not None:
         keys = {"model": verify_with} if isinstance(verify_with, str) else verify_with
@@ -281,7 +285,7 @@ def verifier_of(
         raise ValueError(f"verify_with takes no {unknown[0]}, only {', '.join(VERIFIER_KEYS)}")
     fixed = {"name": f"verify_{name}", "mode": "prompt", "max_new_tokens": _ANSWER_TOKENS}
     try:
-        return CaptionerSettings.model_validate(fixed | keys)
+        return VerifierSettings.model_validate(fixed | keys)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, ("verify_with", *problem["loc"][:1])))
@@ -452,7 +456,7 @@ class Config(Section):
         return {name: each for name, each in named.items() if each.verify != "off"}
 
     @property
-    def verifiers(self) -> dict[str, CaptionerSettings]:
+    def verifiers(self) -> dict[str, VerifierSettings]:
         """The model that is asked about each of `verified`."""
         seeing = next((each for each in self.captioners if each.image), None)
         return {

@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from caption_assets.config.schema import CaptionerSettings, Compute
+from caption_assets.config.schema import CaptionerSettings, Compute, VerifierSettings
 from caption_assets.engine.requirements import OR_THE_CPU, require_quantize
 from caption_assets.errors import Unavailable, UsageError
 from caption_assets.execution.devices import Gpu, lay_out
@@ -64,7 +64,10 @@ def _require_model(captioner: CaptionerSettings, model: ModelName, local: bool) 
             )
         return
     if kind in FAMILIES and captioner.image and not FAMILIES[kind].sees_images:
-        raise UsageError(f"{captioner.model} reads only text. Set image = false for it.")
+        fix = "Set image = false for it."
+        if isinstance(captioner, VerifierSettings):
+            fix = "Name a model that sees pictures in verify_with."
+        raise UsageError(f"{captioner.model} reads only text. {fix}")
     try:
         native = folder is None or choose_engine(folder, captioner) == "native"
         if (native or kind == MOONDREAM) and not captioner.image and FAMILIES[kind].needs_images:

@@ -62,7 +62,7 @@ class Verify(RequestStep):
         return {"model": self.asks.model, "verify": self.workspace.config.verified[self.of].verify}
 
     @property
-    def _writer(self) -> Generate | None:
+    def writer(self) -> Generate | None:
         """None for the source's text."""
         return first if isinstance(first := self.upstream[0], Generate) else None
 
@@ -77,8 +77,8 @@ class Verify(RequestStep):
         return pa.Table.from_pylist([row for row in rows if row["status"] == "ok"], schemas.CLAIMS)
 
     def _is_planned(self, states: States) -> bool:
-        if self._writer:
-            return self._writer.is_planned(states)
+        if self.writer:
+            return self.writer.is_planned(states)
         return all(states[step.name].current for step in self.upstream)
 
     def blocked(self, shard: Shard, failed: set[str]) -> str | None:
@@ -90,8 +90,8 @@ class Verify(RequestStep):
         if not self._is_planned(states := states or states_of(self.ancestors, shard)):
             raise FileNotFoundError(f"shard {shard.key} is not resized and filtered yet")
         images, waiting = usable_rows(self.workspace, shard), []
-        if self._writer:
-            replies = self._writer.replies(shard, states)
+        if self.writer:
+            replies = self.writer.replies(shard, states)
             texts = {row: replies.texts.get(id) for row, (id, _) in images.items()}
             waiting = sorted(replies.lacking)
         else:
@@ -113,10 +113,10 @@ class Verify(RequestStep):
     def state(self, shard: Shard, earlier: States) -> StepState:
         """It is current and has no version where its captioner has no image."""
         texts = earlier[self.upstream[-1].name]
-        if self._writer and texts.current and not texts.version:
+        if self.writer and texts.current and not texts.version:
             return StepState(current=True)
         waiting = texts.pending + texts.failed
-        unmade = StepState(pending=texts.ok + waiting, waiting=waiting if self._writer else 0)
+        unmade = StepState(pending=texts.ok + waiting, waiting=waiting if self.writer else 0)
         with contextlib.suppress(OSError):
             if not (results := self.results(shard)) or not results.parts():
                 return unmade
@@ -143,14 +143,14 @@ class Verify(RequestStep):
         return unmade
 
     def images_left(self, states: Mapping[Shard, StepState], incoming: int = 0) -> int:
-        new = 0 if self._writer and self._writer.captioner.only else incoming
+        new = 0 if self.writer and self.writer.captioner.only else incoming
         return new + sum(state.pending + state.failed for state in states.values())
 
     def next_run(self, states: Mapping[Shard, StepState]) -> list[str]:
         lines = []
         if pending := sum(state.pending for state in states.values()):
             texts = f"{pending:,} captions of {self.of}"
-            lines.append(f"verify {texts if self._writer else f'up to {pending:,} source texts'}")
+            lines.append(f"verify {texts if self.writer else f'up to {pending:,} source texts'}")
         if failed := sum(state.failed for state in states.values()):
             lines.append(f"retry {failed:,} images that failed with {self.label}")
         return lines

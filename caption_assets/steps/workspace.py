@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from caption_assets import answers, replies
 from caption_assets.backends.grammar import compile_grammar
-from caption_assets.config.schema import ROW_FLAGS, SOURCE_TEXT, CaptionerSettings
+from caption_assets.config.schema import ROW_FLAGS, SOURCE_TEXT, CaptionerSettings, VerifierSettings
 from caption_assets.models.catalog import PRESETS
 from caption_assets.models.locate import ModelName
 from caption_assets.models.options import ScorerSettings, effective
@@ -222,7 +222,7 @@ class Workspace:
         return ShardCaptions(self.files, folder, shard.key) if folder else None
 
     @functools.cached_property
-    def verifiers(self) -> dict[str, CaptionerSettings]:
+    def verifiers(self) -> dict[str, VerifierSettings]:
         """By the name of the captioner whose captions they verify, or `source_text`."""
         return self.config.verifiers
 

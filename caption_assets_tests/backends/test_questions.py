@@ -65,6 +65,8 @@ def test_supports_are_those_of_transformers_logits_with_one_look(small, family):
 
     found = supports(native := native_of(small(family)), requests)
     assert {id: found[id] for id in expected} == pytest.approx(expected, abs=2e-5)
+    reference._answer_ids = YES, NO
+    assert supports(reference, requests) == pytest.approx(found, abs=2e-5)
     assert native.stats.pictures == 3
     assert holds_no_block(native)
 
@@ -77,7 +79,7 @@ def test_many_questions_and_small_passes_change_no_support(small):
     assert {id: found[id] for id in expected} == pytest.approx(expected, abs=2e-5)
 
 
-@pytest.mark.parametrize("budget", [{}, {"sequences": 2}, {"cache_blocks": 9}])
+@pytest.mark.parametrize("budget", [{}, {"sequences": 2}, {"cache_blocks": 13}])
 def test_a_caption_is_verified_in_its_own_look_as_it_would_be_later(small, claiming, budget):
     pictures = mixed_requests(7, sides=(100, 200))
     plain = by_id(native_of(small("qwen"), max_new_tokens=70), pictures)

@@ -1,6 +1,7 @@
 """Captions with transformers' batched `generate`, sampling and stopping as our engine does."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,14 +19,16 @@ from caption_assets.backends.fallback.model import AutoModelWrapper, BlipWrapper
 from caption_assets.backends.fallback.moondream import MoondreamWrapper
 from caption_assets.backends.sanity import Enough
 from caption_assets.backends.vocabulary import Vocabulary
+from caption_assets.backends.yes_no import answer_ids, support_of
 from caption_assets.config.schema import DEFAULT_PROMPT, CaptionerSettings
 from caption_assets.engine import memory
 from caption_assets.engine.kernels.config import choose_device
 from caption_assets.engine.sampling import Completion, SamplingParams, sample
 from caption_assets.engine.stats import Stats
-from caption_assets.errors import describe
+from caption_assets.errors import UsageError, describe
 from caption_assets.models.catalog import MOONDREAM, model_type
 
+_ONE_TOKEN = SamplingParams(1, frozenset())  # a yes-or-no question needs only its logits
 _WRAPPERS: dict[str, Any] = {MOONDREAM: MoondreamWrapper, "blip": BlipWrapper}
 
 
@@ -140,7 +143,10 @@ class TransformersCaptioner:
         if length >= most or (crowded and not inputs["attention_mask"].all()):
             raise _TooLong(prompt_too_long(length, most))
         prompts = zip(settings, inputs["input_ids"][:, -1].tolist(), strict=True)
-        params = [self._decoding.params(each, room, last) for each, last in prompts]
+        params = [
+            _ONE_TOKEN if request.yes_no else self._decoding.params(each, room, last)
+            for request, (each, last) in zip(batch, prompts, strict=True)
+        ]
         if (opening := max(len(each.opening) for each in params)) >= room:
             raise _TooLong(prompt_too_long(length + opening, most))
         return self._generate(batch, inputs, params)
@@ -175,7 +181,24 @@ class TransformersCaptioner:
         stats.padding_tokens += mask.numel() - int(mask.sum())
         stats.decode_rows += len(mask) * (max(lengths) - 1)
         stats.idle_rows += len(mask) * max(lengths) - sum(lengths)
-        return list(map(self._result, batch, steps.completions, map(len, prompts)))
+        results = list(map(self._result, batch, steps.completions, map(len, prompts)))
+        for row, request in enumerate(batch):
+            if request.yes_no and not results[row].error:
+                logits = steps.first_logits[row].float()
+                yes, no = (logits[list(ids)].logsumexp(0) for ids in self._answer_ids)
+                results[row] = dataclasses.replace(
+                    results[row], support=support_of(float(yes - no))
+                )
+        return results
+
+    @functools.cached_property
+    def _answer_ids(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        tokenizer = self.preprocessor.fast_tokenizer()
+        if tokenizer is None or not self.preprocessor.answers_questions:
+            raise UsageError(
+                f"{self._settings.model} answers no questions. Name another model in verify_with."
+            )
+        return answer_ids(tokenizer)
 
     def _result(self, request: Request, completion: Completion, prompt_tokens: int) -> Result:
         if (result := self._decoding.result(request.id, completion)).error:
@@ -196,8 +219,11 @@ class _Steps:
     def __init__(self, completions: list[Completion]) -> None:
         self.completions = completions
         self.first_token_at = 0.0
+        self.first_logits = torch.empty(0)
 
     def choose(self, tokens: Tensor, scores: Tensor) -> Tensor:
+        if not self.first_token_at:
+            self.first_logits = scores
         for completion, token in zip(
             self.completions, sample(scores, self.completions), strict=True
         ):
