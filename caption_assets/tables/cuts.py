@@ -5,19 +5,9 @@ from typing import NamedTuple
 
 import regex
 
-from caption_assets.replies import sentence_ends
+from caption_assets.sentences import all_sentence_ends
 from caption_assets.tables.wording import UNSPACED
 
-# Beside those of `sentence_ends`: a line's end, and the full stops of other scripts.
-_OTHER_END = regex.compile(r"(?<=\S)(?=[^\S\n]*\n)|[\u0964\u0965\u06d4\u061f\u0589\u1362\uff61]")
-_CLOSERS = regex.compile(r"[\p{Pe}\p{Pf}\u3002\uff01\uff1f]*")
-# A list's number, a heading, a line that leads on to the next, or a mark within a sentence.
-_NO_END = regex.compile(
-    r"(?m)(?<=^[^\S\n]*(?:\d+\.|#+ [^\n]{0,80}|(?:\d+\. )?\*\*[^\n*]*\*\*|[^\w\n]{1,80}))"
-    r"|(?<=[:,\uff1a][*_]*)"
-    r"|(?<=\b(?i:etc|inc|ltd|co|bros|ft|in|lbs?|oz|no|ca|fig|vol|ave)\.|\.\.\.|[\"\u201d)])"
-    r"(?= [\p{Ll}\d(])"
-)
 _CLAUSE_END = regex.compile(r"[,;](?!\d)|[\u3001\uff0c\uff1b\u060c]|\s[-\u2013]\s|\u2014")
 _WORD_END = regex.compile(rf"(?<=\S)(?=\s)|(?<={UNSPACED}\p{{M}}*)(?!\p{{M}})")
 _CHARACTER = regex.compile(r"\X")
@@ -39,7 +29,7 @@ def cuts(text: str, most: int) -> Iterator[Cut]:
     With all of its length as `most`, it is taken to be cut off. It then loses its unfinished
     sentence, tag or clause, and no mere word, as that would leave it cut off still.
     """
-    ends = _sentence_ends(text)
+    ends = all_sentence_ends(text)
     yield from (Cut(text[:end], False) for end in reversed(ends) if end <= most)
 
     first = text[: ends[0]] if ends else text
@@ -56,11 +46,3 @@ def cuts(text: str, most: int) -> Iterator[Cut]:
             for end in reversed(places):
                 if end <= most and (kept := _DANGLING.sub("", text[:end], count=1)):
                     yield Cut(kept, True)
-
-
-def _sentence_ends(text: str) -> list[int]:
-    """In order. The text's own end is one if it has a full stop, unless that may be 3.5's."""
-    followed = text if text[-2:-1].isdigit() else f"{text} "
-    found = [*sentence_ends(followed), *(each.end() for each in _OTHER_END.finditer(text))]
-    ends = {_CLOSERS.match(text, end).end() for end in found if not _NO_END.match(text, end)}
-    return sorted(ends)
