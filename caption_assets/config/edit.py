@@ -73,7 +73,10 @@ def apply_flags(
         _replace_captioners(_entries(document, "captioners"), flags, identify)
     named += _add_and_remove(document, "captioners", flags.named_captioners, required="model")
     captioners, for_all = document.get("captioners", []), flags.section("captioners")
-    verifiable = [_can_be_verified({**captioner, **for_all}) for captioner in captioners]
+    verifiable = [
+        _can_be_verified({**each, **for_all, **(flags.named_captioners.get(each["name"]) or {})})
+        for each in captioners
+    ]
     for captioner, can_be_verified in zip(captioners, verifiable, strict=True):
         values = for_all
         if "only" in captioner:  # a redo keeps what it was made to ask

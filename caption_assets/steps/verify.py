@@ -185,7 +185,7 @@ class Verify(RequestStep):
             {"key": keys[id], "claim": each["claim"], "support": round(each["support"], 3)}
             for id, each in heapq.nsmallest(5, supported, key=lambda pair: pair[1]["support"])
         ]
-        figures = {"images": len(tally.rows), "file": f"{self.files.url}/{results.file}"}
+        figures = {"verified": len(tally.rows), "file": f"{self.files.url}/{results.file}"}
         provenance = stored.provenance[-1] if stored.provenance else {}
         return self.success(shard, len(found), preview, **figures, **provenance)
 

@@ -79,7 +79,7 @@ def test_many_questions_and_small_passes_change_no_support(small):
     assert {id: found[id] for id in expected} == pytest.approx(expected, abs=2e-5)
 
 
-@pytest.mark.parametrize("budget", [{}, {"sequences": 2}, {"cache_blocks": 13}])
+@pytest.mark.parametrize("budget", [{}, {"sequences": 2}, {"cache_blocks": 10}])
 def test_a_caption_is_verified_in_its_own_look_as_it_would_be_later(small, claiming, budget):
     pictures = mixed_requests(7, sides=(100, 200))
     plain = by_id(native_of(small("qwen"), max_new_tokens=70), pictures)

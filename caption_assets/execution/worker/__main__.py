@@ -16,10 +16,11 @@ from caption_assets import __version__
 from caption_assets.backends.base import Placement, valid_text
 from caption_assets.backends.load import load_model, load_scorer
 from caption_assets.errors import Unavailable
+from caption_assets.execution.worker.caption import CaptionFeed, engine_stats
 from caption_assets.execution.worker.committer import Committer
 from caption_assets.execution.worker.events import Event, EventWriter, error_event
-from caption_assets.execution.worker.feed import CaptionFeed, ScoreFeed, engine_stats
 from caption_assets.execution.worker.job import Job, WorkQueue
+from caption_assets.execution.worker.score import ScoreFeed
 from caption_assets.execution.worker.verify import VerifyFeed
 from caption_assets.store.captions import ShardCaptions
 from caption_assets.store.claims import ShardClaims

@@ -13,7 +13,7 @@ from caption_assets.claims import Claim, question
 from caption_assets.claims.find import find_claims
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import describe
-from caption_assets.execution.worker.feed import CaptionFeed
+from caption_assets.execution.worker.caption import CaptionFeed
 from caption_assets.execution.worker.job import ShardWork
 from caption_assets.store.captions import Row
 
