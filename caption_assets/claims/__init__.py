@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from caption_assets.claims.vocabulary import is_plural
+
 VERSION = 1  # of finding and asking. Stored claims of another version are verified again
 
 
@@ -17,4 +19,8 @@ class Claim(NamedTuple):
 
 
 def question(claim: str) -> str:
-    return f"Answer Yes or No. Is there a {claim}?"
+    """All start alike, as the engine computes those words once for a picture."""
+    if is_plural(claim.rpartition(" ")[2]):
+        return f"Answer Yes or No. Are there {claim} in the image?"
+    article = "an" if claim.startswith(tuple("aeiou")) else "a"
+    return f"Answer Yes or No. Is there {article} {claim} in the image?"

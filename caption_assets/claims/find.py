@@ -1,14 +1,210 @@
-"""Finds the claims of a caption."""
+"""Finds the claims of a caption: the things that it says are in the picture."""
 
 import re
+from collections.abc import Iterator
 
-from caption_assets.claims import Claim
+from caption_assets.claims import Claim, vocabulary
+from caption_assets.claims.layout import Span, lines
+from caption_assets.claims.lexicon import is_name, look_up
+from caption_assets.claims.phrases import MARK, NAME, NUMBER, Phrase, Word, chunks, compound
+
+_TOKEN = re.compile(
+    r"""(?P<quoted>"[^"\n]{0,300}"|\u201c[^\u201c\u201d\n]{0,300}\u201d|``[^`'\n]{0,300}''"""
+    r"""|`[^`\n]{1,300}`|(?<!\w)['\u2018](?:[^'\u2018\u2019\n]|(?<=\w)['\u2019](?=\w)){1,80}+"""
+    r"""['\u2019](?!\w)|(?<!\w)["\u201c][^"\u201d\n]{1,300}+$|<\w+>|https?://\S+|www\.\S+|[@#]\w+)"""
+    r"|(?P<ending>n['\u2019]t\b|(?<=\w)['\u2019](?:s|re|ve|ll|d|m)\b)"
+    r"|(?P<number>\d[^\W_]*+(?:[-.,:/][^\W_]++)*+)"
+    r"|(?P<word>(?:(?!n['\u2019]t\b)[^\W_])++(?:-[^\W_]++){0,4}+)"
+    r"|[^\s*_]",
+    re.I | re.M,
+)
+_ENDINGS = {"n't": "not", "'re": "are", "'ve": "have", "'ll": "will", "'d": "would", "'m": "am"}
+_LONGEST_WORD = 30
+_CLAUSE_ENDS = {";", ":", "but", "only", "just", "except", "while", "although", "though", "yet"}
+_LISTING = {",", "/", "or", "nor", "and", "of", "such", "as", "like", "'s"}
+_SEEMING = {"look", "looks", "looked", "looking", "seem", "seems"}
 
 
 def find_claims(text: str) -> list[Claim]:
     """In the text's order. One that is made several times is listed each time."""
-    return [
-        Claim(noun[1], *noun.span(1), *sentence.span())
-        for sentence in re.finditer(r"\S[^.\n]*\.?", text)
-        for noun in re.compile(r"\b[Aa]n? (\w+)").finditer(text, *sentence.span())
+    sentences = [
+        (span, _words(text, span, line.leads_in or line.is_tags))
+        for line in lines(text)
+        if not line.heading
+        for span in line.sentences
     ]
+    if not _is_english([word for _, words in sentences for word in words]):
+        return []
+    if len(sentences) > 1 and (last := sentences[-1][1]) and _is_cut_off(last[-1], text):
+        last.pop()
+    return [
+        Claim(_text(thing), thing[0].start, thing[-1].end, *span)
+        for span, words in sentences
+        for phrase in _asserted(words)
+        if (thing := _thing(phrase, words))
+    ]
+
+
+def _words(text: str, span: Span, is_title: bool) -> list[Word]:
+    tokens = list(_TOKEN.finditer(text, *span))
+    spelled = [token[0] for token in tokens if token["word"] and len(token[0]) > 3]
+    is_title = is_title or 4 * sum(word[0].isupper() for word in spelled) >= 3 * len(spelled)
+    words: list[Word] = []
+    for token in tokens:
+        lower, before = token[0].lower().replace("\u2019", "'"), words[-1].text if words else ":"
+        if token["number"]:
+            entry = NUMBER
+        elif token["ending"]:
+            is_verb = lower == "'s" and before in ("it", "there", "that", "he", "she", "here")
+            lower = "is" if is_verb else _ENDINGS.get(lower, lower)
+            entry = MARK if lower == "'s" else look_up(lower)
+        elif not token["word"]:
+            entry = MARK
+        elif len(lower) > _LONGEST_WORD or not re.match("[a-z]", lower):
+            entry = NAME._replace(tag="FW")
+        else:
+            entry = look_up(lower)
+            if token[0][0].isupper() and entry.tag not in vocabulary.FUNCTION_TAGS:
+                if is_title or before == ":" or token[0].isupper():
+                    entry = NAME if is_name(lower) else entry
+                elif before not in ("a", "an") or entry.tag:  # "a Frisbee" is a thing
+                    entry = NAME
+        if entry is NAME and words and text[words[-1].start].isupper() and words[-1].entry.noun:
+            words[-1] = words[-1]._replace(entry=NAME)  # "Times Square" opens the sentence
+        words.append(Word(lower, *token.span(), entry))
+    return [
+        word._replace(entry=look_up("tin")) if _is_can(words, index) else word
+        for index, word in enumerate(words)
+    ]
+
+
+def _is_can(words: list[Word], index: int) -> bool:
+    """The thing, as in "a trash can sits there", and not the verb of "a cat can sit there"."""
+    if words[index].text != "can" or not index or words[index - 1].entry.tag == "PRP":
+        return False
+    after = words[index + 1] if index + 1 < len(words) else None
+    if after is None or after.text.endswith(("s", "ed", "ing")):
+        return True
+    return not (after.entry.verb or after.entry.tag == "RB" or after.text == "be")
+
+
+def _is_english(words: list[Word]) -> bool:
+    spelled = [word for word in words if word.entry not in (MARK, NUMBER, NAME)]
+    foreign = sum(word.text in vocabulary.FOREIGN for word in spelled)
+    native = [word for word in spelled if word.text not in vocabulary.FOREIGN]
+    functional = sum(len(w.text) > 1 and w.entry.tag in vocabulary.FUNCTION_TAGS for w in native)
+    known = sum(word.entry.tag not in ("", "FW") for word in native)
+    return foreign <= functional + len(spelled) // 10 and 2 * known > len(spelled)
+
+
+def _is_cut_off(last: Word, text: str) -> bool:
+    """A reply that ran out of tokens may end in half a word."""
+    return last.end == len(text.rstrip()) and (not last.entry.tag or len(last.text) < 3)
+
+
+def _asserted(words: list[Word]) -> Iterator[Phrase]:
+    """The noun phrases that are neither denied, nor compared with, nor supposed."""
+    subjects: list[Phrase] = []  # a "not visible" may still take these back
+    denied = ""  # how far a denial reaches: to the end of a "list" of things, or of a "clause"
+    named = False  # since the denial
+    for chunk in chunks(words):
+        if isinstance(chunk, Phrase):
+            named = True
+            if not denied and not _is_denial(words, chunk.first, vocabulary.DENIALS):
+                subjects.append(chunk)
+            elif _is_denial(words, chunk.first + len(chunk.words) - 1, vocabulary.DENIALS):
+                denied, named = denied or "list", False
+            continue
+        index, word = chunk, words[chunk]
+        following = [each.text for each in words[index + 1 : index + 2]]
+        if _takes_back(words, index):
+            subjects = subjects[:-1] if words[max(0, index - 2)].text == "which" else []
+        if _is_denial(words, index, vocabulary.CLAUSE_DENIALS) and following != ["only"]:
+            denied = "clause"
+        elif _is_denial(words, index, vocabulary.DENIALS) or _compares(words, index):
+            denied, named = denied or "list", False
+        elif _ends_clause(words, index):
+            yield from subjects
+            subjects, denied = [], ""
+        elif denied == "list" and named and word.text not in _LISTING:
+            is_modifier = word.entry.tag.startswith(("DT", "JJ", "RB", "CD"))
+            denied = denied if is_modifier else ""
+    yield from subjects
+
+
+def _is_denial(words: list[Word], last: int, denials: frozenset[str]) -> bool:
+    """Whether one of them ends with this word."""
+    texts = [word.text for word in words[max(0, last - 1) : last + 1]]
+    return texts[-1] in denials or " ".join(texts) in denials
+
+
+def _compares(words: list[Word], index: int) -> bool:
+    """A cloud that "looks like a dog" is no dog, but "what looks like a dog" is a guess at one."""
+    if words[index].text != "like":
+        return False
+    before = [word.text for word in words[max(0, index - 2) : index]]
+    if before and before[-1] in _SEEMING:
+        return before[0] not in ("what", "it", "this", "picture", "image", "photo") and index > 1
+    return not (index and (words[index - 1].entry.plural or before[-1] == ","))  # "such as"
+
+
+def _takes_back(words: list[Word], index: int) -> bool:
+    """As in "the driver is not visible"."""
+    if not index or (
+        words[index - 1].entry.tag not in ("BE", "MD") and words[index].text != "cannot"
+    ):
+        return False
+    if words[index].text in ("not", "cannot"):
+        following = {word.text for word in words[index + 1 : index + 4]}
+        return bool(following & vocabulary.SEEN) and not following & {
+            "clearly",
+            "fully",
+            "entirely",
+        }
+    is_last = index + 1 == len(words) or words[index + 1].entry.tag != "DT"
+    return words[index].text in vocabulary.UNSEEN and is_last
+
+
+def _ends_clause(words: list[Word], index: int) -> bool:
+    text, following = words[index].text, words[index + 1 : index + 3]
+    if text not in (",", "and") or not following:
+        return text in _CLAUSE_ENDS
+    after = following[0]
+    if after.entry.tag in ("DT", "PRP", "PRP$", "EX", "CD", "BE", "VBZ", "WDT"):
+        return after.text != "any"
+    return text == "," and (after.entry.tag == "VBG" or after.text in ("with", "so"))
+
+
+def _text(words: list[Word]) -> str:
+    return " ".join(word.text for word in words)
+
+
+def _thing(phrase: Phrase, sentence: list[Word]) -> list[Word]:
+    """The words to ask about, which may be none."""
+    words = compound(phrase)
+    is_pair = not vocabulary.COMPOUNDS.isdisjoint(vocabulary.stems(_text(words[-2:])))
+    if len(words) > 1 and not is_pair and _is_in(words[-1], vocabulary.PLACES):
+        words = words[:-1]
+    head = words[-1]
+    if head.text == "camera" and phrase.first and sentence[phrase.first - 1].text == "the":
+        return []  # the one that took the picture
+    if head.entry is NAME or len(head.text) < 2 or (_is_abstract(head) and not is_pair):
+        return []
+    if head.entry.tag == "VBG" and head.text in vocabulary.KINDS:
+        return []
+    while len(words) > 1 and not is_pair and _is_abstract(words[0]):
+        words = words[1:]
+    return words
+
+
+def _is_abstract(word: Word) -> bool:
+    if _is_in(word, vocabulary.ABSTRACT):
+        return True
+    has_ending = any(
+        form.endswith(vocabulary.ABSTRACT_ENDINGS) for form in vocabulary.stems(word.text)
+    )
+    return has_ending and not _is_in(word, vocabulary.CONCRETE)
+
+
+def _is_in(word: Word, nouns: frozenset[str]) -> bool:
+    return not nouns.isdisjoint(vocabulary.stems(word.text))
