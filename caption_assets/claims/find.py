@@ -183,7 +183,7 @@ def _thing(phrase: Phrase, sentence: list[Word]) -> list[Word]:
     """The words to ask about, which may be none."""
     words = compound(phrase)
     is_pair = not vocabulary.COMPOUNDS.isdisjoint(vocabulary.stems(_text(words[-2:])))
-    if len(words) > 1 and not is_pair and _is_in(words[-1], vocabulary.PLACES):
+    while len(words) > 1 and not is_pair and _is_in(words[-1], vocabulary.PLACES):
         words = words[:-1]
     head = words[-1]
     if head.text == "camera" and phrase.first and sentence[phrase.first - 1].text == "the":

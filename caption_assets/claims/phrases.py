@@ -91,6 +91,8 @@ def _is_verb(word: Word, before: Word, after: Word, clause: _Clause) -> bool:
     if not entry.verb:
         return False
     follows_noun = bool(clause.run) and (_is_noun(before) or before.entry is NAME)
+    if clause.run and before.text in vocabulary.ADJECTIVE_NOUNS and after.entry.tag == "IN":
+        follows_noun |= _stem(text) not in vocabulary.ALSO_HEADS  # "an orange sits on"
     takes_object = after.entry.tag in ("DT", "PRP$", "PRP")
     if not follows_noun and (clause.determiner or clause.run):
         # "a sink", but "one holds a cup"
@@ -125,7 +127,7 @@ def _is_predicate(word: Word, noun: Word, takes_object: bool, clause: _Clause) -
     if not entry.noun:
         return True
     agrees = entry.plural != noun.entry.plural
-    if takes_object and agrees:
+    if takes_object and (agrees or not clause.has_verb):
         return True
     if entry.plural and agrees and clause.determiner in vocabulary.SINGULAR:
         return not any(each.text in ("few", "couple") for each in clause.run)

@@ -46,7 +46,7 @@ def prune(text: str, claims: Sequence[Claim], below: float) -> str:
     kept = _kept_sentences(text, layout, claims_in, below)
     _drop_orphans(layout, kept)
     left = [span for line in kept for span in line if claims_in[span]]
-    is_prose = len(layout[-1].sentences) > 1 and not layout[-1].is_tags
+    is_prose = not (layout[-1].is_tags or layout[-1].is_item)
     if not left or (is_prose and left == spans[-1:] and not _FINISHED.search(text[left[0][0] :])):
         return ""
     return _joined(text, layout, kept)

@@ -99,7 +99,10 @@ SEEN = _words("visible present seen shown pictured depicted there included disce
 UNSEEN = _words("absent missing invisible nowhere unseen")
 
 # The word before one of these is the thing: "kitchen area".
-PLACES = _words("area scene setting environment space setup surface top section unit piece slice")
+PLACES = _words("""
+    area scene setting environment space setup surface top section unit piece slice
+    stock photo image picture illustration vector background
+""")
 # Nouns that are no thing to look for
 ABSTRACT = PLACES | _words("""
     image picture photo photograph pic shot snapshot view close-up closeup frame viewer observer

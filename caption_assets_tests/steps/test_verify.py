@@ -159,7 +159,7 @@ def test_a_native_captioner_verifies_in_its_own_look(small, tmp_path, monkeypatc
     claims = [Claim(thing, 0, 1, 0, 1) for thing in ("dog", "red bus")]
     monkeypatch.setattr(follow_ups, "find_claims", lambda _: claims)
     monkeypatch.setattr("caption_assets.execution.worker.verify.find_claims", lambda _: claims)
-    monkeypatch.setattr("caption_assets.backends.native.answer_ids", lambda _: ((5,), (7,)))
+    monkeypatch.setattr("caption_assets.backends.native.answer_ids", lambda _: ((5,), (5,)))
     engines, build = [], Engine.__init__
     monkeypatch.setattr(Engine, "__init__", lambda *a: engines.append(a[0]) or build(*a))
     photos, found = write_photos(tmp_path / "in", "1.jpg", "2.jpg", "3.jpg"), {}
@@ -180,7 +180,7 @@ def test_a_native_captioner_verifies_in_its_own_look(small, tmp_path, monkeypatc
 
 
 def test_a_model_that_cannot_tell_a_circle_from_an_elephant_is_refused(small, folder, monkeypatch):
-    monkeypatch.setattr("caption_assets.backends.native.answer_ids", lambda _: ((5,), (7,)))
+    monkeypatch.setattr("caption_assets.backends.native.answer_ids", lambda _: ((5,), (5,)))
     verify(folder, verify_with=small("smolvlm"))
     assert "about as sure of an elephant" in inline.run(folder, monkeypatch)[0]
 

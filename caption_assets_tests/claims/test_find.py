@@ -1,0 +1,173 @@
+"""What is asked about, and what is left alone."""
+
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from caption_assets.claims import question
+from caption_assets.claims.find import find_claims
+
+
+def things(text):
+    return ", ".join(each.claim for each in find_claims(text))
+
+
+def cases(table):
+    """A line is a text, an arrow, and its claims."""
+    rows = [line.strip().partition(" ->") for line in table.strip().split("\n")]
+    return pytest.mark.parametrize(("text", "expected"), [(a, b.strip()) for a, _, b in rows])
+
+
+@cases("""
+    An old red fire hydrant stands beside a teddy bear. -> fire hydrant, teddy bear
+    A man rides a horse past two traffic lights. -> man, horse, traffic lights
+    A hot dog and an orange lie on a wooden cutting board. -> hot dog, orange, cutting board
+    An orange and white cat sleeps in the kitchen sink. -> cat, kitchen sink
+    Two women stand near a brick building, drinking water. -> women, brick building, water
+    A man and a woman stand by the TV stand. -> man, woman, tv stand
+    The kitchen features a trash can and a stove. -> kitchen, trash can, stove
+    A cat can sit on a remote. -> cat, remote
+    A quokka is holding a theremin under palm trees. -> quokka, theremin, palm trees
+    The dog's collar has a tag. It's red. -> dog, collar, tag
+    A boy throws a Frisbee to an ostrich. -> boy, frisbee, ostrich
+    There are some bushes visible behind a moped. -> bushes, moped
+    The dining table holds a slice of pizza. -> dining table, pizza
+    An ambulance is parked at a train station. -> ambulance, train station
+    A camera lies next to a picture frame. -> camera, picture frame
+""")
+def test_any_noun_is_a_claim_and_a_compound_stays_whole(text, expected):
+    assert things(text) == expected
+
+
+@cases("""
+    There are no people, cars or animals on the street. -> street
+    A man without a helmet rides a bike. -> man, bike
+    Without a helmet, a man rides a bike. -> man, bike
+    A room with no windows and a red door. -> room, door
+    Neither a cat nor a dog is on the sofa. -> sofa
+    The girl isn't wearing a hat, but she has a scarf. -> girl, scarf
+    The image does not contain any people or animals. ->
+    The driver is not visible. ->
+    A bus waits, and the driver cannot be seen. -> bus
+    There are no signs of people, only a bench. -> bench
+    The street is devoid of cars. -> street
+    The absence of people leaves the beach empty. -> beach
+    The sign is not clearly visible. -> sign
+    It has not only a sink but also a tub. -> sink, tub
+""")
+def test_what_is_denied_is_no_claim(text, expected):
+    assert things(text) == expected
+
+
+@cases("""
+    The image has a calm atmosphere and a sense of tranquility. ->
+    In the foreground, on the left side, is a variety of fruits. -> fruits
+    A girl smiles at the camera in a kitchen area. -> girl, kitchen
+    A cake shaped like a heart. -> cake
+    A cloud that looks like a dog. -> cloud
+    A rock resembling a face is larger than a car. -> rock
+    A woman is waiting for a bus. -> woman
+    The dog looks up as if it saw a bird. -> dog
+    A pigeon sits in Trafalgar Square in London. -> pigeon
+    Times Square is full of taxis. -> taxis
+    A sign reads "Beware. A dog bites" above a gate. -> sign, gate
+    A mug says 'best dog dad' in blue. -> mug
+""")
+def test_what_is_abstract_compared_named_or_quoted_is_no_claim(text, expected):
+    assert things(text) == expected
+
+
+@cases("""
+    There appears to be a knife, or possibly a fork. -> knife, fork
+    He holds what looks like a phone. -> phone
+    It has fruits like apples and pears. -> fruits, apples, pears
+""")
+def test_a_guess_is_still_a_claim(text, expected):
+    assert things(text) == expected
+
+
+@cases("""
+    A DOG ON A RED SOFA -> dog, sofa
+    Red Leather Sofa With Two Cushions -> sofa, cushions
+    woman walking dog on beach stock photo -> woman, dog, beach
+    my cat \U0001f431 in a box \U0001f4e6 #cute https://example.com/dog -> cat, box
+    There is a sink. Next to it is a refrig -> sink
+    There is a sink. Next to it is a large -> sink
+""")
+def test_alt_text_and_cut_off_replies_are_read_too(text, expected):
+    assert things(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Un chat noir dort sur la table.",
+        "Ein Hund spielt mit einem Ball im Park.",
+        "Un perro come pan en la playa.",
+        "Een man met een hond op het strand.",
+        "Pies biegnie po trawie.",
+        "\u4e00\u53ea\u72d7\u5728\u8349\u5730\u4e0a\u3002",
+        "\u041a\u043e\u0448\u043a\u0430 \u0441\u043f\u0438\u0442.",
+        "IMG_2041.JPG",
+        "",
+    ],
+)
+def test_text_that_is_not_english_has_no_claims(text):
+    assert things(text) == ""
+
+
+def sentences(text):
+    return [(c.claim, text[c.sentence_start : c.sentence_end]) for c in find_claims(text)]
+
+
+def test_each_tag_is_a_sentence():
+    assert sentences("dog, no humans, tennis ball, outdoors") == [
+        ("dog", "dog"),
+        ("tennis ball", "tennis ball"),
+    ]
+
+
+def test_markdown_marks_and_headings_are_no_part_of_a_claim():
+    text = "### Appliances\r\n\r\n1. **Stove**: It has a kettle. It is hot.\r\n   - A lid"
+    first = "**Stove**: It has a kettle."
+    assert sentences(text) == [("stove", first), ("kettle", first), ("lid", "A lid")]
+
+
+PIECES = "a no the Dog cats is not like can 's n't and , . \" ' : - ** # 1. 3 \u0130 \u00e9 \u72d7"
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*PIECES.split(), " ", " ", "\n", "\r\n", " a dog ", " of "])))
+def test_claims_are_ordered_slices_of_their_sentences(pieces):
+    for text in ("".join(pieces), " ".join(pieces)):
+        end = 0
+        for claim in find_claims(text):
+            assert end <= claim.start < claim.end <= claim.sentence_end <= len(text)
+            assert claim.sentence_start <= claim.start
+            assert text[claim.start : claim.end].lower().replace("*", " ").split() == (
+                claim.claim.split()
+            )
+            end = claim.end
+
+
+def test_a_question_agrees_with_its_noun_and_asks_for_yes_or_no():
+    asked = [question(claim) for claim in ("bus", "orange", "wine glasses", "people")]
+    assert asked == [
+        "Answer Yes or No. Is there a bus in the image?",
+        "Answer Yes or No. Is there an orange in the image?",
+        "Answer Yes or No. Are there wine glasses in the image?",
+        "Answer Yes or No. Are there people in the image?",
+    ]
+
+
+def test_only_finding_loads_a_lexicon_and_nothing_loads_nltk():
+    code = (
+        "import sys, caption_assets.claims.prune, caption_assets.claims.find as find\n"
+        "loaded = lambda: print(sorted({'lemminflect', 'nltk', 'textblob'} & set(sys.modules)))\n"
+        "loaded(); find.find_claims('A dog.'); loaded()"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["[]", "['lemminflect']"], result.stderr
