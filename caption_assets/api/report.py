@@ -18,9 +18,10 @@ from typing import Any
 import jinja2
 
 from caption_assets import images
+from caption_assets.api.marks import Piece, mark, read_claims
 from caption_assets.api.results import ReportResult
 from caption_assets.api.skipped import Example, count_skipped
-from caption_assets.config.schema import FLAGS
+from caption_assets.config.schema import FLAGS, SOURCE_TEXT
 from caption_assets.errors import UsageError, describe
 from caption_assets.pipeline.graph import Graph
 from caption_assets.sql import read_sql
@@ -35,6 +36,8 @@ from caption_assets.tables.query import records
 Row = dict[str, Any]
 _EACH = 80  # cards of each kind
 _CARD_BYTES = 7_500_000
+_PIECE_BYTES = 25  # of markup, beyond the length of a piece as JSON
+_TEXT_CHARS = 2000  # of each text. The queries fetch one more, to show whether there is more
 _BINS, _CELLS = 30, 60
 _MARK = b'<meta name="generator" content="caption-assets">'
 _THUMBNAIL_SIDE, _SKIPPED_SIDE = 320, 160
@@ -115,6 +118,8 @@ def write_report(workspace: Workspace, out: Path, progress: Progress) -> ReportR
         totals=totals,
         quality=rows("from quality join captioners using (captioner) order by rank"),
         flags=FLAGS,
+        verified=bool(workspace.config.verified),
+        limits=workspace.config.flags,
         threshold=workspace.config.flags.mismatch_below,
         lengths=_histogram(rows(histogram, bins=_BINS, scores=False)),
         scores=_histogram(rows(histogram, bins=_BINS, scores=True)),
@@ -144,14 +149,31 @@ def _histogram(bins: list[Row]) -> Histogram | None:
 
 def _cards(workspace: Workspace, rows: Callable[..., list[Row]]) -> list[Row]:
     picks, texts = rows(read_sql("api/picks"), each=_EACH), defaultdict(list)
-    for row in rows(read_sql("api/texts"), ids=[pick["image_id"] for pick in picks]):
-        texts[row["image_id"]].append(row)
+    ids = [pick["image_id"] for pick in picks]
+    claims = read_claims(workspace.project, ids)
+
+    def pieces(image_id: str, writer: str, text: str | None, pruned: str | None) -> list[Piece]:
+        text = text or ""
+        shown = mark(text[:_TEXT_CHARS], claims[image_id, writer], pruned, workspace.config.flags)
+        return [*shown, Piece(" \N{HORIZONTAL ELLIPSIS}")] if text[_TEXT_CHARS:] else shown
+
+    for row in rows(read_sql("api/texts"), ids=ids):
+        id = row["image_id"]
+        row["pieces"] = pieces(id, row["captioner"], row.pop("caption"), row.pop("pruned"))
+        texts[id].append(row)
     shards, cards, room = {shard.key: shard for shard in workspace.shards()}, [], _CARD_BYTES
     for pick in picks:
-        jpeg = _pixels(workspace, shards.get(pick["shard"]), pick["image_id"])
-        card = {**pick, "texts": texts[pick["image_id"]], "picture": jpeg and thumbnail(jpeg)}
+        jpeg = _pixels(workspace, shards.get(pick["shard"]), id := pick["image_id"])
+        source = pieces(id, SOURCE_TEXT, pick.pop("source_text"), pick.pop("source_pruned"))
+        card = {
+            **pick,
+            "texts": texts[id],
+            "source_text": source,
+            "picture": jpeg and thumbnail(jpeg),
+        }
         text = json.dumps(card)
         room -= len(text) + 4 * sum(map(text.count, "<>&'\"")) + 1500  # escapes, and markup
+        room -= _PIECE_BYTES * (len(source) + sum(len(row["pieces"]) for row in texts[id]))
         if room < 0:
             break
         cards.append({**card, "places": json.loads(pick["places"])})

@@ -388,10 +388,11 @@ class Flags(Section):
 
 FLAGS = (
     *("empty", "truncated", "repetition", "refusal", "garbage"),
-    *("mismatch", "prompt_echo", "duplicate", "too_long"),
+    *("mismatch", "prompt_echo", "duplicate", "too_long", "invented", "unverified"),
 )
 CLIPPED = "clipped"  # the flag of a final caption that `max_tokens` has cut within a sentence
-ROW_FLAGS = {"mismatch_below", "token_window"}  # those that a shard's merged rows depend on
+PRUNED_AWAY = "pruned_away"  # that of one of which pruning leaves nothing
+ROW_FLAGS = {"mismatch_below", "token_window", "invented_below"}  # the settings of flags.sql
 
 
 class Final(Section):
@@ -409,7 +410,8 @@ class Variant(Section):
 
     @property
     def disqualifying(self) -> frozenset[str]:
-        return frozenset(FLAGS if self.flags is None else ("empty", *self.flags))
+        listed = FLAGS if self.flags is None else self.flags
+        return frozenset(("empty", "unverified", PRUNED_AWAY, *listed))
 
     def heeds_token_window(self, name: str) -> bool:
         """It limits `main`, and a variant that lists its flag, unless that has `max_tokens`."""
@@ -471,11 +473,16 @@ class Config(Section):
         return self.variants.get(variant, None if variant == MAIN else Variant())
 
     def counted_flags(self, captioner: CaptionerSettings) -> list[str]:
-        """Those of its `flagged_rate`: all but the ones that its variant allows or trims away."""
+        """Those of its `flagged_rate`: all but those that are allowed, trimmed or pruned away.
+
+        Nor does `unverified` count, which says nothing of a caption's worth.
+        """
+        spared = ("unverified", "invented") if captioner.verify == "prune" else ("unverified",)
+        flags = [flag for flag in FLAGS if flag not in spared]
         if not (name := captioner.competes_in) or not (rules := self.rules_of(name)):
-            return list(FLAGS)
+            return flags
         trimmed = ("truncated",) if rules.heeds_token_window(name) else ("truncated", "too_long")
-        return [flag for flag in FLAGS if flag in rules.disqualifying and flag not in trimmed]
+        return [flag for flag in flags if flag in rules.disqualifying and flag not in trimmed]
 
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:

@@ -16,7 +16,7 @@ from caption_assets.models.catalog import preset_of
 from caption_assets.steps.workspace import Workspace
 
 _ORIGINS = {"edit": "corrections", "source_text": "the sources' own text"}
-_IF_SET = {"image", "where", "start_with", "banned_words"}  # of a captioner's keys
+_IF_SET = {"image", "where", "start_with", "banned_words", "verify"}  # of a captioner's keys
 
 
 def dataset_card(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import duckdb
 
-from caption_assets.config.schema import MAIN, Config
+from caption_assets.config.schema import MAIN, PRUNED_AWAY, Config
 from caption_assets.sql import read_sql
 
 # Why an image has no final caption.
@@ -29,6 +29,12 @@ _SETTINGS = {
     "truncated": "cut off at max_new_tokens = {max_new_tokens}; `run` with a larger "
     "--max-new-tokens, or --first-sentence, captions again",
     "repetition": "the model loops; for a local one, try repetition_penalty = 1.1",
+    "invented": "a claim has support under invented_below = {invented_below} under [flags], and 0 "
+    'allows any; verify = "prune" drops just the sentences with one under prune_below',
+    PRUNED_AWAY: "nothing is left once the sentences with a claim under prune_below = "
+    "{prune_below} under [flags] are dropped; a lower value keeps more",
+    "unverified": "`verify` is on, and the verifier has failed on it or not reached it; `run` "
+    'asks again, and verify = "off" takes it unchecked',
 }
 _NO_SETTING = "no setting governs it; another prompt or model may avoid it"
 
@@ -102,8 +108,9 @@ def _flag_advice(
         lines.append("To keep those captions: `export --keep-flagged`.")
     if any("[flags]" in settings.get(flag, "") for flag, *_ in flags):
         lines.append("Changing [flags] in captions.toml keeps them too, and calls no model.")
-    if rules or variant != MAIN:
+    found = {flag for flag, *_ in flags}
+    if (rules or variant != MAIN) and found - {"unverified", PRUNED_AWAY}:
         lines.append(f"`flags` under [variants.{variant}] lists those that disqualify a caption.")
-    if variant == MAIN:
+    if variant == MAIN and found != {"unverified"}:
         lines.append('To caption only those images again: `redo --where "chosen_from is null"`.')
     return lines

@@ -12,6 +12,12 @@ from caption_assets.store.captions import cleaned
 
 _GARBAGE = {"empty", "repetition", "garbage"}
 _JUDGED = 200  # rows of each chunk
+# What flags.sql reads beside a stored caption's columns.
+_OPTIONAL = [
+    *map(schemas.MERGED.field, ("score", "label", "source_text", "reply", "captioner")),
+    pa.field("least_support", pa.float64()),  # among its claims
+    pa.field("unverified", pa.bool_()),
+]
 
 
 def with_flags(rows: pa.Table, settings: Flags, answering: Collection[str] = ()) -> pa.Table:
@@ -19,7 +25,7 @@ def with_flags(rows: pa.Table, settings: Flags, answering: Collection[str] = ())
 
     The rows of the captioners that are `answering` in JSON get no flags.
     """
-    for field in map(schemas.MERGED.field, ("score", "label", "source_text", "reply", "captioner")):
+    for field in _OPTIONAL:
         if field.name not in rows.column_names:
             rows = rows.append_column(field, pa.nulls(len(rows), field.type))
     limits = settings.model_dump(include=ROW_FLAGS)

@@ -1,4 +1,4 @@
-"""The step `merged_captions`: joins a shard's images, captions and scores into public Parquet."""
+"""The step `merged_captions`: a shard's images, captions, claims and scores as public Parquet."""
 
 import functools
 import time
@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from caption_assets.config.schema import Config
+from caption_assets.config.schema import SOURCE_TEXT, Config
 from caption_assets.sql import run_sql
 from caption_assets.steps.base import Check, Finding, Query, States, Step, StepState
-from caption_assets.steps.flags import with_flags
 from caption_assets.steps.generate import Generate, captioning_steps, with_images
 from caption_assets.steps.image_rows import image_rows, images_version, stored_scores
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.resize import Resize, usable_ids
 from caption_assets.steps.score import Score
+from caption_assets.steps.verdicts import StoredClaims, with_source_verdicts, with_verdicts
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
 from caption_assets.store.captions import cleaned
@@ -55,7 +55,11 @@ class Merge(Step):
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]
         models = [step.version for step in self.upstream if step.uses_model]
-        return fingerprint([self.workspace.merge_version, models])
+        return fingerprint([self.workspace.merge_version, models, self._verify_modes])
+
+    @functools.cached_property
+    def _verify_modes(self) -> dict[str, str]:
+        return {name: each.verify for name, each in self.workspace.config.verified.items()}
 
     @functools.cached_property
     def _captioners(self) -> list[Generate]:
@@ -67,6 +71,7 @@ class Merge(Step):
     def state(self, shard: Shard, earlier: States) -> StepState:
         """Its version is a hash of all that the shard's rows in the tables are made from."""
         workspace, resized = self.workspace, earlier[Resize.name]
+        writers = with_images(self._captioners, earlier)
         captions = [
             [
                 step.captioner.name,
@@ -76,14 +81,21 @@ class Merge(Step):
                 and step.has_renamed_images(shard)
                 and usable_ids(workspace, shard, step.captioner),
             ]
-            for step in with_images(self._captioners, earlier)
+            for step in writers
         ]
+        present = {SOURCE_TEXT, *(step.captioner.name for step in writers)}
+        claims = {
+            name: [mode, earlier[f"claims/{name}"].version]
+            for name, mode in self._verify_modes.items()
+            if name in present
+        }
         version = fingerprint(
             [
                 workspace.merge_version,
                 workspace.label_digests[shard.source],
                 [earlier[name].version for name in ("raw_shards", Resize.name)],
                 captions,
+                claims,
                 Score.name in earlier and earlier[Score.name].version,
                 sorted(workspace.decisions.excluded(shard)),
                 images_version(workspace, shard),
@@ -153,9 +165,13 @@ class Merge(Step):
             "captioners": pa.Table.from_pylist(captioners, _CAPTIONERS),
             "results": pa.concat_tables(results, promote_options="default"),
         }
-        answering = [c.name for c in workspace.config.captioners if c.schema is not None]
-        flagged = with_flags(run_sql("steps/merge", tables), workspace.config.flags, answering)
-        return flagged.select(schemas.MERGED.names).cast(schemas.MERGED)
+        claims = self._claims(shard, self._verify_modes.keys() - {SOURCE_TEXT})
+        rows = with_verdicts(run_sql("steps/merge", tables), claims, workspace.config)
+        return rows.select(schemas.MERGED.names).cast(schemas.MERGED)
+
+    def _claims(self, shard: Shard, names: Iterable[str]) -> StoredClaims:
+        """Whatever state their steps are in, as a verdict holds for its text and picture."""
+        return {name: self.workspace.claims(name, shard) for name in names}
 
     def _results(
         self, step: Generate, shard: Shard, states: States
@@ -175,9 +191,11 @@ class Merge(Step):
         return ids, table
 
     def image_rows(self, shard: Shard, states: States) -> pa.Table:
-        return image_rows(
-            self.workspace, shard, states, stored_scores(self.workspace, shard, states)
-        )
+        """The shard's rows of the `images` table, with the claims of their source texts."""
+        workspace = self.workspace
+        rows = image_rows(workspace, shard, states, stored_scores(workspace, shard, states))
+        claims = self._claims(shard, self._verify_modes.keys() & {SOURCE_TEXT})
+        return with_source_verdicts(rows, claims, workspace.config)
 
     def checks(self) -> list[Check]:
         limits = self.workspace.config.checks

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 from caption_assets import answers, replies
 from caption_assets.backends.grammar import compile_grammar
+from caption_assets.claims import prune
 from caption_assets.config.schema import ROW_FLAGS, SOURCE_TEXT, CaptionerSettings, VerifierSettings
 from caption_assets.models.catalog import PRESETS
 from caption_assets.models.locate import ModelName
@@ -16,6 +17,7 @@ from caption_assets.sources.labels import read_labels
 from caption_assets.sources.plugin import PluginSource, plugin_name
 from caption_assets.sources.source import Source
 from caption_assets.sql import read_sql
+from caption_assets.steps import verdicts
 from caption_assets.steps.decisions import Decisions
 from caption_assets.steps.image_conditions import ImageConditions
 from caption_assets.steps.models import identify_model, last_pin, stored_pin
@@ -97,10 +99,9 @@ class Workspace:
 
     @functools.cached_property
     def merge_version(self) -> str:
-        limits = self.config.flags.model_dump(include=ROW_FLAGS)
-        return fingerprint(
-            [read_sql("steps/merge"), read_sql("steps/flags"), inspect.getsource(replies), limits]
-        )
+        limits = self.config.flags.model_dump(include={*ROW_FLAGS, "prune_below"})
+        code = [inspect.getsource(module) for module in (replies, prune, verdicts)]
+        return fingerprint([read_sql("steps/merge"), read_sql("steps/flags"), code, limits])
 
     def score_spec(self) -> Spec | None:
         version = self.scorer and self.version(self.scorer)

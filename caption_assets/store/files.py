@@ -22,7 +22,7 @@ from caption_assets.system.atomic import replacing
 from caption_assets.system.urls import as_os_errors, open_url
 
 # What a run makes. Only the holder of the project's run lock and its workers write these.
-RESULTS = ("resized/", "captions/", "scores/", "chunks/", "merged/", "steps/")
+RESULTS = ("resized/", "captions/", "claims/", "scores/", "chunks/", "merged/", "steps/")
 _COSTLY = ("captions/", "chunks/captions/")
 
 
@@ -79,7 +79,7 @@ class Files:
                 for path, size in sizes.items()
                 if (leaf := path.rpartition("/")[2]) and not leaf.startswith(".")
             }
-            if f"{folder}/".startswith(RESULTS) and folder != "captions":
+            if f"{folder}/".startswith(RESULTS) and folder not in ("captions", "claims"):
                 self._sizes[folder] = listed
             return listed
 

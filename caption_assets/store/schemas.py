@@ -136,5 +136,14 @@ MERGED = pa.schema(
         ("score", pa.float64()),
         *map(CAPTIONS.field, ("seconds", "wait_seconds", "engine")),
         ("reply", pa.string()),  # as the model wrote it, if that differs from `caption`
+        CLAIMS.field("claims"),  # null unless `caption` is verified
+        ("pruned_flags", pa.list_(pa.string())),
+        ("pruned", pa.string()),  # null where nothing is dropped
     ]
+)
+
+# What verifying finds of an image's `source_text`. Conditions run before it, and so lack these.
+SOURCE_VERDICTS = pa.schema(
+    MERGED.field(name).with_name(f"source_{name}")
+    for name in ("claims", "flags", "pruned_flags", "pruned")
 )

@@ -41,7 +41,10 @@ def final_settings(project: Project) -> str:
     """A hash of the keys that choose and reword final captions."""
     config = project.config
     moved = {c.name: c.competes_in for c in config.captioners if c.variant or not c.output}
-    return fingerprint([config.model_dump(include={"variants", "final"}), moved])
+    settings = [config.model_dump(include={"variants", "final"}), moved]
+    if modes := {name: each.verify for name, each in config.verified.items()}:
+        settings += [modes, config.flags.model_dump(include={"invented_below", "prune_below"})]
+    return fingerprint(settings)
 
 
 def behind(project: Project) -> bool:

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from caption_assets import answers
-from caption_assets.config.schema import FLAGS, MAIN
+from caption_assets.config.schema import FLAGS, MAIN, SOURCE_TEXT
 from caption_assets.project import Project
-from caption_assets.sql import read_sql, set_variables
+from caption_assets.sql import read_sql, run_sql, set_variables
 from caption_assets.steps.image_conditions import ImageConditions, similarity_columns
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.similar_hashes import similar_hashes
@@ -31,8 +31,8 @@ _ANSWER_IDS = ["image_id", "key"]
 _PARTS = ("sums", "texts", "words", "openings", "wins")  # of parts.sql
 # What identifies a row. DuckDB cannot update a list in place, so other flags make another row.
 _KEYS = {
-    "images": ["image_id", "shard"],
-    "captions": ["image_id", "captioner", "flags"],
+    "images": ["image_id", "shard", "source_flags", "source_pruned_flags"],
+    "captions": ["image_id", "captioner", "flags", "pruned_flags"],
     "final_captions": ["image_id", "flags"],
     "bookkeeping.other_variants": ["image_id", "variant", "flags"],
 }
@@ -40,7 +40,7 @@ _KEYS = {
 SQL_FILES = (
     *("tables", "setup", "stage_all", "stage_shards", "replace_rows", "replace_edits"),
     *("duplicate_of", "duplicates", "parts", "duplicate_flag", "quality", "stage_final"),
-    *("openers", "candidates", "final", "replace_answers"),
+    *("openers", "candidates", "final", "replace_answers", "claims", "replace_claims"),
 )
 
 
@@ -72,7 +72,14 @@ class TableWriter:
         config = project.config
         self.insert(
             "counted_flags",
-            [{"captioner": c.name, "counted": config.counted_flags(c)} for c in config.captioners],
+            [
+                {
+                    "captioner": each.name,
+                    "counted": config.counted_flags(each),
+                    "verifies": each.name in config.verified,
+                }
+                for each in config.captioners
+            ],
         )
 
     def build(
@@ -112,7 +119,7 @@ class TableWriter:
             database.execute(f"drop table {table}")
         for table in answered.keys() - had.keys():
             self._create_answers(table, answered[table][1])
-        for table in ("images", "captions", "edits", *answered):
+        for table in ("images", "captions", "claims", "edits", *answered):
             database.execute(f"create temp table new_{table} as from {table} limit 0")
         self._load(shards, rows, captioners, prefix="new_")
         self.insert("new_edits", edits)
@@ -124,6 +131,7 @@ class TableWriter:
                 raise NeedsFullBuild
             self._replace_rows("images")
             self._replace_rows("captions")
+            self._run("replace_claims")
             for table in answered:
                 self._run("replace_answers", table=table)
         self._run("replace_edits")
@@ -162,14 +170,18 @@ class TableWriter:
         captioners: list[dict[str, Any]],
         prefix: str,
     ) -> None:
-        """Appends to `<prefix>images`, `<prefix>captions` and each `<prefix>answers_<name>`."""
+        """Appends to `images`, `captions`, `claims` and each `answers_<name>`, under a prefix."""
         self._database.execute("create temp table changed_shards (shard varchar)")
         self.insert("changed_shards", [{"shard": key} for key in shards])
         answered = _answer_tables(captioners)
-        batches = {prefix + table: list[pa.Table]() for table in ("images", "captions", *answered)}
+        tables = ("images", "captions", "claims", *answered)
+        batches = {prefix + table: list[pa.Table]() for table in tables}
         for images, captions in rows:
-            shard_rows = [images, captions, *(_answers(captions, *a) for a in answered.values())]
+            shard_rows = [images, captions, _claims(images, captions)]
+            shard_rows += [_answers(captions, *each) for each in answered.values()]
             for (table, batch), part in zip(batches.items(), shard_rows, strict=True):
+                if part is None:
+                    continue
                 batch.append(part)
                 if sum(map(len, batch)) >= _BATCH_ROWS:
                     self._append(table, batch)
@@ -189,7 +201,7 @@ class TableWriter:
             "replace_rows",
             table=table,
             name=table.removeprefix("bookkeeping."),
-            keys=", ".join(_KEYS[table]),
+            same_keys=" and ".join(f"old.{k} is not distinct from new.{k}" for k in _KEYS[table]),
             values=", ".join(values),
             old_values=", ".join(f"old.{name}" for name in values),
             new_values=", ".join(f"new.{name}" for name in values),
@@ -208,7 +220,9 @@ class TableWriter:
             self._run("replace_part", part=part)
         self._progress.detail("summing up")
         self._run("duplicate_flag")
-        rates = (f"sum({name}) / nullif(sum(ok), 0) as {name}_rate" for name in ("flagged", *FLAGS))
+        # Only a verified caption can be found to invent, so that rate is null where there is none.
+        among = dict.fromkeys(("flagged", *FLAGS), "ok") | {"invented": "verified"}
+        rates = (f"sum({name}) / nullif(sum({of}), 0) as {name}_rate" for name, of in among.items())
         self._run("quality", flag_rates=", ".join(rates))
 
     def _group_pictures(self) -> None:
@@ -235,6 +249,20 @@ def _answer_tables(captioners: list[dict[str, Any]]) -> dict[str, tuple[str, ans
         for row in captioners
         if row["schema"]
     }
+
+
+def _claims(images: pa.Table, captions: pa.Table) -> pa.Table | None:
+    """A shard's rows of `claims`. None if nothing in it is verified."""
+    sources = images.append_column("captioner", pa.repeat(SOURCE_TEXT, len(images)))
+    parts = [
+        captions.select(["image_id", "captioner", "caption", "claims"]),
+        sources.select(["image_id", "captioner", "source_text", "source_claims"]),
+    ]
+    names = ["image_id", "captioner", "text", "claims"]
+    texts = pa.concat_tables(part.rename_columns(names) for part in parts)
+    if texts["claims"].null_count == len(texts):
+        return None
+    return run_sql("tables/claims", {"texts": texts})
 
 
 def _answers(captions: pa.Table, captioner: str, schema: answers.Schema) -> pa.Table:

@@ -32,7 +32,8 @@ with open as (
     from (select image_id, row_number() over (order by uncaptioned, image_id) as place from sample)
 )
 select image_id, source, images.key, shard, label, content_hash, left(source_text, 2001) as source_text,
-    source_score, chosen_from, places
+    source_score, left(source_pruned, 2001) as source_pruned,
+    if(source_pruned = '', source_pruned_flags, source_flags) as source_flags, chosen_from, places
 from (select image_id, json_group_object(kind, place) as places, min(place) as first from picks group by all)
 join images using (image_id) left join final_captions using (image_id)
 order by first, image_id limit 3 * $each

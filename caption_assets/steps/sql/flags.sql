@@ -62,6 +62,8 @@ if(status != 'ok' or list_contains($answering::varchar[], captioner), [], list_f
         output_tokens,
         if(output_tokens is null or reply is not null, ceil(1.3 * len(_words)) + 1, null),
         strlen(_text) // 2 + 1
-    ), 'too_long', null)
+    ), 'too_long', null),
+    if(least_support < $invented_below, 'invented', null),
+    if(unverified and not _empty, 'unverified', null)
 ], lambda flag: flag is not null)) as flags
 from counted

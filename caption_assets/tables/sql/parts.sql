@@ -2,10 +2,10 @@
 -- `bookkeeping.<part>`, and quality.sql adds the parts up.
 create temp view figures as
 select
-    image_id, shard, captioner, label, captions.status, score, seconds, caption,
+    image_id, shard, captioner, label, captions.status, score, seconds, caption, pruned,
     picture_hash(phash, content_hash) as picture,
     if(captions.status = 'ok', flags, null) as flags,
-    counted,
+    counted, verifies,
     if(captions.status = 'ok', output_tokens, null) as tokens
 from new_captions captions join new_images using (image_id) join counted_flags using (captioner);
 
@@ -16,7 +16,9 @@ select
     count(*) filter (status = 'ok') as ok,
     count(*) filter (status = 'failed') as failed,
     count(*) filter (status = 'pending') as pending,
-    sum(len(list_filter(words(caption), lambda word: word != '')))::bigint as words,
+    sum(word_count(caption))::bigint as words,
+    sum(if(pruned is null, 0, word_count(caption) - word_count(pruned)))::bigint as pruned_words,
+    count(*) filter (verifies and not list_contains(flags, 'unverified')) as verified,
     count(caption) as with_words,
     sum(tokens)::bigint as tokens, count(tokens) as with_tokens,
     sum(score) as score, count(score) as with_score,

@@ -28,6 +28,7 @@ select
     sum(words) / nullif(sum(with_words), 0) as mean_words,
     sum(tokens) / nullif(sum(with_tokens), 0) as mean_tokens,
     {flag_rates},
+    sum(pruned_words) / nullif(sum(words), 0) as pruned_share,
     sum(score) / nullif(sum(with_score), 0) as mean_score,
     sum(with_seconds) / nullif(sum(seconds), 0) as images_per_second,
     sum(seconds) / 3600 as hours,

@@ -2,18 +2,20 @@ create table images (
     image_id varchar, source varchar, key varchar, shard varchar, status varchar, error varchar,
     label varchar, source_text varchar, width integer, height integer, content_hash varchar,
     metadata json, phash bigint, source_score double, skipped varchar, sharpness double,
-    brightness double, entropy double, duplicate_of varchar
+    brightness double, entropy double, duplicate_of varchar, source_flags varchar[],
+    source_pruned_flags varchar[], source_pruned varchar
 );
 
 create table captions (
     image_id varchar, key varchar, captioner varchar, status varchar, caption varchar,
     error varchar, prompt varchar, finish_reason varchar, prompt_tokens integer,
     output_tokens integer, fingerprint varchar, flags varchar[], score double, seconds double,
-    wait_seconds double, engine varchar, reply varchar
+    wait_seconds double, engine varchar, reply varchar, pruned_flags varchar[], pruned varchar
 );
 
 create table claims (
-    image_id varchar, captioner varchar, sentence varchar, claim varchar, support double
+    image_id varchar, captioner varchar, sentence varchar, claim varchar, support double,
+    claim_start integer, claim_end integer, sentence_start integer, sentence_end integer
 );
 
 create table captioners (

@@ -1,0 +1,78 @@
+"""Cuts a verified text into the pieces that a page shows: doubted words and dropped sentences."""
+
+import difflib
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from caption_assets.claims import Claim
+from caption_assets.config.schema import Flags
+from caption_assets.project import Project
+from caption_assets.sql import read_sql
+from caption_assets.tables.query import records
+
+_WORD = re.compile(r"\S+")
+
+
+class Piece(NamedTuple):
+    """The macro `marked` in parts.html shows a list of them."""
+
+    text: str
+    dropped: bool = False  # by pruning
+    doubts: tuple[Claim, ...] = ()  # that these words make, the least supported first
+    invented: bool = False
+
+
+def read_claims(project: Project, ids: Collection[str]) -> dict[tuple[str, str], list[Claim]]:
+    """The claims of these images, by image id and captioner. Any other key gives none."""
+    found = defaultdict(list)
+    for row in records(project, read_sql("api/claims"), ids=list(ids)):
+        found[row.pop("image_id"), row.pop("captioner")].append(Claim(**row))
+    return found
+
+
+def mark(text: str, claims: Sequence[Claim], pruned: str | None, settings: Flags) -> list[Piece]:
+    """Pieces that join up to `text`. It and `pruned` may both be cut at one length."""
+    below = max(settings.prune_below, settings.invented_below)
+    doubted = sorted(_under(claims, below), key=lambda each: each.support or 0)
+    dropped = [False] * len(text)
+    if pruned is not None:
+        dropped = _dropped(text, _under(claims, settings.prune_below), pruned)
+    in_doubt = [False] * len(text)
+    for each in doubted:
+        _fill(in_doubt, each.start, each.end)
+
+    pieces, start = [], 0
+    for (is_dropped, _), run in itertools.groupby(zip(dropped, in_doubt, strict=True)):
+        end = start + len(list(run))
+        doubts = tuple(each for each in doubted if each.start < end and start < each.end)
+        invented = bool(_under(doubts, settings.invented_below))
+        pieces.append(Piece(text[start:end], is_dropped, doubts, invented))
+        start = end
+    return pieces
+
+
+def _under(claims: Sequence[Claim], below: float) -> list[Claim]:
+    return [each for each in claims if each.support is not None and each.support < below]
+
+
+def _fill(characters: list[bool], start: int, end: int) -> None:
+    characters[start:end] = [True] * len(characters[start:end])
+
+
+def _dropped(text: str, doubted: Sequence[Claim], pruned: str) -> list[bool]:
+    """For each character, whether `pruned` lacks it."""
+    dropped = [False] * len(text)
+    for each in doubted:
+        _fill(dropped, each.sentence_start, each.sentence_end)
+    # Pruning may take more, such as a heading with nothing left under it.
+    words = [word for word in _WORD.finditer(text) if not any(dropped[slice(*word.span())])]
+    before, after = [word[0].lower() for word in words], pruned.lower().split()
+    for change, first, last, _, _ in difflib.SequenceMatcher(
+        None, before, after, autojunk=False
+    ).get_opcodes():
+        if change in ("delete", "replace"):
+            _fill(dropped, words[first].start(), words[last - 1].end())
+    return dropped
