@@ -37,6 +37,11 @@ if TYPE_CHECKING:
     from caption_assets.errors import Unavailable as Unavailable
     from caption_assets.errors import UnreadableImage as UnreadableImage
     from caption_assets.errors import UsageError as UsageError
+    from caption_assets.evaluation.results import Evaluation as Evaluation
+    from caption_assets.evaluation.results import EvaluationComparison as EvaluationComparison
+    from caption_assets.evaluation.results import EvaluationDifference as EvaluationDifference
+    from caption_assets.evaluation.results import EvaluationRow as EvaluationRow
+    from caption_assets.evaluation.results import EvaluationTruth as EvaluationTruth
     from caption_assets.sources.plugin import ImageSource as ImageSource
     from caption_assets.sources.plugin import SourceImage as SourceImage
     from caption_assets.steps.base import Step as Step
@@ -66,6 +71,13 @@ _HOMES = {
     "bench.race": ["Race"],
     "config.schema": ["CaptionerSettings"],
     "errors": ["DiskFull", "RunFailed", "Unavailable", "UnreadableImage", "UsageError"],
+    "evaluation.results": [
+        "Evaluation",
+        "EvaluationComparison",
+        "EvaluationDifference",
+        "EvaluationRow",
+        "EvaluationTruth",
+    ],
     "sources.plugin": ["ImageSource", "SourceImage"],
     "api.status": ["Status"],
     "steps.base": ["Step"],

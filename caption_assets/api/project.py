@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from caption_assets.api.estimate import Estimate
     from caption_assets.api.status import Status
     from caption_assets.bench.race import Race
+    from caption_assets.evaluation.results import Evaluation
+    from caption_assets.evaluation.truth import TruthFiles
     from caption_assets.steps.workspace import Workspace
     from caption_assets.tables.query import Answer
 
@@ -94,12 +96,16 @@ class CaptionProject:
         images: int = 50,
         sample_seed: int = 0,
         out: AnyPath | None = None,
+        references: AnyPath | None = None,
+        boxes: AnyPath | None = None,
+        synonyms: AnyPath | None = None,
         quiet: bool = False,
         **settings: Setting,
     ) -> results.TrialResult:
         """Runs a recipe, or each model with each prompt, on one sample. `out` names a page for it.
 
-        The settings are those of `configure`. Nothing is saved in the project.
+        The settings are those of `configure`. Nothing is saved in the project. With references,
+        the source's or those given, the result has an `evaluation`.
         """
         templates = _texts("prompts", prompts)
         count, seed = _integer("images", images, 1, 1000), _integer("sample_seed", sample_seed)
@@ -109,7 +115,8 @@ class CaptionProject:
 
             workspace = self._unsaved(source, models, settings)
             meant = _texts("captioner", settings.get("captioner"))
-            return trial(workspace, templates, meant, count, seed, page, progress)
+            files = _truth_files(references, boxes, synonyms)
+            return trial(workspace, templates, meant, count, seed, page, files, progress)
 
     def estimate(
         self,
@@ -177,6 +184,44 @@ class CaptionProject:
             )
             flags = Overrides.parse([] if source is None else [source], models, settings)
             return api.benchmark(self.folder, flags, plan, progress)
+
+    def evaluate(
+        self,
+        *,
+        references: AnyPath | None = None,
+        boxes: AnyPath | None = None,
+        synonyms: AnyPath | None = None,
+        captioner: str | Sequence[str] = (),
+        variant: str | Sequence[str] = (),
+        baseline: str | None = None,
+        where: str | None = None,
+        images: int = 2000,
+        sample_seed: int = 0,
+        image_column: str | None = None,
+        text_column: str | None = None,
+        encoding: str | None = None,
+        quiet: bool = False,
+    ) -> "Evaluation":
+        """Measures the captions on a seeded sample, and says which captioner is better.
+
+        `references` are by default the source's texts. `boxes` is a COCO instances file, by which
+        invented objects are counted. No model is called.
+        """
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api.evaluate import evaluate
+            from caption_assets.evaluation.sample import Choice
+
+            reading = {"image_column": image_column, "text_column": text_column}
+            files = _truth_files(references, boxes, synonyms, encoding=encoding, **reading)
+            choice = Choice(
+                images=_integer("images", images, 1),
+                sample_seed=_integer("sample_seed", sample_seed),
+                captioners=_texts("captioner", captioner),
+                variants=_texts("variant", variant),
+                where=None if where is None else _text("where", where),
+                baseline=None if baseline is None else _text("baseline", baseline),
+            )
+            return evaluate(self._workspace(), files, choice, progress)
 
     def report(self, out: AnyPath = "report.html", *, quiet: bool = False) -> results.ReportResult:
         """Writes one offline page: charts, the worst captions, and a form for corrections."""
@@ -443,6 +488,22 @@ def _require_finished(summary: results.RunSummary) -> None:
         raise RunFailed(f"{changed:,} images changed while they were read. Run again.")
     if summary.unfinished:
         raise RunFailed(f"{summary.unfinished:,} captions are failed or pending. Run again.")
+
+
+def _truth_files(
+    references: object, boxes: object, synonyms: object, **reading: object
+) -> "TruthFiles":
+    from caption_assets.evaluation.truth import TruthFiles
+    from caption_assets.project import locate
+
+    given = {name: _text(name, value) for name, value in reading.items() if value is not None}
+    for name, value in (("references", references), ("boxes", boxes), ("synonyms", synonyms)):
+        if value == "":  # as an unset variable of the shell gives
+            raise UsageError(f"{name} is empty. Give a path, or leave it out.")
+        if value is not None:
+            path = value if isinstance(value, str) else str(_path(name, value))  # a URL stays one
+            given[name] = locate(path, Path.cwd())
+    return TruthFiles(**given)
 
 
 def _path(name: str, value: object) -> Path:

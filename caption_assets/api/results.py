@@ -1,16 +1,11 @@
 """What the operations return. A command's `--json` prints the same fields."""
 
-import pprint
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-
-class Readable:
-    """Lets a notebook show a long dataclass with a line for each field."""
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        return {"text/plain": pprint.pformat(self, width=100, sort_dicts=False)}
+from caption_assets.evaluation.results import Evaluation
+from caption_assets.system.readable import Readable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +153,7 @@ class TrialResult(Readable):
     images: int
     columns: list[TrialColumn]
     sample: list[TrialImage] = field(repr=False)  # in the order of each column's captions
+    evaluation: Evaluation | None = None  # if the sample has references or boxes
 
 
 @dataclass(frozen=True, kw_only=True)

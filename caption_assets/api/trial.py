@@ -1,5 +1,6 @@
 """Runs a recipe, or several prompts and models, on one sample. Saves nothing in the project."""
 
+import dataclasses
 import json
 import statistics
 from collections import defaultdict
@@ -10,11 +11,15 @@ from typing import Any, NamedTuple
 from caption_assets import prompts
 from caption_assets.api.configure import require_valid
 from caption_assets.api.dry_run import drawn_id, dry_run
+from caption_assets.api.evaluate import evaluate_trial, truth_of_sample
 from caption_assets.api.report import require_writable, thumbnail, write_page
 from caption_assets.api.results import TrialCaption, TrialColumn, TrialImage, TrialResult
 from caption_assets.config import roles
 from caption_assets.config.parse import with_captioners
 from caption_assets.config.schema import CaptionerSettings, Config
+from caption_assets.evaluation.display import display
+from caption_assets.evaluation.sample import Choice
+from caption_assets.evaluation.truth import Image, TruthFiles
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.sources.base import printable
@@ -43,6 +48,7 @@ def trial(
     count: int,
     seed: int,
     out: Path | None,
+    files: TruthFiles,
     progress: Progress,
 ) -> TrialResult:
     """Gives each prompt template to the captioners that are `meant`, or with none named to all."""
@@ -56,9 +62,20 @@ def trial(
     progress.begin("Drawing the sample")
     with announcing_waits(progress.note):
         sample = list(draw(workspace, count, seed, progress.note))
+    named = [Image(drawn_id(each), each[0], printable(each[1].key)) for each in sample]
+    truth = truth_of_sample(workspace, files, named)
     with dry_run(workspace, sample, captioners, progress, is_trial=True) as staged:
         rows = records(staged.workspace.project, "from captions")
         images = _images(staged, sample)
+        choice = Choice(len(sample), seed)
+        evaluation = evaluate_trial(workspace, staged.workspace, truth, choice, progress)
+    if evaluation:
+        renamed = [
+            f"{take.settings.name} is {take.name} with the prompt {take.settings.prompt[:200]!r}."
+            for take in takes
+            if take.settings.name != take.name
+        ]
+        evaluation = dataclasses.replace(evaluation, notes=[*renamed, *evaluation.notes])
     results = {(row["captioner"], row["image_id"]): row for row in rows}
     columns = [
         _column(
@@ -70,10 +87,13 @@ def trial(
         )
         for take in takes
     ]
-    result = TrialResult(page=out, images=len(sample), columns=columns, sample=images)
+    result = TrialResult(
+        page=out, images=len(sample), columns=columns, sample=images, evaluation=evaluation
+    )
     if out:
         pictures = [thumbnail(row["image"]["bytes"]) for _, _, row in sample]
-        write_page(out, "trial.html", trial=result, pictures=pictures)
+        shown = evaluation and display(evaluation)
+        write_page(out, "trial.html", trial=result, pictures=pictures, evaluation=shown)
     return result
 
 

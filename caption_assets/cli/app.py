@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from caption_assets import __version__
-from caption_assets.cli import data, machine, review, run
+from caption_assets.cli import data, evaluate, machine, review, run
 from caption_assets.cli.options import HELP_GROUPS
 from caption_assets.cli.output import (
     Reply,
@@ -167,7 +167,7 @@ app = typer.Typer(
 )
 for command in (
     *(run.run, run.prepare, run.status, data.sql, run.ui, review.try_, review.estimate),
-    *(review.report, review.search, review.redo, review.edit, data.export),
+    *(evaluate.evaluate, review.report, review.search, review.redo, review.edit, data.export),
     *(data.gc, machine.bench, machine.doctor),
 ):
     summary = (command.__doc__ or "").partition("\n")[0]  # whole, where Typer would cut it

@@ -63,7 +63,10 @@ def choose(question: str, choices: Mapping[str, str]) -> str:
     return answers[answer]
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()
+) -> None:
+    """Numbers stand at the right of their column, as does the text of those named in `right`."""
     from rich import box
     from rich.table import Table
     from rich.text import Text
@@ -73,7 +76,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     rows = list(rows)
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(columns):
-        numeric = any(isinstance(row[index], int | float) for row in rows)
+        numeric = name in right or any(isinstance(row[index], int | float) for row in rows)
         grid.add_column(Text(plain(name)), justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         grid.add_row(*(Text(plain(value)) for value in row))

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import caption_assets
 from caption_assets.cli import options
+from caption_assets.cli.evaluate import Boxes, References, Synonyms, print_evaluation
 from caption_assets.cli.output import Reply, progress_display, say, table
 from caption_assets.cli.run import exit_code, print_summary, stoppable
 
@@ -33,6 +34,9 @@ def try_(
     images: Annotated[int, Option(metavar="N", min=1, max=1000)] = 50,
     sample_seed: Annotated[int, Option(metavar="N", help="Draws other images.")] = 0,
     out: Annotated[Path, Option(metavar="FILE")] = Path("try.html"),
+    references: References = None,
+    boxes: Boxes = None,
+    synonyms: Synonyms = None,
     labels: options.Labels = None,
     size: options.Size = None,
     crop: options.Crop = None,
@@ -45,6 +49,8 @@ def try_(
     start_with: options.StartWith = None,
     banned_words: options.BannedWords = None,
     schema: options.Schema = None,
+    verify: options.Verify = None,
+    verify_with: options.VerifyWith = None,
     image: options.ShowImage = None,
     temperature: options.Temperature = None,
     score: options.Score = None,
@@ -86,6 +92,9 @@ def _print_trial(result: "TrialResult") -> None:
         for column in result.columns:
             if column.variant is None and (reply := column.captions[index].caption):
                 say(f"  {column.captioner}: {reply}")
+    if result.evaluation:
+        say()
+        print_evaluation(result.evaluation)
     say(f"\nThe captions are in {result.page}")
 
 
@@ -122,6 +131,8 @@ def estimate(
     start_with: options.StartWith = None,
     banned_words: options.BannedWords = None,
     schema: options.Schema = None,
+    verify: options.Verify = None,
+    verify_with: options.VerifyWith = None,
     image: options.ShowImage = None,
     quantize: options.Quantize = None,
     score: options.Score = None,
@@ -237,6 +248,8 @@ def redo(
     start_with: options.StartWith = None,
     banned_words: options.BannedWords = None,
     schema: options.Schema = None,
+    verify: options.Verify = None,
+    verify_with: options.VerifyWith = None,
     image: options.ShowImage = None,
     temperature: options.Temperature = None,
     seed: options.Seed = None,

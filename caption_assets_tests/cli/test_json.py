@@ -22,6 +22,7 @@ CALLS = {
     "ui": (["--port", 3456], "url dagster_exit_code"),
     "try": (["--images", 1], "page images columns"),
     "estimate": ([], "steps sample measured_on gpus hours cost disk_bytes extrapolated"),
+    "evaluate": ([], "images drawn_from references boxes rows comparisons notes"),
     "report": ([], "page images final_captions cards"),
     "search": (["an ant"], "score image_id source key label caption"),
     "redo": (["--where", "key = 'a.jpg'", "--prompt", "again"], "images captioner run"),
@@ -44,7 +45,7 @@ def test_each_command_prints_its_result_and_nothing_else(cli, judged, tmp_path, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(search, "embed_texts", lambda *_: np.ones((1, 3), np.float32))
     monkeypatch.setattr("caption_assets.defs.serve.serve", noisy_server)
-    judged({"a.jpg": ("An ant.", "A bee.")}, "[flags]\nmismatch_below = -1")
+    judged({"a.jpg": ("An ant.", "A bee.", "An insect.")}, "[flags]\nmismatch_below = -1")
     (tmp_path / "edits.csv").write_text("key,caption\na.jpg,Mine.\n")
     for name, (words, keys) in CALLS.items():
         if name == "gc":
