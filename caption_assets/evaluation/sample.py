@@ -171,6 +171,12 @@ def _replies(config: Config, captioner: CaptionerSettings, rows: list[Row]) -> I
     counted = set(config.counted_flags(captioner))
     flagged = sum(not counted.isdisjoint(row.get("flags") or ()) for row in rows)
     yield Captions(name, "captioner", name, variant, texts, failed, _scores(rows), flagged)
+    if captioner.verify == "prune":
+        pruned = [
+            text if row.get("pruned") is None else row["pruned"]
+            for row, text in zip(rows, texts, strict=True)
+        ]
+        yield Captions(f"{name} (pruned)", "pruned", name, variant, pruned, failed)
 
 
 def _scores(rows: list[Row]) -> list[float]:

@@ -207,6 +207,26 @@ def test_chair_counts_what_is_in_neither_the_boxes_nor_the_references(project, t
     assert verdict.endswith("good is better than poor in CIDEr, BLEU-4, CHAIRs, CHAIRi and recall.")
 
 
+def test_boxes_alone_judge_whole_pruned_and_final_captions(tmp_path):
+    said = says("A {} is here. A unicorn rides a bear.") | {"cow_hill.jpg": "A unicorn is a bear."}
+    more = {"a": f'verify = "prune"\nverify_with = "{fakes.DOUBTER}"'}
+    project = build(tmp_path, {"a": said}, more)
+    with pytest.raises(UsageError, match=r"No image has a reference caption.*--references"):
+        project.evaluate(quiet=True)
+    project.edit([{"key": "cow_hill.jpg", "caption": "A cow."}], quiet=True)
+    write_files(tmp_path, {"boxes.json": instances()})
+    found = project.evaluate(boxes=tmp_path / "boxes.json", quiet=True)
+    whole, pruned, final = found.rows
+    assert [row.name for row in found.rows] == ["a", "a (pruned)", "main (final)"]
+    assert (whole.chair_s, whole.cider, whole.bleu) == (1, None, None)
+    assert (pruned.chair_s, pruned.recall, pruned.images, pruned.empty) == (0, 23 / 24, 24, 1)
+    assert (final.chair_s, final.recall) == (0, 1)
+    assert found.comparisons[0].verdict == (
+        "On 24 images, a (pruned) is better than a in CHAIRs and CHAIRi; this sample cannot tell "
+        "them apart in recall."
+    )
+
+
 def test_a_sources_list_gives_every_row_and_a_prompt_that_reads_it_is_warned_of(
     tmp_path, control, monkeypatch
 ):

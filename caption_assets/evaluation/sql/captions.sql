@@ -1,2 +1,2 @@
-select image_id, captioner, status, caption, null::varchar as pruned, prompt, flags, score
+select image_id, captioner, status, caption, pruned, prompt, flags, score
 from captions semi join drawn using (image_id)
