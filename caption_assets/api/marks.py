@@ -13,7 +13,8 @@ from caption_assets.project import Project
 from caption_assets.sql import read_sql
 from caption_assets.tables.query import records
 
-_WORD = re.compile(r"\S+")
+# With its punctuation, and with a list's mark before it, as pruning numbers a list anew.
+_WORD = re.compile(r"(?m)(?:^[ \t]*(?:\d+[.)]|[-*#]+)[ \t]+)?[^\w\s]{0,4}(\w+)[^\w\s]*")
 
 
 class Piece(NamedTuple):
@@ -68,11 +69,15 @@ def _dropped(text: str, doubted: Sequence[Claim], pruned: str) -> list[bool]:
     for each in doubted:
         _fill(dropped, each.sentence_start, each.sentence_end)
     # Pruning may take more, such as a heading with nothing left under it.
-    words = [word for word in _WORD.finditer(text) if not any(dropped[slice(*word.span())])]
-    before, after = [word[0].lower() for word in words], pruned.lower().split()
-    for change, first, last, _, _ in difflib.SequenceMatcher(
-        None, before, after, autojunk=False
-    ).get_opcodes():
-        if change in ("delete", "replace"):
+    words = []
+    for word in _WORD.finditer(text):
+        if dropped[word.start(1)]:
+            _fill(dropped, *word.span())
+        else:
+            words.append(word)
+    before, after = [word[1].lower() for word in words], _WORD.findall(pruned.lower())
+    changes = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
+    for change, first, last, _, _ in changes:
+        if change == "delete":
             _fill(dropped, words[first].start(), words[last - 1].end())
     return dropped

@@ -1,6 +1,7 @@
 """What stored claims mean for their texts under today's thresholds: flags, and the pruned text."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -134,12 +135,16 @@ def _rest(whole: dict[str, Any], claims: list[Claim], below: float) -> dict[str,
     judged = [(each.sentence_end, each.support) for each in claims if each.support is not None]
     dropped = {end for end, support in judged if support < below}
     # `prune` may also drop a last sentence that only goes on about a doubted one.
-    lost_its_end = max(dropped) >= len(text.rstrip()) or not text.rstrip().endswith(
-        tuple(rest.rsplit(maxsplit=1)[-1:])
-    )
+    ends_alike = _last_word(text) == _last_word(rest)
+    lost_its_end = max(dropped) >= len(text.rstrip()) or not ends_alike
     return {
         "caption": rest,
         "finish_reason": "stop" if lost_its_end else whole["finish_reason"],
         "output_tokens": tokens and math.ceil(tokens * len(rest) / len(text)),
         "least_support": min((s for end, s in judged if end not in dropped), default=_NO_SUPPORT),
     }
+
+
+def _last_word(text: str) -> list[str]:
+    """With the marks after it. Pruning may have given it a capital."""
+    return re.findall(r"\w+[^\w\s]*", text[-100:].lower())[-1:]

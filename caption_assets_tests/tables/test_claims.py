@@ -262,6 +262,21 @@ def test_marks_join_up_to_the_text_and_strike_what_pruning_drops():
         assert not any(piece.dropped for piece in mark(text, claims, None, limits))
 
 
+@pytest.mark.parametrize(
+    ("text", "pruned", "struck"),
+    [
+        ("A dog. An ogre. It is big. Also, a cat.", "A dog. A cat.", "An ogre. It is big. Also,"),
+        ("1. A dog.\n2. An ogre.\n3. A cat.", "1. A dog.\n2. A cat.", "2. An ogre."),
+        ("An ogre.,a cat", "a cat", "An ogre.,"),
+    ],
+)
+def test_what_goes_with_a_doubted_sentence_is_struck_too(text, pruned, struck):
+    start = text.index("An ogre.")
+    ogre = Claim("ogre", start + 3, start + 7, start, start + 8, 0.0)
+    pieces = mark(text, [ogre], pruned, Flags())
+    assert "".join(p.text if p.dropped else " " for p in pieces).split() == struck.split()
+
+
 def test_claims_that_share_words_are_one_mark():
     claims = [Claim("red bus", 2, 9, 0, 10, 0.2), Claim("bus", 6, 9, 0, 10, 0.5)]
     _, bus, _ = mark("A red bus.", claims, None, Flags(invented_below=0.4, prune_below=0.7))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,12 @@ from caption_assets_tests.support.projects import Notes, script_captioner, scrip
 from caption_assets_tests.support.sources import write_files
 
 TEXTS = ["A dog.", "A dog.", "a DOG.", "The image shows a cat.", "A wrong bird.", ""]
+CLAIMING = [
+    "A dog. There is a unicorn.",
+    "There is a unicorn.",
+    "There is a ghost. There is a cat.",
+]
+VERIFY = f'verify = "prune"\nverify_with = "{fakes.DOUBTER}"\n'
 # Beside `main`, which has no rules.
 OTHER_TASKS = (
     '[variants.short]\nprefix = "ohwx, "\nmax_tokens = 12\nreplace = {dog = "sks dog"}\n'
@@ -91,9 +98,11 @@ class RandomUser:
         for _ in range(7):
             self.add()
         settings = "[flags]\nduplicate_images = 3\n"
+        settings += f"[final]\nuse_source_text = true\n[source_text]\n{VERIFY}"
         scripted(self.folder, self.photos, dict.fromkeys(self.rows, ("", "")), settings)
-        with (self.folder / "captions.toml").open("a") as config:
-            config.write(OTHER_TASKS)
+        config = self.folder / "captions.toml"
+        verifying = config.read_text().replace('name = "a"\n', f'name = "a"\n{VERIFY}')
+        config.write_text(verifying + OTHER_TASKS)
         self.describe()
 
     def add(self, data=None):
@@ -101,10 +110,11 @@ class RandomUser:
         flat = Image.new("RGB", (64, 48), "red")
         data = data or encode(picture(number, (64, 48)) if number % 7 else flat)
         write_files(self.photos, {(key := f"{number}.jpg"): data})
-        said = [*self.rng.choices(TEXTS, k=2), self.rng.choice(LONG_TEXTS)]
+        said = [self.rng.choice(texts) for texts in (TEXTS + CLAIMING * 2, TEXTS, LONG_TEXTS)]
         said.append(json.dumps({"legs": number % 3}))
         self.rows[key] = {name: text[::-1] for name, text in zip("abcd", said, strict=True)}
         self.rows[key]["label"] = self.rng.choice([None, "ant", "bee"])
+        self.rows[key]["text"] = self.rng.choice([None, *CLAIMING])
         self.describe()
 
     def describe(self):
@@ -138,6 +148,10 @@ class RandomUser:
                 [("images = 3", "images = 2"), ("tokens = 12", "tokens = 9")]
             )
             config.write_text(config.read_text().replace(old, new))
+        elif step == "mode":
+            config = self.folder / "captions.toml"
+            modes = iter(self.rng.sample(['"flag"', self.rng.choice(['"prune"', '"off"'])], 2))
+            config.write_text(re.sub('"prune"', lambda _: next(modes), config.read_text(), count=2))
         if step in ("remove", "rename"):
             file.unlink()
             del self.rows[key]
@@ -148,7 +162,7 @@ def check_random_changes(tmp_path, patch, writes, seed):
     patch.setattr(build, "_MOST_CHANGED", 99)  # so that a small project is updated too
     user = RandomUser(tmp_path, seed)
     assert inline.run(user.folder, patch) == []
-    steps = [*user.STEPS, "redo", "setting"]
+    steps = [*user.STEPS, "redo", "setting", "mode"]
     user.rng.shuffle(steps)
     for number, step in enumerate(steps):
         writes.clear()
