@@ -119,6 +119,7 @@ class TrialCaption(Readable):
     flags: list[str]
     error: str | None
     answer: dict[str, Any] | None  # the reply's fields, with a schema
+    pruned: str | None = None  # the caption without its doubted sentences, if it has lost any
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from caption_assets import prompts
 from caption_assets.api.configure import require_valid
 from caption_assets.api.dry_run import drawn_id, dry_run
 from caption_assets.api.evaluate import evaluate_trial, truth_of_sample
+from caption_assets.api.marks import Piece, mark, read_claims
 from caption_assets.api.report import require_writable, thumbnail, write_page
 from caption_assets.api.results import TrialCaption, TrialColumn, TrialImage, TrialResult
 from caption_assets.config import roles
@@ -67,6 +68,7 @@ def trial(
     with dry_run(workspace, sample, captioners, progress, is_trial=True) as staged:
         rows = records(staged.workspace.project, "from captions")
         images = _images(staged, sample)
+        claims = read_claims(staged.workspace.project, [each.image_id for each in named])
         choice = Choice(len(sample), seed)
         evaluation = evaluate_trial(workspace, staged.workspace, truth, choice, progress)
     if evaluation:
@@ -93,7 +95,21 @@ def trial(
     if out:
         pictures = [thumbnail(row["image"]["bytes"]) for _, _, row in sample]
         shown = evaluation and display(evaluation)
-        write_page(out, "trial.html", trial=result, pictures=pictures, evaluation=shown)
+
+        def pieces(column: int, image: int) -> list[Piece]:
+            own = claims[named[image].image_id, takes[column].settings.name]
+            row = columns[column].captions[image]
+            return mark(row.caption or "", own, row.pruned, workspace.config.flags)
+
+        write_page(
+            out,
+            "trial.html",
+            trial=result,
+            pictures=pictures,
+            evaluation=shown,
+            pieces=pieces,
+            verified=any(each.verify != "off" for each in captioners),
+        )
     return result
 
 
@@ -152,7 +168,10 @@ def _images(staged: Graph, sample: Sequence[Drawn]) -> list[TrialImage]:
 
 def _column(take: _Take, rows: list[tuple[str, dict[str, Any]]]) -> TrialColumn:
     """`rows` has each image's key, and its row of the table `captions`."""
-    shown, is_json = ("prompt", "caption", "score", "error"), take.settings.schema is not None
+    shown, is_json = (
+        ("prompt", "caption", "score", "error", "pruned"),
+        take.settings.schema is not None,
+    )
     captions = [
         TrialCaption(
             key=key,

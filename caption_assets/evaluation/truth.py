@@ -162,12 +162,13 @@ class _Matched:
             self.ambiguous += rows if ids else 0
 
     def summary(self, url: str, what: str) -> EvaluationTruth:
+        if not (self.values or self.example):
+            raise UsageError(f"{url} holds no {what}. Check that it is the right one, and whole.")
         if not self.values:
             fits = "several images" if self.ambiguous > self.unmatched else "no image"
             raise NoMatch(
-                f"{url} has {what} for none of the images"
-                + (f": its {self.example!r} fits {fits}" if self.example else "")
-                + ". Name each by its path within the source."
+                f"{url} has {what} for none of the images: its {self.example!r} fits {fits}. "
+                "Name each by its path within the source."
             )
         return EvaluationTruth(
             origin=url, images=len(self.values), unmatched=self.unmatched, ambiguous=self.ambiguous
@@ -209,6 +210,8 @@ def _read_list(tree: Tree, name: str, images: _Images, context: Context, into: _
     """Keeps every row of an image, where a source keeps the first."""
     placed = images.place(tree) + name
     table = read_list(name, _bytes(tree, name, rows.MAX_BYTES), context)
+    if not table.rows:
+        return
     columns = list_columns(
         name, table, context, lambda ids: any(images.match(placed, ids, False).values())
     )

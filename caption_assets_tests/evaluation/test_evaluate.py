@@ -27,7 +27,7 @@ REFERENCES = {
 FLAGS = "[flags]\ntoken_window = 0\nduplicate_images = 1000\n"
 
 
-def build(folder, captions, more="", source="", texts=None, failures=0):
+def build(folder, captions, more=(), texts=None, failures=0):
     """`captions` has what each captioner says, by key. `more` has their keys, by name."""
     keys = list(dict.fromkeys(key for said in captions.values() for key in said))
     rows = [
@@ -36,7 +36,7 @@ def build(folder, captions, more="", source="", texts=None, failures=0):
         for key in keys
     ]
     write_photos(folder / "in", *keys)
-    config = f'[[sources]]\nname = "s"\npath = "../in"\n{source}\n{FLAGS}'
+    config = f'[[sources]]\nname = "s"\npath = "../in"\n{FLAGS}'
     config += "[compute]\nprice_per_hour = 3.6\n"
     config += "".join(script_captioner(name, dict(more).get(name, "")) for name in captions)
     lines = "\n".join(map(json.dumps, rows))
@@ -227,6 +227,22 @@ def test_boxes_alone_judge_whole_pruned_and_final_captions(tmp_path):
     )
 
 
+def test_failed_captions_are_counted_and_json_is_left_out(tmp_path):
+    texts = dict.fromkeys(("1.jpg", "2.jpg", "3.jpg"), "A dog.")
+    captions = {"a": texts | {"2.jpg": "A dog. " * 9}, "facts": dict.fromkeys(texts, "{}")}
+    more = {
+        "a": "max_prompt_chars = 40",
+        "facts": 'schema = { type = "object", properties.n.type = "integer" }',
+    }
+    project = build(tmp_path, captions, more, texts=texts, failures=2)
+    [row] = (found := project.evaluate(quiet=True)).rows
+    assert (row.name, row.images, row.failed, row.missing) == ("a", 2, 1, 0)
+    assert "2 captions of a are a reference word for word" in " ".join(found.notes)
+    assert project.evaluate(captioner="a", quiet=True).images == 3
+    with pytest.raises(UsageError, match="facts writes JSON"):
+        project.evaluate(captioner="facts", quiet=True)
+
+
 def test_a_sources_list_gives_every_row_and_a_prompt_that_reads_it_is_warned_of(
     tmp_path, control, monkeypatch
 ):
@@ -273,6 +289,7 @@ def test_two_sources_with_the_same_names_are_kept_apart(tmp_path, control, monke
     ("keywords", "message"),
     [
         ({"references": "none.csv"}, "does not exist.*--references"),
+        ({"references": "bare.csv"}, "holds no references"),
         ({"references": ""}, "references is empty"),
         ({"references": "other.csv"}, "none of the images: its 'x.jpg' fits no image"),
         ({"references": "odd.csv"}, "no column of captions, only file, words.*--text-column"),
@@ -299,7 +316,7 @@ def test_a_wrong_call_names_its_fix(project, tmp_path, monkeypatch, keywords, me
         "odd.csv": "file,words\ncat_hill.jpg,A cat.",
     }
     files |= {"coco.json": coco(), "boxes.json": instances(), "twice.txt": "dog, pet\ncat, pet"}
-    monkeypatch.chdir(write_files(tmp_path, files))
+    monkeypatch.chdir(write_files(tmp_path, files | {"bare.csv": "file,caption\n"}))
     with pytest.raises(UsageError, match=message):
         project.evaluate(quiet=True, **keywords)
 
@@ -323,6 +340,7 @@ def test_try_shows_the_evaluation_and_keeps_text_as_text(cli, control, tmp_path,
     flags = ["try", source, "--model", fakes.MODEL, "--out", tmp_path / "try.html"]
     flags += ["--prompt", "A dog on a lawn.", "--prompt", "A <b>cat</b>."]
     assert json.loads(cli(*flags, "--json").out)["evaluation"] is None
+    flags += ["--prompt", "A cow. A unicorn.", "--verify", "prune", "--verify-with", fakes.DOUBTER]
     write_files(tmp_path, {"a.csv": "file,caption\n1.jpg,A dog on a lawn.\n2.jpg,Cow.\n3.jpg,Ox."})
     said = cli(*flags, "--references", tmp_path / "a.csv").out
     page = (tmp_path / "try.html").read_text()
@@ -330,6 +348,8 @@ def test_try_shows_the_evaluation_and_keeps_text_as_text(cli, control, tmp_path,
         assert text in said
         assert text in page
     assert "match no image" not in said
+    assert "_3 (pruned)" in said
+    assert len(re.findall(r"<del[^>]*>[^<]*<mark[^>]*>unicorn</mark>", page)) == 2
     assert "<b>cat" not in page
     write_files(tmp_path, {"a.csv": "file,caption\n3.jpg,An ox."})
     assert "raise --images" in cli(*flags, "--references", tmp_path / "a.csv", code=2).err
