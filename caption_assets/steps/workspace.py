@@ -4,9 +4,9 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 
-from caption_assets import answers, replies
+from caption_assets import answers, replies, sentences
 from caption_assets.backends.grammar import compile_grammar
-from caption_assets.claims import prune
+from caption_assets.claims import layout, prune
 from caption_assets.config.schema import ROW_FLAGS, SOURCE_TEXT, CaptionerSettings, VerifierSettings
 from caption_assets.models.catalog import PRESETS
 from caption_assets.models.locate import ModelName
@@ -100,7 +100,9 @@ class Workspace:
     @functools.cached_property
     def merge_version(self) -> str:
         limits = self.config.flags.model_dump(include={*ROW_FLAGS, "prune_below"})
-        code = [inspect.getsource(module) for module in (replies, prune, verdicts)]
+        code = [
+            inspect.getsource(module) for module in (replies, verdicts, prune, layout, sentences)
+        ]
         return fingerprint([read_sql("steps/merge"), read_sql("steps/flags"), code, limits])
 
     def score_spec(self) -> Spec | None:

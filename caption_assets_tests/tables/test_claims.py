@@ -21,10 +21,11 @@ from caption_assets.steps.workspace import Workspace
 from caption_assets.tables.build import build_tables
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.projects import scripted, table
+from caption_assets_tests.support.sources import write_files
 
 DOG, UNICORN, GHOST = "There is a dog.", "There is a unicorn.", "There is a ghost."
 VERIFIER = f'verify_with = "{fakes.DOUBTER}"'
-# What `a`, which is verified, and `b` say. The scorer prefers the longer.
+# What `a`, which is verified, and `b` say. With no scores, `a` goes first.
 ROWS = {
     "true.jpg": (DOG, "Hm."),
     "mixed.jpg": (f"The image shows a dog. {UNICORN}", ""),
@@ -236,14 +237,15 @@ def test_the_sources_text_is_flagged_or_pruned(cli, verified):
     assert '"source_flags" not found' in cli("run", code=2).err
 
 
-def test_a_verified_redo_changes_no_other_shard(cli, verified, monkeypatch):
+def test_a_verified_redo_changes_no_other_shard(cli, verified, monkeypatch, tmp_path):
+    write_files(tmp_path / "in", {"2.jpg": b"junk"})  # a shard with no caption at all
     assert verified({"0.jpg": (DOG, ""), "1.jpg": (UNICORN, "")}, "prune", shard_size=1) == []
     before = cli.stamps("merged/*")
     given = {"captioner": "a", "prompt": f"again {f'{DOG} {UNICORN}'[::-1]}"}
     add_redo(Project.open(cli.project), "chosen_from is null", given, print)
     assert inline.run(cli.project, monkeypatch) == []
     assert finals(cli) == {"0.jpg": (DOG,), "1.jpg": (DOG,)}
-    assert len(before.items() & cli.stamps("merged/*").items()) == 1
+    assert len(before.items() & cli.stamps("merged/*").items()) == 2
 
 
 def test_marks_join_up_to_the_text_and_strike_what_pruning_drops():
