@@ -23,6 +23,7 @@ def difference(
     ours, theirs = ours[shared], theirs[shared]
     if (our_value := metric.of(ours)) is None or (their_value := metric.of(theirs)) is None:
         return None
+    differing = int((ours != theirs)[:, : metric.outcomes].any(axis=1).sum())
     low = high = better = None
     if len(ours) >= FEWEST_IMAGES:
         our_sums, their_sums = np.hsplit(_resampled_sums(np.hstack([ours, theirs]), seed), 2)
@@ -30,11 +31,12 @@ def difference(
         gaps = np.nan_to_num(metric.value(our_sums)) - np.nan_to_num(metric.value(their_sums))
         tail = _tail(len(ours))
         low, high = np.quantile(gaps, [tail, 1 - tail]).tolist()
-        if (low > 0 or high < 0) and (ours != theirs).any(axis=1).sum() >= _FEWEST_THAT_DIFFER:
+        if (low > 0 or high < 0) and differing >= _FEWEST_THAT_DIFFER:
             better = names[0] if (low > 0) != metric.lower_is_better else names[1]
     return EvaluationDifference(
         metric=metric.name,
         images=len(ours),
+        differing=differing,
         difference=our_value - their_value,
         low=low,
         high=high,

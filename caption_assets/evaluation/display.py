@@ -86,6 +86,9 @@ def _table(evaluation: Evaluation, columns: dict[str, tuple[str, str]]) -> list[
 def _interval(each: EvaluationDifference) -> str:
     metric = METRICS[each.metric]
     text = f"{metric.label} {each.difference:+{metric.pattern}}"
-    if each.low is None:
+    if each.low is None or each.high is None:
         return text
-    return f"{text} ({each.low:+{metric.pattern}} to {each.high:+{metric.pattern}})"
+    text += f" ({each.low:+{metric.pattern}} to {each.high:+{metric.pattern}}"
+    if each.better is None and not each.low <= 0 <= each.high:
+        text += f", from only {each.differing} of the images"
+    return f"{text})"

@@ -24,6 +24,7 @@ class Metric:
     pattern: str
     value: Callable[[np.ndarray], np.ndarray] = ratio  # from (samples, counts) to (samples,)
     lower_is_better: bool = False
+    outcomes: int = 1  # the first so many counts tell whether two captions of an image fare alike
 
     def of(self, counts: np.ndarray | None) -> float | None:
         """Over the images that have counts. None if that gives no value."""
@@ -34,7 +35,7 @@ class Metric:
 
 
 CIDER = Metric("cider", "CIDEr", ".3f")
-BLEU = Metric("bleu", "BLEU-4", ".3f", overlap.bleu)
+BLEU = Metric("bleu", "BLEU-4", ".3f", overlap.bleu, outcomes=overlap.BLEU_COUNTS)
 CHAIR_S = Metric("chair_s", "CHAIRs", ".1%", lower_is_better=True)
 CHAIR_I = Metric("chair_i", "CHAIRi", ".1%", lower_is_better=True)
 RECALL = Metric("recall", "recall", ".1%")

@@ -15,7 +15,7 @@ _TOKEN = regex.compile(
     rf"""
     (?:\p{{L}}\.){{2,}}(?!\p{{L}})                          # u.s.
     | (?<=\s)'(?:s|re|ve|ll|d|m)\b
-    | {_LETTER}+ (?: (?:[-/'&_] | (?<=\d)[.,:](?=\d)) {_LETTER}+ )*    # t-shirt, n't, 10:30
+    | {_LETTER}+ (?: (?:[-/'&_@.] | (?<=\d)[,:](?=\d)) {_LETTER}+ )*    # t-shirt, n't, 10:30
     | [{_UNSPACED}&%$\#@*+=/]
     """,
     regex.VERBOSE | regex.VERSION1,

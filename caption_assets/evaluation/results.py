@@ -45,6 +45,7 @@ class EvaluationDifference(Readable):
 
     metric: str  # a field of `EvaluationRow`
     images: int
+    differing: int  # of those, the ones on which the two do not fare alike
     difference: float
     low: float | None  # None if there are too few images
     high: float | None

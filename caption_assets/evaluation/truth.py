@@ -206,7 +206,9 @@ def _read_references(tree: Tree, images: _Images, context: Context, truth: Truth
     truth.references = matched.values
 
 
-def _read_list(tree: Tree, name: str, images: _Images, context: Context, into: _Matched) -> None:
+def _read_list(
+    tree: Tree, name: str, images: _Images, context: Context, into: _Matched, least_rows: int = 1
+) -> None:
     """Keeps every row of an image, where a source keeps the first."""
     placed = images.place(tree) + name
     table = read_list(name, _bytes(tree, name, rows.MAX_BYTES), context)
@@ -233,7 +235,8 @@ def _read_list(tree: Tree, name: str, images: _Images, context: Context, into: _
         context.findings.note(
             f"{len(table.damaged):,} lines of {name} are not used. Line {number} is {reason}."
         )
-    for path, ids in images.match(placed, listed, anywhere=table.kind == "COCO").items():
+    paths = [path for path in listed if counts[path] >= least_rows]
+    for path, ids in images.match(placed, paths, anywhere=table.kind == "COCO").items():
         into.add(path, ids, listed[path], counts[path])
 
 
@@ -352,11 +355,12 @@ def _further_rows(
         matched, context = _Matched(), _context(workspace.sources[source])
         with contextlib.suppress(UsageError, OSError):  # it is no list of captions
             if os.path.getsize(path) <= _REREAD_BYTES:
-                _read_list(Tree(path), posixpath.basename(path), images, context, matched)
+                name = posixpath.basename(path)
+                _read_list(Tree(path), name, images, context, matched, least_rows=2)
         for row in sample:
             if (texts := matched.values[row["image_id"]])[:1] == [row["source_text"]]:
                 found.setdefault(row["image_id"], texts)
-    return {id: texts for id, texts in found.items() if len(texts) > 1}
+    return found
 
 
 def _lists_of(workspace: Workspace, source: str) -> list[str]:

@@ -19,6 +19,7 @@ SYNONYMS = {"baby": "person", "passenger": "person", "man": "person", "seat": "c
         ("A man's T-shirt, and two dogs' toys.", "a man 's t-shirt and two dogs toys"),
         ("It isn\u2019t 10:30; they're 1,000.5 m off!", "it is n't 10:30 they 're 1,000.5 m off"),
         ('A "U.S." flag (red/white) -- 50% & $5...', "a u.s. flag red/white 50 % & $ 5"),
+        ("See www.example.com.", "see www.example.com"),
         ("Café\nनमस्ते 黑猫", "café नमस्ते 黑 猫"),
         ("...", ""),
     ],
@@ -100,3 +101,5 @@ def test_a_few_images_that_differ_make_no_winner(differing, better):
     clean = np.column_stack([np.zeros(200), np.ones(200)])
     (other := clean.copy())[:differing, 0] = 1
     assert bootstrap.difference(CHAIR_S, ("clean", "other"), clean, other, 0).better == better
+    clean[:, 1] += 1  # it names more objects everywhere, and invents none of them
+    assert bootstrap.difference(CHAIR_I, ("clean", "other"), clean, other, 0).better == better
