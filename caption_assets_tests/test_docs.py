@@ -66,6 +66,10 @@ def home(tmp_path, small_smolvlm, control, monkeypatch):
         "annotations/captions_val2017.json": coco,
         "data/imagenet/LOC_synset_mapping.txt": "n01440764 tench",
         "corrections.csv": blocks(ROOT / "docs/quality.md", "csv")[0][1],
+        "references.csv": blocks(ROOT / "docs/evaluate.md", "csv")[0][1],
+        "synonyms.txt": blocks(ROOT / "docs/evaluate.md", "text")[1][1],
+        "instances.json": '{"images": [{"id": 1, "file_name": "birds/1.jpg"}], "categories": '
+        '[{"id": 1, "name": "dog"}], "annotations": [{"image_id": 1, "category_id": 1}]}',
         "captions/captions.toml": f'[score]\nenabled = true\nmodel = "{scorer}"\n'
         "[flags]\nmismatch_below = -1",
     }
