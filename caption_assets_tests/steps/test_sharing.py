@@ -11,7 +11,7 @@ import pytest
 
 from caption_assets.backends import load
 from caption_assets.execution.launcher import LocalLauncher
-from caption_assets.execution.worker import committer, feed
+from caption_assets.execution.worker import caption, committer, feed
 from caption_assets.execution.worker.job import WorkQueue
 from caption_assets.steps import faults
 from caption_assets_tests.support import fakes, inline
@@ -243,8 +243,8 @@ def test_try_and_estimate_load_once_and_look_once(configure, run, cli, photos, c
 
 
 def test_the_real_engine_encodes_each_picture_once(configure, monkeypatch):
-    counters, real = [], feed.engine_stats
-    monkeypatch.setattr(feed, "engine_stats", lambda m: counters.append(real(m)) or counters[-1])
+    counters, real = [], caption.engine_stats
+    monkeypatch.setattr(caption, "engine_stats", lambda m: counters.append(real(m)) or counters[-1])
     assert inline.run(folder := configure(THREE), monkeypatch) == []
     assert dict(table(folder, COUNTS)) == {"a ok": 12, "b ok": 12, "c ok": 12}
     assert counters[-1].pictures == 12
