@@ -223,12 +223,24 @@ class CaptionProject:
             )
             return evaluate(self._workspace(), files, choice, progress)
 
-    def report(self, out: AnyPath = "report.html", *, quiet: bool = False) -> results.ReportResult:
-        """Writes one offline page: charts, the worst captions, and a form for corrections."""
+    def report(
+        self,
+        out: AnyPath = "report.html",
+        *,
+        references: AnyPath | None = None,
+        boxes: AnyPath | None = None,
+        synonyms: AnyPath | None = None,
+        quiet: bool = False,
+    ) -> results.ReportResult:
+        """Writes one offline page: charts, the worst captions, and a form for corrections.
+
+        With references, the source's or those given, it has an evaluation of a small sample.
+        """
         with TerminalProgress(quiet) as progress:
             from caption_assets.api.report import write_report
 
-            return write_report(self._workspace(), _path("out", out), progress)
+            files = _truth_files(references, boxes, synonyms)
+            return write_report(self._workspace(), _path("out", out), files, progress)
 
     def search(self, text: str, *, limit: int = 10, quiet: bool = False) -> list[results.SearchHit]:
         """The images that look most like a text, the best first. It needs embeddings."""

@@ -18,11 +18,14 @@ from typing import Any
 import jinja2
 
 from caption_assets import images
+from caption_assets.api.evaluate import evaluate_for_report
 from caption_assets.api.marks import Piece, mark, read_claims
 from caption_assets.api.results import ReportResult
 from caption_assets.api.skipped import Example, count_skipped
 from caption_assets.config.schema import FLAGS, SOURCE_TEXT
 from caption_assets.errors import UsageError, describe
+from caption_assets.evaluation.display import display
+from caption_assets.evaluation.truth import TruthFiles
 from caption_assets.pipeline.graph import Graph
 from caption_assets.sql import read_sql
 from caption_assets.steps.progress import Progress
@@ -95,9 +98,12 @@ class Histogram:
         return max(map(max, self.shares.values()))
 
 
-def write_report(workspace: Workspace, out: Path, progress: Progress) -> ReportResult:
+def write_report(
+    workspace: Workspace, out: Path, files: TruthFiles, progress: Progress
+) -> ReportResult:
     require_writable(out)
     require_current_tables(workspace, progress)
+    evaluation = evaluate_for_report(workspace, files, progress)
     progress.begin("Writing the report")
 
     def rows(sql: str, **parameters: object) -> list[Row]:
@@ -133,6 +139,7 @@ def write_report(workspace: Workspace, out: Path, progress: Progress) -> ReportR
         variants=rows(read_sql("api/variants")) if workspace.config.variant_names[1:] else [],
         skipped=_skipped(workspace, rows),
         cards=cards,
+        evaluation=evaluation and display(evaluation),
     )
     return ReportResult(
         page=out, images=totals["found"], final_captions=totals["final"], cards=len(cards)

@@ -191,10 +191,14 @@ def _time(hours: float) -> str:
 def report(
     project: options.ProjectFolder = None,
     out: Annotated[Path, Option(metavar="FILE")] = Path("report.html"),
+    references: References = None,
+    boxes: Boxes = None,
+    synonyms: Synonyms = None,
     as_json: options.Json = False,
 ) -> Reply:
     """Write one offline page: charts, the worst captions, and a form for corrections."""
-    result = caption_assets.CaptionProject(project).report(out)
+    arguments = options.keywords(locals())
+    result = caption_assets.CaptionProject(project).report(**arguments)
     return Reply(result, lambda: say(f"The report is in {out}"))
 
 

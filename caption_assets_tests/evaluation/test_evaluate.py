@@ -334,6 +334,15 @@ def test_the_command_fits_100_columns_and_its_json_is_the_result(
     assert json.loads(cli("evaluate", "--boxes", boxes, "--json").out) == dataclasses.asdict(result)
 
 
+def test_the_report_evaluates_by_the_sources_references_and_by_boxes(project, tmp_path, capfd):
+    cli, page = Cli(project.folder, capfd), tmp_path / "report.html"
+    cli("report", "--out", page)
+    assert "good is better than poor in CIDEr and BLEU-4." in page.read_text()
+    write_files(tmp_path, {"boxes.json": instances()})
+    cli("report", "--out", page, "--boxes", tmp_path / "boxes.json")
+    assert "good is better than poor in CIDEr, BLEU-4, CHAIRs" in page.read_text()
+
+
 def test_try_shows_the_evaluation_and_keeps_text_as_text(cli, control, tmp_path, monkeypatch):
     inline.use(monkeypatch)
     source = write_photos(tmp_path / "in", "1.jpg", "2.jpg")
