@@ -172,11 +172,15 @@ def _replies(config: Config, captioner: CaptionerSettings, rows: list[Row]) -> I
     flagged = sum(not counted.isdisjoint(row.get("flags") or ()) for row in rows)
     yield Captions(name, "captioner", name, variant, texts, failed, _scores(rows), flagged)
     if captioner.verify == "prune":
-        pruned = [
-            text if row.get("pruned") is None else row["pruned"]
-            for row, text in zip(rows, texts, strict=True)
-        ]
+        pruned = [_pruned(row) if row else None for row in rows]
         yield Captions(f"{name} (pruned)", "pruned", name, variant, pruned, failed)
+
+
+def _pruned(row: Row) -> str | None:
+    """None until it is verified, as the whole reply must not pass for what pruning leaves."""
+    if "unverified" in row["flags"]:
+        return None
+    return (row["caption"] or "") if row["pruned"] is None else row["pruned"]
 
 
 def _scores(rows: list[Row]) -> list[float]:

@@ -47,7 +47,7 @@ def columns(project):
     listed = "select table_name, column_name, data_type from information_schema.columns"
     listed += " where table_schema = 'main'"
     yield from (f"column {t}.{name} {kind}" for t, name, kind in table(project, listed))
-    for name in ("SHARD", "RESIZED", "CAPTIONS", "SCORES", "MERGED"):
+    for name in ("SHARD", "RESIZED", "CAPTIONS", "CLAIMS", "SCORES", "MERGED"):
         yield from (f"stored {name.lower()}.{f.name} {f.type}" for f in getattr(schemas, name))
 
 
