@@ -69,6 +69,7 @@ def draft(folder: Path, flags: Overrides, *, saved: bool = True, to_all: bool = 
         )
     old, notes = before.config if before else Config(), list[str]()
     names_verifier = flags.section("captioners").get("verify_with") not in (None, "")
+    verifies = flags.section("captioners").get("verify") in ("flag", "prune")
     new_recipe = is_new_recipe(old, flags)
     flags = dataclasses.replace(flags, models=_models(flags, Config() if new_recipe else old))
     flags = _with_absolute_paths(flags, before)
@@ -97,6 +98,8 @@ def draft(folder: Path, flags: Overrides, *, saved: bool = True, to_all: bool = 
     config = validate(parse_document(text := tomlkit.dumps(document), "the flags"), "the flags")
     if names_verifier and all(each.verify_with is None for each in config.verified.values()):
         raise UsageError("--verify-with names the model to ask. Add --verify flag, or prune.")
+    if verifies and not flags.captioner:
+        notes += roles.verify_gaps(config)
     return Draft(Project(folder, config), text, before, notes)
 
 

@@ -1,5 +1,6 @@
 """The interface of a captioner. Imports no torch."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -94,6 +95,8 @@ def checked(result: Result) -> Result:
     counts = (result.prompt_tokens, result.output_tokens)
     if result.error is not None:
         return Result(result.id, error=valid_text(str(result.error) or repr(result.error)))
+    if result.caption is None and result.support is not None:  # it needs no words
+        result = dataclasses.replace(result, caption="")
     if not isinstance(result.caption, str):
         fault = f"a caption of type {type(result.caption).__name__}, not str"
     elif result.finish_reason not in (None, "stop", "length"):

@@ -44,8 +44,8 @@ class EndpointCaptioner:
         self._accepted: set[str] = set()  # those of the requests that it has answered
         self._reached = False  # whether it has ever answered
         self._misses = 0  # tries to reach it
-        self._exhausted = 0  # images in a row
-        self._refused = 0
+        self._exhausted: set[int] = set()  # images in a row
+        self._refused: set[int] = set()
         self._throttle = Throttle(settings.concurrency, settings.timeout)
         self.provenance = {
             "engine": "endpoint",
@@ -110,7 +110,8 @@ class EndpointCaptioner:
                     return self._give_up(request, f"{fault}, after {attempt + 1} tries")
             backoff = min(60, BACKOFF_SECONDS * 2 ** min(attempt, 16))
             await asyncio.sleep(backoff * random.uniform(0.5, 1))
-        self._reached, self._exhausted = True, 0
+        self._reached = True
+        self._exhausted.clear()
         return result
 
     async def _ask(self, request: Request, throttle: Throttle) -> Result:
@@ -147,8 +148,9 @@ class EndpointCaptioner:
         return result
 
     def _refuse(self, request: Request, refusal: Fault) -> Result:
-        self._refused += not request.failed_before
-        if not self._accepted and self._refused >= _HOPELESS_IMAGES:
+        if not self._accepted:
+            _count(request, self._refused)
+        if not self._accepted and len(self._refused) >= _HOPELESS_IMAGES:
             raise UsageError(
                 f"{self._client.url} refuses every image ({refusal}). Change the setting that "
                 "it names, or set it to null in --extra-body, and run again."
@@ -156,8 +158,8 @@ class EndpointCaptioner:
         return Result(request.id, error=str(refusal))
 
     def _give_up(self, request: Request, reason: str) -> Result:
-        self._exhausted += not request.failed_before
-        if self._exhausted > max(_OUTAGE_IMAGES, self._settings.concurrency):
+        _count(request, self._exhausted)
+        if len(self._exhausted) > max(_OUTAGE_IMAGES, self._settings.concurrency):
             fix = "Run again later."
             if not self._accepted:
                 sees = " and takes images" if self._settings.image else ""
@@ -176,3 +178,9 @@ class EndpointCaptioner:
         if fault.wait and fault.wait >= 30:
             minutes = max(1, round(fault.wait / 60))
             self._warn(f"{self._client.url} asks for a pause of {minutes} min.")
+
+
+def _count(request: Request, images: set[int]) -> None:
+    """The many questions about one picture are one sign of a fault in the server."""
+    if not request.failed_before:
+        images.add(hash(request.image) if request.yes_no else request.id)

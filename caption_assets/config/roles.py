@@ -1,7 +1,7 @@
 """Which captioners a flag is meant for, in a project whose captioners have different jobs."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from caption_assets.config.edit import RUNNING_KEYS
 from caption_assets.config.overrides import REMOVE, Overrides, Values
@@ -160,3 +160,16 @@ def redone(config: Config, name: str | None, variant: str | None) -> CaptionerSe
     if has_roles(config) and jobs_differ(competing):
         raise which("Which captioner's images are to be redone?", competing)
     return (competing or config.captioners)[0]
+
+
+def verify_gaps(config: Config) -> Iterator[str]:
+    """A sentence for each captioner on which `--verify` does less than its user may expect."""
+    for each in config.captioners:
+        rules = config.variants.get(each.competes_in or "")
+        if each.verify == "off" and not each.image and each.schema is None:
+            yield f"{each.name} sees no picture, so it is verified only with --verify-with."
+        elif each.verify == "flag" and rules and "invented" not in rules.disqualifying:
+            yield (
+                f"The invented captions of {each.name} are flagged and still used. To leave them "
+                f"out, add invented to `flags` under [variants.{each.competes_in}]."
+            )

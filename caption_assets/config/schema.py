@@ -469,8 +469,12 @@ class Config(Section):
         }
 
     def rules_of(self, variant: str) -> Variant | None:
-        """None for `main` without a table of its own, which takes captions as they are."""
-        return self.variants.get(variant, None if variant == MAIN else Variant())
+        """None for `main` without a table of its own, which takes captions as they are.
+
+        Not if it prunes them: a reply that was cut off then loses its unfinished sentence too.
+        """
+        prunes = any(c.verify == "prune" and c.competes_in == MAIN for c in self.captioners)
+        return self.variants.get(variant, None if variant == MAIN and not prunes else Variant())
 
     def counted_flags(self, captioner: CaptionerSettings) -> list[str]:
         """Those of its `flagged_rate`: all but those that are allowed, trimmed or pruned away.

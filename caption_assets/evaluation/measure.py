@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import duckdb
 
-from caption_assets.config.schema import Config
+from caption_assets.config.schema import CaptionerSettings, Config
 from caption_assets.evaluation import metrics
 from caption_assets.evaluation.compare import Measured, comparisons, listed
 from caption_assets.evaluation.overlap import tokenize
@@ -77,6 +77,7 @@ def measure(
             *_on_references(references, origin, rows),
             *_on_leaks(config, sample, references, rows),
             *_on_coverage(sample, rows, bool(compared)),
+            *_on_speed(captioners),
         ],
     )
 
@@ -199,6 +200,14 @@ def _on_leaks(
             )
         elif copies > 0.1 * each.row.images:
             yield f"{copies:,} captions of {name} are a reference word for word, which flatters it."
+
+
+def _on_speed(captioners: Sequence[CaptionerSettings]) -> Iterator[str]:
+    if names := [each.name for each in captioners if each.verify != "off"]:
+        yield (
+            f"The speed and cost of {listed(names)} include verifying only where that shared the "
+            "captioner's look at the picture."
+        )
 
 
 def _on_coverage(sample: Sample, rows: Sequence[Measured], compared: bool) -> Iterator[str]:

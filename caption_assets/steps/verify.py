@@ -1,6 +1,7 @@
 """The steps `claims/<name>`: how sure a model is of each thing that a text says is there."""
 
 import contextlib
+import dataclasses
 import heapq
 from collections.abc import Mapping
 from typing import Any, Self
@@ -159,6 +160,14 @@ class Verify(RequestStep):
         self.files.forget(f"chunks/{ShardClaims.area}/")  # captioners may have written some
         return _VerifyPlanner(self, queue, run, requests)
 
+    def failure(self, shard: Shard, error: Exception | str, *, knock_on: bool = False) -> Outcome:
+        """A backend's advice names flags, which do not reach a model under `verify_with`."""
+        outcome = super().failure(shard, error, knock_on=knock_on)
+        if self.workspace.config.verified[self.of].verify_with and " --" in (outcome.error or ""):
+            advice = f"{outcome.error} (Here each flag is a key of verify_with.)"
+            return dataclasses.replace(outcome, error=advice)
+        return outcome
+
     def fold(self, shard: Shard) -> Outcome:
         results, states = self.results(shard), self.states(shard)
         tally = self.tally(shard, stored := self._stored(shard), states)
@@ -185,7 +194,11 @@ class Verify(RequestStep):
             {"key": keys[id], "claim": each["claim"], "support": round(each["support"], 3)}
             for id, each in heapq.nsmallest(5, supported, key=lambda pair: pair[1]["support"])
         ]
-        figures = {"verified": len(tally.rows), "file": f"{self.files.url}/{results.file}"}
+        figures = {
+            "verified": len(tally.rows),
+            "without_claims": sum(not row["claims"] for row in tally.rows.values()),
+            "file": f"{self.files.url}/{results.file}",
+        }
         provenance = stored.provenance[-1] if stored.provenance else {}
         return self.success(shard, len(found), preview, **figures, **provenance)
 
@@ -194,6 +207,21 @@ class _VerifyPlanner(RequestPlanner):
     kind = "verify"
     step: Verify
     _copies = "verdicts on identical images and texts"
+    _texts = _without_claims = 0  # in the shards that it has finished
+
+    def _finish(self, shard: Shard) -> Outcome:
+        outcome = super()._finish(shard)
+        self._texts += int(outcome.figures.get("verified", 0))
+        self._without_claims += int(outcome.figures.get("without_claims", 0))
+        return outcome
+
+    def end(self) -> None:
+        super().end()
+        if 2 * self._without_claims > self._texts:
+            self.progress.note(
+                f"{self.name}: {self._without_claims:,} of {self._texts:,} texts name nothing to "
+                "ask about, and so pass unchecked. Claims are found only in English."
+            )
 
     def _remarks(self, model_type: str | None) -> list[str]:
         """A captioner that verifies itself has had its own."""

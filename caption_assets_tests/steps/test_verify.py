@@ -15,7 +15,7 @@ from caption_assets.project import Project
 from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.pictures import write_photos
-from caption_assets_tests.support.projects import Notes, scripted
+from caption_assets_tests.support.projects import Notes, scripted, table
 from caption_assets_tests.support.server import completion, error
 
 ROWS = {
@@ -182,7 +182,9 @@ def test_a_native_captioner_verifies_in_its_own_look(small, tmp_path, monkeypatc
 def test_a_model_that_cannot_tell_a_circle_from_an_elephant_is_refused(small, folder, monkeypatch):
     monkeypatch.setattr("caption_assets.backends.native.answer_ids", lambda _: ((5,), (5,)))
     verify(folder, verify_with=small("smolvlm"))
-    assert "about as sure of an elephant" in inline.run(folder, monkeypatch)[0]
+    problem = inline.run(folder, monkeypatch)[0]
+    assert "about as sure of an elephant" in problem
+    assert "each flag is a key of verify_with" in problem
 
 
 def with_logprobs(text, *tokens):
@@ -228,6 +230,59 @@ def test_a_server_that_refuses_log_probabilities_is_judged_by_its_answer(
     assert "gives no log-probabilities" in notes.text
 
 
+def test_one_image_that_a_server_fails_on_stops_no_other(tmp_path, control, server, monkeypatch):
+    things = [
+        "dog",
+        "cat",
+        "horse",
+        "cow",
+        "bird",
+        "boat",
+        "bus",
+        "train",
+        "chair",
+        "table",
+        "lamp",
+        "vase",
+    ]
+    many = " ".join(f"There is a {thing}." for thing in things)
+    folder = scripted(tmp_path / "project", tmp_path / "in", {"1.jpg": (many, "A cat.")})
+    server.reply = lambda *_: error(500, "bad image")
+    keys = {"model": "served", "endpoint": server.url, "concurrency": 2, "max_retries": 0}
+    verify(folder, verify_with=keys)
+    assert "1 of 1 images failed" in inline.run(folder, monkeypatch)[0]
+
+
+def test_texts_that_are_not_english_are_said_to_be_unchecked(tmp_path, control, monkeypatch):
+    rows = {"1.jpg": ("Auf der Wiese steht ein Einhorn, und es schläft.", "A cat.")}
+    verify(folder := scripted(tmp_path / "project", tmp_path / "in", rows))
+    assert inline.run(folder, monkeypatch, progress=(notes := Notes())) == []
+    assert "1 of 1 texts name nothing to ask about" in notes.text
+
+
+def test_a_pruned_caption_that_was_cut_off_keeps_its_whole_sentences(
+    tmp_path, control, monkeypatch
+):
+    rows = {"1.jpg": ("A dog runs. A unicorn sleeps. A cat sits on the", "")}
+    verify(folder := scripted(tmp_path / "project", tmp_path / "in", rows), verify="prune")
+    control.set(truncate="nrocinu")
+    assert inline.run(folder, monkeypatch) == []
+    assert table(folder, "select caption from final_captions") == [("A dog runs.",)]
+
+
+def test_a_captioner_that_cannot_verify_itself_says_so_at_load(small, tmp_path, monkeypatch):
+    def no_such_tokens(_):
+        raise UsageError("This model has no tokens for Yes and No.")
+
+    monkeypatch.setattr("caption_assets.backends.native.answer_ids", no_such_tokens)
+    project, notes = CaptionProject(tmp_path / "project"), Notes()
+    settings = {"check": False, "score": False, "max_new_tokens": 4, "verify": "flag"}
+    project.configure(write_photos(tmp_path / "in", "1.jpg"), models=[small("smolvlm")], **settings)
+    assert "no tokens for Yes" in inline.run(project.folder, monkeypatch, progress=notes)[0]
+    assert "Its captions will stay unverified" in notes.text
+    assert table(project.folder, "select 'unverified' in flags from captions") == [(True,)]
+
+
 def test_estimate_times_the_verifying_of_stored_captions(folder):
     verify(folder)
     steps = CaptionProject(folder).estimate(images=4, quiet=True).steps
@@ -252,7 +307,8 @@ def test_the_flag_is_for_the_captioners_that_can_be_verified(tmp_path, photos):
         "facts": {"model": fakes.MODEL, "schema": {"type": "object", "properties": {"a": {}}}},
         "fused": {"model": fakes.MODEL, "image": False, "prompt": "{captions.prose}"},
     }
-    project.configure(photos, captioners=captioners, verify="prune")
+    notes = project.configure(photos, captioners=captioners, verify="prune")
+    assert "fused sees no picture, so it is verified only with --verify-with." in notes
     assert list(Project.open(project.folder).config.verified) == ["prose"]
     project.configure(verify="flag", verify_with=json.dumps({"model": fakes.DOUBTER}))
     verifiers = Project.open(project.folder).config.verifiers

@@ -208,7 +208,7 @@ class Doubter(Echo):
         if self.applies("mumble", request):
             return Result(request.id, "Hard to say.", "stop")
         if "ghost" in request.prompt:
-            return Result(request.id, "Yes", "stop", support=0.5)
+            return Result(request.id, support=0.5)
         return Result(
             request.id, "No." if "unicorn" in request.prompt else "Yes, there is.", "stop"
         )

@@ -212,7 +212,8 @@ def test_pruning_mends_only_the_flags_whose_cause_it_drops(cli, verified, monkey
     assert dict(table(cli.project, sql)) == {
         f"{key}.jpg": ([flag, "invented"], [flag] * left) for key, (_, flag, left) in cases.items()
     }
-    assert finals(cli) == dict.fromkeys(["cut.jpg", "loop.jpg", "long.jpg"], (DOG,))
+    mended = ["cut.jpg", "loop.jpg", "long.jpg", "still cut.jpg"]  # the last by trimming
+    assert finals(cli) == dict.fromkeys(mended, (DOG,))
 
 
 def test_the_sources_text_is_flagged_or_pruned(cli, verified):

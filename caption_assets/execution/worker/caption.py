@@ -15,7 +15,7 @@ from caption_assets.backends.base import (
 )
 from caption_assets.backends.load import require_ready
 from caption_assets.backends.sanity import require_verifier
-from caption_assets.config.schema import CaptionerSettings
+from caption_assets.config.schema import CaptionerSettings, verifier_of
 from caption_assets.errors import UsageError, describe
 from caption_assets.execution.worker.answer_check import AnswerCheck
 from caption_assets.execution.worker.committer import Committer
@@ -59,9 +59,14 @@ class CaptionFeed(Feed[Captioner, Request]):
     def _require_ready(self, model: Captioner, settings: CaptionerSettings) -> None:
         warn = functools.partial(self._note, owner=settings.name)
         require_ready(model, self._job.model, settings, warn)
-        if settings.verifies_itself and model.provenance.get("engine") == "native":
-            with contextlib.suppress(UsageError):  # the step that verifies reports it
-                require_verifier(model, self._job.model, settings)
+        if not settings.verifies_itself:
+            return
+        try:
+            require_verifier(model, self._job.model, verifier_of(settings.name, None, settings))
+        except UsageError as error:  # its captions can be verified later, so it goes on
+            warn(f"Its captions will stay unverified. {error}")
+        else:
+            if model.provenance.get("engine") == "native":
                 self._verifying.add(settings.name)
 
     @contextlib.contextmanager
