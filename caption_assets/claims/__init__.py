@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from caption_assets.claims.vocabulary import is_plural
+from caption_assets.claims.vocabulary import UNCOUNTED, is_plural
 
 VERSION = 1  # of finding and asking. Stored claims of another version are verified again
 
@@ -10,7 +10,7 @@ VERSION = 1  # of finding and asking. Stored claims of another version are verif
 class Claim(NamedTuple):
     """Each span is a slice of the caption."""
 
-    claim: str  # "dog", "red bus"
+    claim: str  # dog, red bus, three cats, "STOP"
     start: int
     end: int
     sentence_start: int
@@ -19,8 +19,10 @@ class Claim(NamedTuple):
 
 
 def question(claim: str) -> str:
-    """All start alike, as the engine computes those words once for a picture."""
-    if is_plural(claim.rpartition(" ")[2]):
-        return f"Answer Yes or No. Are there {claim} in the image?"
-    article = "an" if claim.startswith(tuple("aeiou")) else "a"
-    return f"Answer Yes or No. Is there {article} {claim} in the image?"
+    """The claim comes last, as the engine computes the words before it once for a picture."""
+    noun = claim.rpartition(" ")[2]
+    if claim.startswith('"'):
+        claim = f"the text {claim}"
+    elif not is_plural(noun) and noun not in UNCOUNTED:
+        claim = f"{'an' if claim.startswith(tuple('aeiou')) else 'a'} {claim}"
+    return f"Answer Yes or No. Does the image contain {claim}?"

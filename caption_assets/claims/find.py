@@ -14,11 +14,15 @@ _TOKEN = re.compile(
     r"""['\u2019](?!\w)|(?<!\w)["\u201c][^"\u201d\n]{1,300}+$|<\w+>|https?://\S+|www\.\S+|[@#]\w+)"""
     r"|(?P<ending>n['\u2019]t\b|(?<=\w)['\u2019](?:s|re|ve|ll|d|m)\b)"
     r"|(?P<number>\d[^\W_]*+(?:[-.,:/][^\W_]++)*+)"
-    r"|(?P<word>(?:(?!n['\u2019]t\b)[^\W_])++(?:-[^\W_]++){0,4}+)"
+    r"|(?P<word>(?:(?!n['\u2019]t\b)[^\W_])++(?:(?:['\u2019]s)?-[^\W_]++){0,4}+)"
     r"|[^\s*_]",
     re.I | re.M,
 )
 _ENDINGS = {"n't": "not", "'re": "are", "'ve": "have", "'ll": "will", "'d": "would", "'m": "am"}
+# Without < and [, which could spell one of the verifier's special tokens
+_QUOTATION = re.compile(r'["\u201c] *([^\W_][^"<\[]{0,60}?)[ ,.]*["\u201d]')
+_FOREIGN = NAME._replace(tag="FW")
+_MOST_MODIFIERS = 6
 _LONGEST_WORD = 30
 _CLAUSE_ENDS = {";", ":", "but", "only", "just", "except", "while", "although", "though", "yet"}
 _LISTING = {",", "/", "or", "nor", "and", "of", "such", "as", "like", "'s"}
@@ -37,12 +41,49 @@ def find_claims(text: str) -> list[Claim]:
         return []
     if len(sentences) > 1 and (last := sentences[-1][1]) and _is_cut_off(last[-1], text):
         last.pop()
-    return [
-        Claim(_text(thing), thing[0].start, thing[-1].end, *span)
+    claims = [
+        Claim(_text(said), said[0].start, said[-1].end, *span)
         for span, words in sentences
         for phrase in _asserted(words)
-        if (thing := _thing(phrase, words))
+        for said in _statements(phrase, words)
     ]
+    claims += (claim for span, words in sentences for claim in _quotations(text, span, words))
+    return sorted(claims, key=lambda claim: (claim.start, claim.end))
+
+
+def _statements(phrase: Phrase, sentence: list[Word]) -> Iterator[list[Word]]:
+    """Of "two red buses": buses, red buses, and two buses."""
+    if not (thing := _thing(phrase, sentence)):
+        return
+    yield thing
+    if thing[-1] is not phrase.words[-1]:
+        return  # the green of "a green kitchen top" is not the kitchen's
+    before = sentence[max(0, phrase.first - _MOST_MODIFIERS) : phrase.first]
+    modifiers = phrase.words[: -len(thing)]
+    if places := [i for i, word in enumerate(modifiers) if word.text in vocabulary.COLOURS]:
+        yield _colours([*before, *modifiers[: places[-1] + 1]]) + thing
+    is_counted = before and before[-1].text in vocabulary.COUNTS and thing[-1].entry.plural
+    if is_counted and not any(word.text == "other" for word in modifiers):
+        yield [before[-1], *thing]
+
+
+def _colours(words: list[Word]) -> list[Word]:
+    """Those that the words end with: "black and white"."""
+    start = len(words) - 1
+    for index in reversed(range(start)):
+        if words[index].text in vocabulary.COLOURS:
+            start = index
+        elif words[index].text not in ("and", ","):
+            break
+    return [word for word in words[start:] if word.text != ","]
+
+
+def _quotations(text: str, span: Span, words: list[Word]) -> Iterator[Claim]:
+    """What the sentence says is written in the picture."""
+    if any(_is_in(word, vocabulary.WRITING) for word in words):
+        for word in words:
+            if quoted := _QUOTATION.fullmatch(text, word.start, word.end):
+                yield Claim(f'"{quoted[1]}"', word.start, word.end, *span)
 
 
 def _words(text: str, span: Span, is_title: bool) -> list[Word]:
@@ -61,7 +102,9 @@ def _words(text: str, span: Span, is_title: bool) -> list[Word]:
         elif not token["word"]:
             entry = MARK
         elif len(lower) > _LONGEST_WORD or not re.match("[a-z]", lower):
-            entry = NAME._replace(tag="FW")
+            entry = _FOREIGN
+        elif re.search(r"\d", lower):  # a model's number, or a file's name
+            entry = NAME
         else:
             entry = look_up(lower)
             if token[0][0].isupper() and entry.tag not in vocabulary.FUNCTION_TAGS:
@@ -109,11 +152,12 @@ def _asserted(words: list[Word]) -> Iterator[Phrase]:
     named = False  # since the denial
     for chunk in chunks(words):
         if isinstance(chunk, Phrase):
-            named = True
-            if not denied and not _is_denial(words, chunk.first, vocabulary.DENIALS):
-                subjects.append(chunk)
-            elif _is_denial(words, chunk.first + len(chunk.words) - 1, vocabulary.DENIALS):
-                denied, named = denied or "list", False
+            texts = [word.text for word in chunk.words]
+            if vocabulary.DENIALS.isdisjoint(texts):
+                subjects += [] if denied else [chunk]
+                named = True
+            else:  # "a lack of trees", "a missing wheel"
+                denied, named = denied or "list", texts[-1] not in vocabulary.DENIALS
             continue
         index, word = chunk, words[chunk]
         following = [each.text for each in words[index + 1 : index + 2]]
@@ -182,19 +226,33 @@ def _text(words: list[Word]) -> str:
 def _thing(phrase: Phrase, sentence: list[Word]) -> list[Word]:
     """The words to ask about, which may be none."""
     words = compound(phrase)
-    is_pair = not vocabulary.COMPOUNDS.isdisjoint(vocabulary.stems(_text(words[-2:])))
-    while len(words) > 1 and not is_pair and _is_in(words[-1], vocabulary.PLACES):
+    if not vocabulary.COMPOUNDS.isdisjoint(vocabulary.stems(_text(words[-2:]))):
+        return words
+    if _is_idiom(phrase, sentence) or _is_quality(phrase, sentence):
+        return []
+    while len(words) > 1 and _is_in(words[-1], vocabulary.PLACES):
         words = words[:-1]
     head = words[-1]
-    if head.text == "camera" and phrase.first and sentence[phrase.first - 1].text == "the":
-        return []  # the one that took the picture
-    if head.entry is NAME or len(head.text) < 2 or (_is_abstract(head) and not is_pair):
+    is_action = head.entry.tag == "VBG" and head.text not in vocabulary.ING_NOUNS
+    if head.entry is NAME or len(head.text) < 2 or is_action or _is_abstract(head):
         return []
-    if head.entry.tag == "VBG" and head.text in vocabulary.KINDS:
-        return []
-    while len(words) > 1 and not is_pair and _is_abstract(words[0]):
+    while _is_abstract(words[0]):
         words = words[1:]
-    return words
+    return [] if len(words) == 1 and _is_in(head, vocabulary.IMPLIED) else words
+
+
+def _is_idiom(phrase: Phrase, sentence: list[Word]) -> bool:
+    last = phrase.first + len(phrase.words) - 1
+    pairs = (_text(sentence[max(0, start) : start + 2]) for start in (last - 1, last))
+    return not vocabulary.IDIOMS.isdisjoint(pairs)
+
+
+def _is_quality(phrase: Phrase, sentence: list[Word]) -> bool:
+    """As in "the tiles are square", but not in "there is grass"."""
+    before = sentence[max(0, phrase.first - 2) : phrase.first]
+    is_bare = len(phrase.words) == 1 and not phrase.words[0].entry.plural
+    follows_be = len(before) == 2 and before[1].entry.tag == "BE" and before[0].text != "there"
+    return is_bare and follows_be and phrase.words[0].text not in vocabulary.UNCOUNTED
 
 
 def _is_abstract(word: Word) -> bool:

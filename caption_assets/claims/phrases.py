@@ -38,6 +38,7 @@ class _Clause:
     has_verb: bool = False
     has_and: bool = False  # before its verb, so its subject may be plural
     determiner: str = ""  # of the phrase being read
+    is_joined: bool = False  # it has adjectives before `run`, as "a vibrant green, dotted" has
     run: list[Word] = field(default_factory=list)
 
 
@@ -53,10 +54,12 @@ def chunks(words: list[Word]) -> Iterator[Phrase | int]:
         if is_open and not is_verb and not _starts_anew(word, after, clause.run):
             clause.run.append(word)
         elif _joins_adjectives(word, after, clause.run):
-            clause.run = []
-            yield index
+            yield from range(index - len(clause.run), index + 1)
+            clause.run, clause.is_joined = [], True
         else:
             yield from _phrase(clause, index, word)
+            if clause.run and _is_noun(clause.run[-1]):
+                clause.determiner = ""
             clause.run = [word] if is_open and not is_verb else []
             if not clause.run and word is not _END:
                 yield index
@@ -66,7 +69,7 @@ def chunks(words: list[Word]) -> Iterator[Phrase | int]:
 
 
 def _advance(clause: _Clause, word: Word, is_verb: bool) -> None:
-    tag = word.entry.tag
+    tag, clause.is_joined = word.entry.tag, False
     if tag in _DETERMINERS or word.text == "'s":
         clause.determiner = word.text
     elif not tag.startswith("RB"):
@@ -97,7 +100,7 @@ def _is_verb(word: Word, before: Word, after: Word, clause: _Clause) -> bool:
     if not follows_noun and (clause.determiner or clause.run):
         # "a sink", but "one holds a cup"
         if not clause.run and clause.determiner in ("one", "another", "each", "this"):
-            return entry.plural or not entry.noun
+            return entry.plural or not entry.noun or text.endswith("ing")
         return not clause.run and clause.determiner not in ("a", "an", "the") and takes_object
     if text.endswith("ing") and entry.tag != "VB" and len(text) > 4 and text not in _NO_GERUNDS:
         if text in vocabulary.KINDS and before.entry.tag != "BE":
@@ -154,6 +157,8 @@ def _starts_anew(word: Word, after: Word, run: list[Word]) -> bool:
     """An adjective after a noun is no part of its phrase: "a window visible"."""
     if not run or not _is_noun(run[-1]) or _is_noun(word):
         return False
+    if f"{run[-1].text} {word.text}" in vocabulary.COMPOUNDS:
+        return False
     return word.text not in vocabulary.ADJECTIVE_NOUNS or _is_noun(after)
 
 
@@ -172,7 +177,8 @@ def _phrase(clause: _Clause, end: int, after: Word) -> Iterator[Phrase | int]:
     last = run[-1]
     is_thing = last.text in vocabulary.ADJECTIVE_NOUNS or (last.entry.noun and "-" in last.text)
     is_named = clause.determiner or (len(run) > 1 and _is_noun(run[-2]))
-    if clause.determiner in ("a", "an") and (after.entry.tag in ("IN", "BE") or after.text == "."):
+    is_whole = not clause.is_joined and (after.entry.tag in ("IN", "BE") or after.text == ".")
+    if clause.determiner in ("a", "an") and is_whole:  # "a convertible in"
         is_thing |= last.text not in vocabulary.COLOURS and last.text not in ("little", "same")
     if _is_noun(last) or last.entry is NAME or (is_thing and is_named and after is not _END):
         yield Phrase(run, first)

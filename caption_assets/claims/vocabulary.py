@@ -28,7 +28,7 @@ _BY_TAG = {
     "RB": "not never also very too just only even still well here together away nearby overhead "
     "outdoors indoors overall upright upside alone apart ahead forward close first more most",
     "CD": "one two three four five six seven eight nine ten eleven twelve dozen",
-    "JJ": "other same own different little",
+    "JJ": "other same own different little overcast iconic round third fourth fifth sixth",
     "NN": "tv suv",
     "NNS": "people cattle police tvs suvs",
 }
@@ -53,7 +53,7 @@ VERBS = _words("""
     perch climb consist remain serve share perform present reveal convey evoke help keep try
 """)
 # These are also the last words of compounds, as in "power lines" and "tv stand".
-ALSO_HEADS = _words("stand display rest line dot frame cover watch drink face ride cross run work")
+ALSO_HEADS = _words("stand display rest line dot frame cover watch drink face ride run work show")
 # Verbs that name a kind of thing, as in "dining table"
 KINDS = _words("""
     dining living parking cutting chopping frying washing sewing sleeping swimming shopping baking
@@ -70,7 +70,8 @@ COMPOUNDS = _phrases("""
     light switch, light fixture, light pole, light post, orange juice, stuffed animal, stuffed toy,
     potted plant, mobile phone, sweet potato, green bean, soft drink, cotton candy, top hat,
     picture frame, photo frame, power line, rest room, air balloon, entertainment center,
-    air conditioner, fire place, stove top, counter top, tank top, control panel, side table
+    air conditioner, fire place, stove top, counter top, tank top, control panel, side table,
+    ferris wheel, christmas tree, traffic light, street light
 """)
 # Usually adjectives, but things where nothing follows them
 ADJECTIVE_NOUNS = _words(
@@ -80,6 +81,18 @@ COLOURS = _words("""
     red orange yellow green blue purple violet pink brown black white gray grey beige tan silver
     gold golden teal turquoise maroon navy cream
 """)
+COUNTS = _words("two three four five six seven eight nine ten 2 3 4 5 6 7 8 9 10")
+# A quotation is text in the picture if its sentence has one of these.
+WRITING = _words("""
+    read reading say saying text word letter lettering writing written printed spell spelling
+    labeled labelled label marked inscribed inscription sign logo banner number name display
+""")
+UNCOUNTED = _words("""
+    water grass snow sand ice dirt mud gravel smoke steam fog rain foliage vegetation greenery hay
+    food bread rice pasta meat cheese butter broccoli lettuce spinach milk wine juice sauce cream
+    furniture luggage equipment clothing jewelry bedding traffic graffiti trash debris livestock
+    wood metal steel plastic leather fabric concrete
+""")
 MATERIALS = _words("metal steel plastic wood leather fabric concrete ceramic porcelain chrome iron")
 
 # What follows one of these is not said to be there: the next things named, or the whole clause.
@@ -87,6 +100,7 @@ DENIALS = _phrases("""
     no, without, neither, nor, lack, lacks, lacking, missing, absence of, devoid of, free of,
     empty of, clear of, instead of, than, none of, shaped like, shape of, form of, size of,
     resembling, resemble, resembles, reminiscent of, similar to, akin to, compared to, unlike,
+    prohibiting, prohibits, forbidding, forbids,
     typical of, typical for, characteristic of, common in, waiting for, waits for, wait for,
     looking for, searching for, search of, ready for, used for, designed for, suitable for,
     meant for, intended for, perfect for, ideal for, space for, room for
@@ -105,6 +119,7 @@ PLACES = _words("""
 """)
 # Nouns that are no thing to look for
 ABSTRACT = PLACES | _words("""
+    onset scenario blend response characteristic camaraderie disrepair
     image picture photo photograph pic shot snapshot view close-up closeup frame viewer observer
     photographer vector stock clipart render screenshot portrait foreground background backdrop
     midground middle center centre left right side bottom front back rear corner edge end part half
@@ -147,6 +162,9 @@ ABSTRACT = PLACES | _words("""
     user owner hygiene upkeep remodel neglect decay tear youth gender race temperature heat cold
     breeze wind dark gloom sunshine royalty praise welcome
 """)
+# These go without saying, and small models deny them even where they are plain to see.
+IMPLIED = _words("sky sun light skin fur hair body chest neck head arm leg roof facade")
+IDIOMS = _phrases("the camera, on board, keep watch, keeps watch, sign of, signs of, on hand")
 ABSTRACT_ENDINGS = ("ness", "ity", "tion", "sion", "ment", "ance", "ence", "ism", "ship", "hood")
 # Things, in spite of those endings
 CONCRETE = _words("""

@@ -12,7 +12,10 @@ from caption_assets.claims.find import find_claims
 
 
 def things(text):
-    return ", ".join(each.claim for each in find_claims(text))
+    """Without the claims of colour, count and text, which hold a thing or a quotation."""
+    claims = find_claims(text)
+    shortest = {each.end: each.claim for each in claims if not each.claim.startswith('"')}
+    return ", ".join(shortest.values())
 
 
 def cases(table):
@@ -53,6 +56,7 @@ def test_any_noun_is_a_claim_and_a_compound_stays_whole(text, expected):
     The driver is not visible. ->
     A bus waits, and the driver cannot be seen. -> bus
     There are no signs of people, only a bench. -> bench
+    A bike with a missing wheel and a lack of brakes. -> bike
     The street is devoid of cars. -> street
     The absence of people leaves the beach empty. -> beach
     The sign is not clearly visible. -> sign
@@ -66,6 +70,9 @@ def test_what_is_denied_is_no_claim(text, expected):
     The image has a calm atmosphere and a sense of tranquility. ->
     In the foreground, on the left side, is a variety of fruits. -> fruits
     A girl smiles at the camera in a kitchen area. -> girl, kitchen
+    The sky is a deep blue, dotted with clouds. -> clouds
+    A bird's-eye view of a car show, with some standing. ->
+    The tiles are square, which is a sign of age. -> tiles
     A cake shaped like a heart. -> cake
     A cloud that looks like a dog. -> cloud
     A rock resembling a face is larger than a car. -> rock
@@ -119,6 +126,20 @@ def test_text_that_is_not_english_has_no_claims(text):
     assert things(text) == ""
 
 
+@cases("""
+    Two red buses pass. -> two buses, red buses, buses
+    A black and white cat has a brown wooden toy. -> black and white cat, cat, brown toy, toy
+    It has a red, white, and blue flag. -> red white and blue flag, flag
+    A cat and white mice are near two other cats. -> cat, white mice, mice, cats
+    There are no red cars. ->
+    A sign reads "No Dogs." -> sign, "No Dogs"
+    A "happy" dog. -> dog
+    A sign says "<image>". -> sign
+""")
+def test_colours_counts_and_written_text_are_claims_of_their_own(text, expected):
+    assert ", ".join(each.claim for each in find_claims(text)) == expected
+
+
 def sentences(text):
     return [(c.claim, text[c.sentence_start : c.sentence_end]) for c in find_claims(text)]
 
@@ -136,30 +157,28 @@ def test_markdown_marks_and_headings_are_no_part_of_a_claim():
     assert sentences(text) == [("stove", first), ("kettle", first), ("lid", "A lid")]
 
 
-PIECES = "a no the Dog cats is not like can 's n't and , . \" ' : - ** # 1. 3 \u0130 \u00e9 \u72d7"
+PIECES = (
+    "a no red two Dog cats is not like can 's n't and , . \" ' : - ** # 1. 3 \u0130 \u00e9 \u72d7"
+)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([*PIECES.split(), " ", " ", "\n", "\r\n", " a dog ", " of "])))
-def test_claims_are_ordered_slices_of_their_sentences(pieces):
+def test_claims_are_in_order_and_within_their_sentences(pieces):
     for text in ("".join(pieces), " ".join(pieces)):
-        end = 0
-        for claim in find_claims(text):
-            assert end <= claim.start < claim.end <= claim.sentence_end <= len(text)
-            assert claim.sentence_start <= claim.start
-            assert text[claim.start : claim.end].lower().replace("*", " ").split() == (
-                claim.claim.split()
-            )
-            end = claim.end
+        claims = find_claims(text)
+        assert claims == sorted(claims, key=lambda claim: claim.start)
+        for claim in claims:
+            assert 0 <= claim.sentence_start <= claim.start < claim.end <= claim.sentence_end
+            said = text[claim.start : claim.end].lower()
+            assert all(word in said for word in claim.claim.lower().strip('"').split())
 
 
-def test_a_question_agrees_with_its_noun_and_asks_for_yes_or_no():
-    asked = [question(claim) for claim in ("bus", "orange", "wine glasses", "people")]
-    assert asked == [
-        "Answer Yes or No. Is there a bus in the image?",
-        "Answer Yes or No. Is there an orange in the image?",
-        "Answer Yes or No. Are there wine glasses in the image?",
-        "Answer Yes or No. Are there people in the image?",
+def test_a_question_agrees_with_its_claim_and_asks_for_yes_or_no():
+    claims = ("bus", "orange", "wine glasses", "people", "green grass", '"STOP"')
+    expected = ("a bus", "an orange", "wine glasses", "people", "green grass", 'the text "STOP"')
+    assert [question(claim) for claim in claims] == [
+        f"Answer Yes or No. Does the image contain {each}?" for each in expected
     ]
 
 
