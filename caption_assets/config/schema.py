@@ -382,8 +382,8 @@ class Flags(Section):
     mismatch_below: float = Field(default=0.035, ge=-1, le=1)
     token_window: int = Field(default=77, ge=0)  # 0: any length
     duplicate_images: int = Field(default=10, ge=2)
-    invented_below: float = Field(default=0.08, ge=0, le=1)  # a claim's support
-    prune_below: float = Field(default=0.65, ge=0, le=1)
+    invented_below: float = Field(default=0.1, ge=0, le=1)  # a claim's support
+    prune_below: float = Field(default=0.6, ge=0, le=1)
 
 
 FLAGS = (
