@@ -13,6 +13,7 @@ NAME = Entry("NNP", False, False, False)
 _OPEN = ("NN", "JJ", "VB")
 _DETERMINERS = ("DT", "PRP$", "CD", "PDT")
 _NO_GERUNDS = {"string", "swing", "spring", "sling"}
+_PLACING = {"next", "close", "closer", "near", "adjacent", "attached", "connected", "tied"}
 _SUBJECTS = {"it", "he", "she", "they", "we", "you", "i", "which", "that", "who"}
 
 
@@ -39,6 +40,7 @@ class _Clause:
     has_and: bool = False  # before its verb, so its subject may be plural
     determiner: str = ""  # of the phrase being read
     is_joined: bool = False  # it has adjectives before `run`, as "a vibrant green, dotted" has
+    is_placing: bool = False  # after "next to", which leads to a thing, as "to" alone seldom does
     run: list[Word] = field(default_factory=list)
 
 
@@ -64,6 +66,9 @@ def chunks(words: list[Word]) -> Iterator[Phrase | int]:
             if not clause.run and word is not _END:
                 yield index
             _advance(clause, word, is_verb)
+            clause.is_placing = (
+                word.text == "to" and index > 0 and words[index - 1].text in _PLACING
+            )
         if not tag.startswith("RB"):
             before = word
 
@@ -115,7 +120,7 @@ def _is_verb(word: Word, before: Word, after: Word, clause: _Clause) -> bool:
     if not entry.noun or takes_object or before.entry.tag == "MD" or before.text in _SUBJECTS:
         return True
     if before.text == "to":
-        return not entry.plural and (entry.tag.startswith("VB") or _is_usual_verb(text))
+        return not entry.plural and not clause.is_placing
     # "and holds", "also features"
     may_be_verb = before.text in ("and", "or", "but", ",") or before.entry.tag == "JJ"
     is_head = _stem(text) in vocabulary.ALSO_HEADS and not entry.tag.startswith("VB")

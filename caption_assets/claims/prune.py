@@ -62,7 +62,7 @@ def _kept_sentences(
     kept: list[Kept] = []
     topic = ""  # what a pronoun would mean after the sentences kept so far
     written_topic = ""  # and what it means as the caption was written
-    has_person = after_gap = False
+    previous, has_person, after_gap = "", False, False
     for line in layout:
         kept.append({})
         for span in line.sentences:
@@ -72,6 +72,8 @@ def _kept_sentences(
                 if connective := _CONNECTIVE.match(sentence):
                     rest = sentence[connective.end() :]
                     sentence = rest[0].upper() + rest[1:]
+                if sentence.startswith("Another ") and previous.startswith("One "):
+                    sentence = sentence.replace("Another", "One", 1)
                 if not kept[-1]:
                     sentence = _ALSO.sub(r"\1", sentence)
                 if _PERSON_PRONOUN.match(sentence):
@@ -83,7 +85,7 @@ def _kept_sentences(
             if not is_dropped:
                 kept[-1][span], topic = sentence, written_topic
                 has_person |= bool(_PERSON.search(sentence))
-            after_gap = is_dropped
+            after_gap, previous = is_dropped, sentence
     return kept
 
 

@@ -19,7 +19,7 @@ _BY_TAG = {
     "multiple various numerous either much",
     "PRP$": "his her its their my your our",
     "PRP": "it he she they we you i him them us me itself himself herself themselves something "
-    "anything nothing everything someone somebody anyone everyone none others",
+    "anything nothing everything someone somebody anyone everyone none others ones",
     "WDT": "which that who what whose where when while whereas because although though",
     "IN": "near next inside outside beside behind beneath underneath atop alongside along around "
     "past toward towards above below across up down off out over like such including amidst amid "
@@ -119,6 +119,7 @@ PLACES = _words("""
 """)
 # Nouns that are no thing to look for
 ABSTRACT = PLACES | _words("""
+    hurry reds yellows blues browns blacks whites grays greys
     onset scenario blend response characteristic camaraderie disrepair
     image picture photo photograph pic shot snapshot view close-up closeup frame viewer observer
     photographer vector stock clipart render screenshot portrait foreground background backdrop

@@ -13,7 +13,10 @@ from caption_assets_tests.support.data import ROOT
 
 PAGES = [
     ROOT / f"docs/{name}.md"
-    for name in ("performance", "quality", "quantization", "structured", "variants", "filtering")
+    for name in (
+        *("performance", "quality", "quantization", "structured", "variants", "filtering"),
+        "verify",
+    )
 ]
 CPUS = ("AVX2", "AVX-512")  # a table may have a column for each
 WORST = 0.75  # of the documented figure; a cost may rise to its inverse

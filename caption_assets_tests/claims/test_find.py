@@ -73,6 +73,8 @@ def test_what_is_denied_is_no_claim(text, expected):
     The sky is a deep blue, dotted with clouds. -> clouds
     A bird's-eye view of a car show, with some standing. ->
     The tiles are square, which is a sign of age. -> tiles
+    A window next to sink allows light to flood in. -> window, sink
+    Red cups and blue ones, in a mix of grays. -> cups
     A cake shaped like a heart. -> cake
     A cloud that looks like a dog. -> cloud
     A rock resembling a face is larger than a car. -> rock
