@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from caption_assets.api.results import TrialColumn as TrialColumn
     from caption_assets.api.results import TrialImage as TrialImage
     from caption_assets.api.results import TrialResult as TrialResult
+    from caption_assets.api.review import Review as Review
     from caption_assets.api.status import Status as Status
     from caption_assets.backends.base import Captioner as Captioner
     from caption_assets.backends.base import Placement as Placement
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from caption_assets.backends.base import Result as Result
     from caption_assets.bench.race import Race as Race
     from caption_assets.config.schema import CaptionerSettings as CaptionerSettings
+    from caption_assets.errors import Conflict as Conflict
     from caption_assets.errors import DiskFull as DiskFull
     from caption_assets.errors import RunFailed as RunFailed
     from caption_assets.errors import Unavailable as Unavailable
@@ -42,6 +44,15 @@ if TYPE_CHECKING:
     from caption_assets.evaluation.results import EvaluationDifference as EvaluationDifference
     from caption_assets.evaluation.results import EvaluationRow as EvaluationRow
     from caption_assets.evaluation.results import EvaluationTruth as EvaluationTruth
+    from caption_assets.review.types import ReviewCard as ReviewCard
+    from caption_assets.review.types import ReviewChange as ReviewChange
+    from caption_assets.review.types import ReviewDraft as ReviewDraft
+    from caption_assets.review.types import ReviewFilter as ReviewFilter
+    from caption_assets.review.types import ReviewImage as ReviewImage
+    from caption_assets.review.types import ReviewPage as ReviewPage
+    from caption_assets.review.types import ReviewPreview as ReviewPreview
+    from caption_assets.review.types import ReviewStatus as ReviewStatus
+    from caption_assets.review.types import ReviewText as ReviewText
     from caption_assets.sources.plugin import ImageSource as ImageSource
     from caption_assets.sources.plugin import SourceImage as SourceImage
     from caption_assets.steps.base import Step as Step
@@ -70,7 +81,7 @@ _HOMES = {
     "backends.base": ["Captioner", "Placement", "Request", "Result"],
     "bench.race": ["Race"],
     "config.schema": ["CaptionerSettings"],
-    "errors": ["DiskFull", "RunFailed", "Unavailable", "UnreadableImage", "UsageError"],
+    "errors": ["Conflict", "DiskFull", "RunFailed", "Unavailable", "UnreadableImage", "UsageError"],
     "evaluation.results": [
         "Evaluation",
         "EvaluationComparison",
@@ -79,6 +90,18 @@ _HOMES = {
         "EvaluationTruth",
     ],
     "sources.plugin": ["ImageSource", "SourceImage"],
+    "api.review": ["Review"],
+    "review.types": [
+        "ReviewCard",
+        "ReviewChange",
+        "ReviewDraft",
+        "ReviewFilter",
+        "ReviewImage",
+        "ReviewPage",
+        "ReviewPreview",
+        "ReviewStatus",
+        "ReviewText",
+    ],
     "api.status": ["Status"],
     "steps.base": ["Step"],
 }

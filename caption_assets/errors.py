@@ -13,6 +13,10 @@ class Unsupported(UsageError):
     """A checkpoint that the native engine cannot follow, though transformers may."""
 
 
+class Conflict(UsageError):
+    """What a change was based on has changed since, so nothing was stored."""
+
+
 class WhichCaptioner(UsageError):
     """A call must name its captioner. On a terminal, the command asks instead."""
 

@@ -25,7 +25,7 @@ from caption_assets_tests.support.sources import JPEGS, tar_bytes, write_files
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # They never end, or need 8 GB or the Hub. Their own tests run them on something smaller.
-ONLY_PARSED = re.compile(r"^caption-assets (ui|bench|run ILSVRC/)")
+ONLY_PARSED = re.compile(r"^caption-assets (ui|review|bench|run ILSVRC/)")
 
 
 def blocks(page, *languages):

@@ -14,7 +14,7 @@ from caption_assets.sources.rows import read_rows
 from caption_assets.sql import read_sql
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
-from caption_assets.store.edits import Edit, next_edits_file, save_edits
+from caption_assets.store.edits import Edit, next_edits_file, no_edit, save_edits
 from caption_assets.tables.build import build_tables, editing, require_current_tables
 from caption_assets.tables.query import records
 from caption_assets.tables.wording import Wording
@@ -174,10 +174,7 @@ def _store(workspace: Workspace, changes: Changes) -> Counter[Effect]:
 
     def stored(image: Image, variant: str) -> Edit:
         id, content = image.image_id, image.content_hash
-        blank = Edit(
-            image_id=id, content_hash=content, caption=None, exclude=False, variant=variant
-        )
-        return earlier.get((id, content, variant), blank)
+        return earlier.get((id, content, variant), no_edit(id, content, variant))
 
     # Of an image's rows, one for each variant, any may exclude it.
     excluded = {image for (image, _), change in changes.items() if change.exclude}

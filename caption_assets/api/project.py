@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from caption_assets.api.estimate import Estimate
+    from caption_assets.api.review import Review
     from caption_assets.api.status import Status
     from caption_assets.bench.race import Race
     from caption_assets.evaluation.results import Evaluation
@@ -241,6 +242,16 @@ class CaptionProject:
 
             files = _truth_files(references, boxes, synonyms)
             return write_report(self._workspace(), _path("out", out), files, progress)
+
+    def review(self, *, quiet: bool = False) -> "Review":
+        """What the page of `review` does, as calls: find, look at and correct any image.
+
+        Use it in a `with` block, whose end gives the tables the edits.
+        """
+        with TerminalProgress(quiet) as progress:
+            from caption_assets.api.review import Review
+
+            return Review(self.folder, progress)
 
     def search(self, text: str, *, limit: int = 10, quiet: bool = False) -> list[results.SearchHit]:
         """The images that look most like a text, the best first. It needs embeddings."""

@@ -33,7 +33,7 @@ def add_redo(
     settings = section_values("captioners", given)
     if "only" in settings:
         raise UsageError("A redo sets `only` itself, from its condition. Leave it out.")
-    base, has_roles = roles.redone(project.config, name, variant), roles.has_roles(project.config)
+    base = roles.redone(project.config, name, variant)
     if not (images := _images(project, where, base, alone=name is not None)):
         note("No image meets the condition, so nothing was added.")
         return project, 0
@@ -42,6 +42,18 @@ def add_redo(
             "The same settings would give the same captions. Give another --model, --prompt, "
             "--max-new-tokens or --temperature."
         )
+    return add_captioner(project, base, settings, images, where, note), len(images)
+
+
+def add_captioner(
+    project: Project,
+    base: CaptionerSettings,
+    settings: Values,
+    images: dict[str, str],
+    where: str,
+    note: Callable[[str], None],
+) -> Project:
+    """Writes the redo of `images`, given as content hashes by id. `where` goes into its comment."""
     settings = {
         **absolute(settings, served="endpoint" in settings),
         "only": save_subset(Workspace(project).store, images),
@@ -50,11 +62,13 @@ def add_redo(
         settings["variant"] = base.competes_in
     document = parse_document(read_config_text(project.folder) or "", CONFIG_NAME)
     comment = f"{len(images):,} images where {ascii(where)[1:-1]}"
-    add_redo_block(document, base.name, settings, comment, has_roles=has_roles)
+    add_redo_block(
+        document, base.name, settings, comment, has_roles=roles.has_roles(project.config)
+    )
     changed = Project(project.folder, validate(document, "the flags"))
     note(f"{len(images):,} images meet the condition.")
     new = Draft(changed, tomlkit.dumps(document), project)
-    return save(new, note, pin_models=True, only=changed.config.captioners[-1].name), len(images)
+    return save(new, note, pin_models=True, only=changed.config.captioners[-1].name)
 
 
 def _images(project: Project, where: str, base: CaptionerSettings, alone: bool) -> dict[str, str]:

@@ -52,8 +52,12 @@ def redo(folder: Path, where: str, settings: Values, progress: TerminalProgress)
     if not images:
         return RedoResult(images=0, captioner=None, run=None)
     name = project.config.captioners[-1].name
+    return RedoResult(images=images, captioner=name, run=run_captioner(project, name, progress))
+
+
+def run_captioner(project: Project, name: str, progress: TerminalProgress) -> RunSummary:
     _execute(project, progress, captioner=name)
-    return RedoResult(images=images, captioner=name, run=summarize(project, progress, True, name))
+    return summarize(project, progress, True, name)
 
 
 def _execute(project: Project, progress: TerminalProgress, **options: Any) -> None:

@@ -11,13 +11,16 @@ from caption_assets import plugins
 from caption_assets.models.locate import PLUGIN_PREFIX
 
 
-def main(model: str) -> None:
-    texts = sys.stdin.buffer.read().decode().split("\0")
+def embed(model: str, texts: list[str]) -> np.ndarray:
     if model.startswith(PLUGIN_PREFIX):
         scorer = plugins.load(plugins.CAPTIONERS, model.removeprefix(PLUGIN_PREFIX))
     else:
         from caption_assets.backends.scorer import SiglipScorer as scorer  # imports torch
-    sys.stdout.buffer.write(np.asarray(scorer.embed_texts(model, texts), np.float32).tobytes())
+    return np.asarray(scorer.embed_texts(model, texts), np.float32)
+
+
+def main(model: str) -> None:
+    sys.stdout.buffer.write(embed(model, sys.stdin.buffer.read().decode().split("\0")).tobytes())
 
 
 if __name__ == "__main__":

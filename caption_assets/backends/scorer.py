@@ -1,5 +1,6 @@
 """Compares pictures with texts, by the cosine of their SigLIP embeddings."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,11 @@ from caption_assets.models.siglip_pair import PictureEmbedder, TextEmbedder
 from caption_assets.system.prefetch import prefetch
 
 _Prepared = tuple[ToScore, Tensor | None, list[list[list[int]]]]  # pixels, and each text's pieces
+
+
+@functools.lru_cache(maxsize=1)  # `review` asks one process again and again
+def _text_tower(model: str) -> TextEmbedder:
+    return TextEmbedder(Checkpoint(Path(model)), KernelConfig(torch.device("cpu"), torch.float32))
 
 
 class SiglipScorer:
@@ -49,8 +55,7 @@ class SiglipScorer:
     @torch.inference_mode()
     def embed_texts(model: str, texts: list[str]) -> np.ndarray:
         """On the CPU, and with no picture tower. A long text gets the mean of its sentences."""
-        kernels = KernelConfig(torch.device("cpu"), torch.float32)
-        tower = TextEmbedder(Checkpoint(Path(model)), kernels)
+        tower = _text_tower(model)
         return torch.stack([tower(tower.pieces(text)).mean(0) for text in texts]).numpy()
 
     def score(self, requests: Iterable[ToScore]) -> Iterator[Scored]:

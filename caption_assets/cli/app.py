@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from caption_assets import __version__
-from caption_assets.cli import data, evaluate, machine, review, run
+from caption_assets.cli import data, evaluate, judge, machine, review, run
 from caption_assets.cli.options import HELP_GROUPS
 from caption_assets.cli.output import (
     Reply,
@@ -166,9 +166,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    *(run.run, run.prepare, run.status, data.sql, run.ui, review.try_, review.estimate),
-    *(evaluate.evaluate, review.report, review.search, review.redo, review.edit, data.export),
-    *(data.gc, machine.bench, machine.doctor),
+    *(run.run, run.prepare, run.status, data.sql, run.ui, judge.try_, judge.estimate),
+    *(evaluate.evaluate, judge.report, review.review, judge.search, judge.redo, judge.edit),
+    *(data.export, data.gc, machine.bench, machine.doctor),
 ):
     summary = (command.__doc__ or "").partition("\n")[0]  # whole, where Typer would cut it
     app.command(command.__name__.rstrip("_"), cls=Command, short_help=summary)(command)

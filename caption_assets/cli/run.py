@@ -206,6 +206,7 @@ def print_summary(summary: "RunSummary", folder: Path) -> None:
             say("Everything was already done.")
         if captions:
             say(f"Next: {command(*_NEXT.get(Project.open(folder).config.recipe, _LOOK))}")
+            say(f"  or: {command('review')}")
             say(f"  or: {command('report')}")
         else:
             say(f"Next: {command('run')}")

@@ -88,6 +88,7 @@ def _asset_spec(step: Step, names: Names) -> dg.AssetSpec:
 def quality_spec(project: Project, names: Names) -> dg.AssetSpec:
     tables = ", ".join(f"`{name}`" for name in TABLES)
     about = f"The DuckDB tables: {tables}. Every run brings them up to date."
+    about += " `caption-assets review` shows every image with its captions, to be corrected."
     about += " `caption-assets evaluate` compares the captioners in them with reference captions."
     return dg.AssetSpec(
         names.quality,

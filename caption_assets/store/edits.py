@@ -1,6 +1,7 @@
 """What users have decided: corrections, exclusions, and the images that a `redo` is for."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypedDict
@@ -31,36 +32,61 @@ class StoredEdit(NamedTuple):
     resize: str | None  # the fingerprint of the resized file that gave the content hash
 
 
+def edits_file(number: int) -> str:
+    return f"edits/{number:06d}.json"
+
+
+def next_edits_number(store: Store) -> int:
+    return store.next_index("edits", 1)
+
+
 def next_edits_file(store: Store) -> str:
-    return f"edits/{store.next_index('edits', 1):06d}.json"
+    return edits_file(next_edits_number(store))
+
+
+def no_edit(image_id: str, content_hash: str, variant: str) -> Edit:
+    """What holds for a picture that nobody has edited."""
+    return Edit(
+        image_id=image_id, content_hash=content_hash, caption=None, exclude=False, variant=variant
+    )
 
 
 def save_edits(
-    store: Store, name: str, edits: list[Edit], shards: Mapping[str, str], resize: str
+    store: Store,
+    name: str,
+    edits: list[Edit],
+    shards: Mapping[str, str],
+    resize: str,
+    replaced: list[Edit] | None = None,
 ) -> None:
     """Stores one import. `shards` has each image's shard by its id.
 
+    `replaced` has what held before each of the edits, so that they can be undone.
+
     Raises `FileExistsError` if someone else has edited since the name was chosen.
     """
-    store.files.create_json(name, {**stamp(), "edits": edits, "shards": shards, "resize": resize})
+    stored = {**stamp(), "edits": edits, "shards": shards, "resize": resize}
+    store.files.create_json(name, {**stored, "replaced": replaced} if replaced else stored)
+
+
+def read_edits_file(store: Store, name: str) -> dict[str, Any] | None:
+    """What `save_edits` stored, or None if there is no such file."""
+    try:
+        imported = store.files.read_json(name)
+    except DamagedFile as error:
+        raise UsageError(f"{error}. Restore it, or delete it and import its CSV again.") from None
+    for edit in imported["edits"] if imported else ():
+        edit.setdefault("variant", MAIN)  # files of release 0.1.0 name none
+    return imported
 
 
 def read_edit_history(store: Store) -> Iterator[StoredEdit]:
     """Every edit that was ever imported, oldest first."""
-
-    def read(name: str) -> Any:
-        try:
-            return store.files.read_json(name)
-        except DamagedFile as error:
-            raise UsageError(
-                f"{error}. Restore it, or delete it and import its CSV again."
-            ) from None
-
+    read, names = functools.partial(read_edits_file, store), store.files.names("edits")
     with ThreadPoolExecutor(16) as pool:
-        for imported in (map if store.files.local else pool.map)(read, store.files.names("edits")):
+        for imported in filter(None, (map if store.files.local else pool.map)(read, names)):
             time, shards = time_of(imported), imported.get("shards", {})
             for edit in imported["edits"]:
-                edit.setdefault("variant", MAIN)  # files of release 0.1.0 name none
                 yield StoredEdit(edit, time, shards.get(edit["image_id"]), imported.get("resize"))
 
 

@@ -104,6 +104,7 @@ def build_tables(
         files.forget()
         workspace.reload_decisions()
         alone = stack.enter_context(Lock(project.run_lock)).take()
+        edits = files.names("edits")
         build = _Build(workspace, progress, alone, stop or threading.Event())
         shards = build.shards
         if alone:
@@ -118,7 +119,9 @@ def build_tables(
             if is_disk_full(error):
                 raise DiskFull.at(project.folder) from None
             raise
-        edit_marker(project).unlink(missing_ok=True)
+        with _storing_edits(project, progress):
+            if files.names("edits") == edits:  # else the next reader builds again
+                edit_marker(project).unlink(missing_ok=True)
         if alone:
             project.unbuilt.unlink(missing_ok=True)
         for sentence in _lapses(workspace, shards):
@@ -136,10 +139,14 @@ def _building(project: Project, progress: Progress) -> contextlib.AbstractContex
     return hold(project.scratch / "tables.lock", "another build of the tables", progress.note)
 
 
+def _storing_edits(project: Project, progress: Progress) -> contextlib.AbstractContextManager[None]:
+    return hold(project.scratch / "edits.lock", "another edit", progress.note)
+
+
 @contextlib.contextmanager
 def editing(project: Project, progress: Progress) -> Iterator[None]:
-    """Guards the storing of edits. If the process then dies, the next reader builds the tables."""
-    with _building(project, progress):
+    """Guards the storing of edits, and waits for no build. The next reader builds the tables."""
+    with _storing_edits(project, progress):
         edit_marker(project).touch()
         yield
 

@@ -49,8 +49,11 @@ def final_settings(project: Project) -> str:
 
 def behind(project: Project) -> bool:
     """Whether the tables lack a run, an edit or a change of `final_settings`. Needs no store."""
-    if left_unbuilt(project):
-        return True
+    return left_unbuilt(project) or final_settings_differ(project)
+
+
+def final_settings_differ(project: Project) -> bool:
+    """Whether there are tables whose final captions were chosen under other settings."""
     if not project.database.exists():
         return False
     rows = records(project, _FINAL_SETTINGS)

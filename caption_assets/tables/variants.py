@@ -54,6 +54,16 @@ class Rules:
                     "Raise it, or shorten them."
                 )
 
+    @property
+    def token_limit(self) -> int:
+        """`max_tokens`, or else the window whose flag it heeds. 0 if it has neither."""
+        window = self._project.config.flags.token_window if self._heeds_window else 0
+        return self._settings.max_tokens or window
+
+    def count_tokens(self, text: str) -> int:
+        """With the start and end tokens."""
+        return len(self._encode([text])[0])
+
     def apply(self, texts: Sequence[str], flags: Sequence[list[str]]) -> list[Final]:
         """Each text as a final caption, with those of its flags that trimming has not mended."""
         bodies = [self.wording.body(text) if text.strip() else None for text in texts]

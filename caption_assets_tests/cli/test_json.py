@@ -24,6 +24,7 @@ CALLS = {
     "estimate": ([], "steps sample measured_on gpus hours cost disk_bytes extrapolated"),
     "evaluate": ([], "images drawn_from references boxes rows comparisons notes"),
     "report": ([], "page images final_captions cards"),
+    "review": (["--port", 38457], "url"),
     "search": (["an ant"], "score image_id source key label caption"),
     "redo": (["--where", "key = 'a.jpg'", "--prompt", "again"], "images captioner run"),
     "edit": (["edits.csv"], "corrected excluded unchanged taken_back"),
@@ -45,6 +46,7 @@ def test_each_command_prints_its_result_and_nothing_else(cli, judged, tmp_path, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(search, "embed_texts", lambda *_: np.ones((1, 3), np.float32))
     monkeypatch.setattr("caption_assets.defs.serve.serve", noisy_server)
+    monkeypatch.setattr("caption_assets.web.server.serve", noisy_server)
     judged({"a.jpg": ("An ant.", "A bee.", "An insect.")}, "[flags]\nmismatch_below = -1")
     (tmp_path / "edits.csv").write_text("key,caption\na.jpg,Mine.\n")
     for name, (words, keys) in CALLS.items():

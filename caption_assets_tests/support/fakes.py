@@ -212,3 +212,21 @@ class Doubter(Echo):
         return Result(
             request.id, "No." if "unicorn" in request.prompt else "Yes, there is.", "stop"
         )
+
+
+class WideScorer:
+    """Costs nothing, and its embeddings are as wide as SigLIP's."""
+
+    def __init__(self, model, settings, placement):
+        self.provenance = {"engine": "wide"}
+
+    @staticmethod
+    def embed_texts(model, texts):
+        vectors = [np.random.default_rng(list(text.encode())).normal(size=768) for text in texts]
+        return [vector / np.linalg.norm(vector) for vector in vectors]
+
+    def score(self, requests):
+        for request in requests:
+            [vector] = self.embed_texts(None, [hashlib.md5(request.image).hexdigest()])
+            scores = [0.05 + hash(text) % 1000 / 1e4 for text in request.texts]
+            yield Scored(request.id, vector.astype(np.float16).tobytes(), scores)
