@@ -70,7 +70,7 @@ class Embeddings:
 
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(compare, self._parts))
-        return cosines[:-1]
+        return cosines[:-1].clip(-1, 1)  # rounding may pass 1
 
     def _part(self, shard: Shard) -> _Part | None:
         scores = self._snapshot.workspace.scores(shard)

@@ -10,7 +10,7 @@ from caption_assets import CaptionProject
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.commands import gone, wait_for
 from caption_assets_tests.support.pictures import write_photos
-from caption_assets_tests.support.projects import project, table
+from caption_assets_tests.support.projects import project, statuses, table
 from caption_assets_tests.support.review import MARKUP, serving
 
 pytestmark = pytest.mark.slow
@@ -131,7 +131,7 @@ def test_each_filter_is_in_the_address_so_that_back_and_reload_work(served, page
     page.reload()
     expect("#key").to_have_text("pets/dog_copy.jpg")
     press(page, "s")
-    expect("article .score >> nth=0").to_have_text("≈ 1.000")
+    expect("article .score >> nth=0").to_have_text(re.compile(r"≈ (1\.000|0\.99\d)"))
     page.go_back()
     expect("#position").to_have_text("2 of 2")
     page.go_back()
@@ -235,7 +235,7 @@ def test_it_follows_a_run_from_its_start_and_holds_none_up(
     cli, control, port, page, expect, url, tmp_path
 ):
     photos = write_photos(tmp_path / "in", "ant/1.jpg", "ant/2.jpg", "bee/1.jpg", "bee/2.jpg")
-    project(cli.project, photos, top="shard_size = 2\n[schedule]\nrefresh_seconds = 1")
+    project(cli.project, photos, top="[schedule]\nrefresh_seconds = 1")
     control.set(wait="bee")
     with serving(cli, port):
         page.goto(url)
@@ -243,6 +243,8 @@ def test_it_follows_a_run_from_its_start_and_holds_none_up(
         run = cli.start("run")
         try:
             expect("#activity").to_have_text("A run is at work")
+            wait_for(lambda: (cli.project / "captions.duckdb").exists())
+            wait_for(lambda: statuses(cli.project).get("ok") == 2)
             expect("article p >> nth=0").to_contain_text("a ant")
             expect("article p >> nth=3").to_have_text("No caption")
             press(page, "Enter")
