@@ -72,6 +72,7 @@ def test_every_key_of_the_schema_can_be_set_and_no_comment_is_lost(project, tmp_
         "start_with": "It",
         "banned_words": ("a b",),
         "variant": "other",
+        "verify_with": fakes.DOUBTER,
     }
     lists = ("sources", "captioners")
     comments = re.findall(r"# .*", text(project))
@@ -81,7 +82,8 @@ def test_every_key_of_the_schema_can_be_set_and_no_comment_is_lost(project, tmp_
         return found[0] if section in lists else found
 
     wanted = {}
-    for section, key, field in every_key():
+    # `verify` comes last, as a text-only step needs its `verify_with` first.
+    for section, key, field in sorted(every_key(), key=lambda each: each[1] == "verify"):
         old = getattr(holder(section), key)
         wanted[section, key] = value = texts[key] if key in texts else another_value(old, field)
         assert value != old, key
