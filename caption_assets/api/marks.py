@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from caption_assets.claims import Claim
+from caption_assets.claims.shorten import doubted, early_end
 from caption_assets.config.schema import Flags
 from caption_assets.project import Project
 from caption_assets.sql import read_sql
@@ -37,37 +38,34 @@ def read_claims(project: Project, ids: Collection[str]) -> dict[tuple[str, str],
 def mark(text: str, claims: Sequence[Claim], pruned: str | None, settings: Flags) -> list[Piece]:
     """Pieces that join up to `text`. It and `pruned` may both be cut at one length."""
     below = max(settings.prune_below, settings.invented_below)
-    doubted = sorted(_under(claims, below), key=lambda each: each.support or 0)
+    weak = sorted(doubted(claims, below), key=lambda each: each.support or 0)
     dropped = [False] * len(text)
     if pruned is not None:
-        dropped = _dropped(text, _under(claims, settings.prune_below), pruned)
+        dropped = _dropped(text, claims, settings.prune_below, pruned)
     in_doubt = [False] * len(text)
-    for each in doubted:
+    for each in weak:
         _fill(in_doubt, each.start, each.end)
 
     pieces, start = [], 0
     for (is_dropped, _), run in itertools.groupby(zip(dropped, in_doubt, strict=True)):
         end = start + len(list(run))
-        doubts = tuple(each for each in doubted if each.start < end and start < each.end)
-        invented = bool(_under(doubts, settings.invented_below))
+        doubts = tuple(each for each in weak if each.start < end and start < each.end)
+        invented = bool(doubted(doubts, settings.invented_below))
         pieces.append(Piece(text[start:end], is_dropped, doubts, invented))
         start = end
     return pieces
-
-
-def _under(claims: Sequence[Claim], below: float) -> list[Claim]:
-    return [each for each in claims if each.support is not None and each.support < below]
 
 
 def _fill(characters: list[bool], start: int, end: int) -> None:
     characters[start:end] = [True] * len(characters[start:end])
 
 
-def _dropped(text: str, doubted: Sequence[Claim], pruned: str) -> list[bool]:
+def _dropped(text: str, claims: Sequence[Claim], below: float, pruned: str) -> list[bool]:
     """For each character, whether `pruned` lacks it."""
     dropped = [False] * len(text)
-    for each in doubted:
-        _fill(dropped, each.sentence_start, each.sentence_end)
+    for start, end in {(c.sentence_start, c.sentence_end) for c in doubted(claims, below)}:
+        own = [each for each in claims if each.sentence_start == start]
+        _fill(dropped, early_end(text, own, below) or start, end)
     # Pruning may take more, such as a heading with nothing left under it.
     words = []
     for word in _WORD.finditer(text):

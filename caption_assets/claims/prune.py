@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from caption_assets.claims import Claim
 from caption_assets.claims.layout import Line, Span, lines
+from caption_assets.claims.shorten import doubted, early_end, finished
 
 _PERSON_PRONOUN = re.compile(r"(?:he|she|his|her)\b", re.I)
 _PERSON = re.compile(r"\b(?:he|she|man|woman|boy|girl|person|child|lady|player)\b", re.I)
@@ -32,9 +33,10 @@ Kept = dict[Span, str]  # a line's sentences that stay, with their wording
 def prune(text: str, claims: Sequence[Claim], below: float) -> str:
     """Without the sentences that hold a claim whose support is `below` this.
 
-    What only they made sense of goes too. It is empty if no claim is left.
+    One that can end before that claim is shortened instead. What only they made sense of goes too.
+    It is empty if no claim is left.
     """
-    if not any(_is_doubted(claim, below) for claim in claims):
+    if not doubted(claims, below):
         return text
     layout = list(lines(text))
     spans = [span for line in layout for span in line.sentences]
@@ -52,10 +54,6 @@ def prune(text: str, claims: Sequence[Claim], below: float) -> str:
     return _joined(text, layout, kept)
 
 
-def _is_doubted(claim: Claim, below: float) -> bool:
-    return claim.support is not None and claim.support < below
-
-
 def _kept_sentences(
     text: str, layout: list[Line], claims_in: dict[Span, list[Claim]], below: float
 ) -> list[Kept]:
@@ -67,7 +65,9 @@ def _kept_sentences(
         kept.append({})
         for span in line.sentences:
             sentence, claims = text[slice(*span)], claims_in[span]
-            is_dropped = any(_is_doubted(claim, below) for claim in claims)
+            is_dropped = has_doubt = bool(doubted(claims, below))
+            if has_doubt and (end := early_end(text, claims, below)):
+                sentence, is_dropped = finished(text[span[0] : end]), False
             if after_gap and not line.is_tags and not line.heading:
                 if connective := _CONNECTIVE.match(sentence):
                     rest = sentence[connective.end() :]
@@ -85,7 +85,7 @@ def _kept_sentences(
             if not is_dropped:
                 kept[-1][span], topic = sentence, written_topic
                 has_person |= bool(_PERSON.search(sentence))
-            after_gap, previous = is_dropped, sentence
+            after_gap, previous = is_dropped or has_doubt, sentence
     return kept
 
 

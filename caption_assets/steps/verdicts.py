@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from caption_assets.claims import Claim
 from caption_assets.claims.prune import prune
+from caption_assets.claims.shorten import doubted
 from caption_assets.config.schema import PRUNED_AWAY, SOURCE_TEXT, Config, Flags
 from caption_assets.steps.flags import with_flags
 from caption_assets.store import schemas
@@ -36,11 +37,11 @@ def with_verdicts(rows: pa.Table, stored: StoredClaims, config: Config) -> pa.Ta
     flags = with_flags(rows, config.flags, answering)["flags"]
 
     pruning = [name for name, each in config.verified.items() if each.verify == "prune"]
-    doubted = pc.and_(_is_of(rows, pruning), pa.array(least < config.flags.prune_below))
+    in_doubt = pc.and_(_is_of(rows, pruning), pa.array(least < config.flags.prune_below))
     pruned = _pruned(
-        rows.filter(doubted), claims.filter(doubted), flags.filter(doubted), config.flags
+        rows.filter(in_doubt), claims.filter(in_doubt), flags.filter(in_doubt), config.flags
     )
-    places = pc.index_in(np.arange(len(rows)), pc.indices_nonzero(doubted).cast(pa.int64()))
+    places = pc.index_in(np.arange(len(rows)), pc.indices_nonzero(in_doubt).cast(pa.int64()))
     rows = rows.append_column("claims", claims).append_column("flags", flags)
     for name in pruned.column_names:
         rows = rows.append_column(name, pruned[name].take(places))
@@ -132,16 +133,18 @@ def _rest(whole: dict[str, Any], claims: list[Claim], below: float) -> dict[str,
     """What flags.sql must know of a caption once it is pruned."""
     text, tokens = whole["caption"], whole["output_tokens"]
     rest = prune(text, claims, below)
-    judged = [(each.sentence_end, each.support) for each in claims if each.support is not None]
-    dropped = {end for end, support in judged if support < below}
+    left = [each for each in claims if text[each.start : each.end] in rest]
+    supports = (each.support for each in left if each.support is not None)
     # `prune` may also drop a last sentence that only goes on about a doubted one.
     ends_alike = _last_word(text) == _last_word(rest)
-    lost_its_end = max(dropped) >= len(text.rstrip()) or not ends_alike
+    lost_its_end = (
+        max(c.sentence_end for c in doubted(claims, below)) >= len(text.rstrip()) or not ends_alike
+    )
     return {
         "caption": rest,
         "finish_reason": "stop" if lost_its_end else whole["finish_reason"],
         "output_tokens": tokens and math.ceil(tokens * len(rest) / len(text)),
-        "least_support": min((s for end, s in judged if end not in dropped), default=_NO_SUPPORT),
+        "least_support": min((each for each in supports if each >= below), default=_NO_SUPPORT),
     }
 
 

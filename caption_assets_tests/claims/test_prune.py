@@ -83,6 +83,26 @@ def test_lists_are_renumbered_and_lose_their_empty_headings(text, expected):
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A bed is in a room with a unicorn.", "A bed is in a room."),
+        ("The room has a bed, a lamp, and a unicorn.", "The room has a bed and a lamp."),
+        ("Here, there is a bed, a unicorn and a lamp.", "Here, there is a bed."),
+        ("A cup is on a table, and the fork on the plate has a unicorn.", "A cup is on a table."),
+        ("There is a man riding a unicorn in a field.", "There is a man."),
+        ("There is a dog, which chases a unicorn", "There is a dog."),
+        ("A dog is between a cat and a unicorn.", ""),
+        ("A dog has both a collar and a unicorn.", ""),
+        ("While a dog is on a sofa, a unicorn sleeps.", ""),
+        ("The dog that is on a sofa near a unicorn sleeps.", ""),
+        ("A dog on a sofa with a unicorn is asleep.", ""),
+    ],
+)
+def test_a_sentence_ends_before_its_doubt_only_if_it_is_whole_by_then(text, expected):
+    assert pruned(text) == expected
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "A unicorn.",
