@@ -12,6 +12,7 @@ from caption_assets.config.overrides import Overrides
 from caption_assets.config.recipes import NEEDS_TRIGGER, read_recipe
 from caption_assets.config.schema import CaptionerSettings, Config, Variant
 from caption_assets.errors import UsageError
+from caption_assets.models.catalog import PRESETS, preset_of
 from caption_assets.project import CONFIG_NAME, Project
 from caption_assets.steps.workspace import Workspace
 
@@ -57,6 +58,11 @@ def write_recipe(
     for captioner in recipe["captioners"].value:
         if captioner.get("image", True) or is_served:  # a server takes the text-only steps too
             captioner["model"] = model
+        # Any other model may need a request, or a look at the picture, for each claim.
+        if "verify" in captioner and (
+            is_served or not (model.lower() in PRESETS or preset_of(model))
+        ):
+            captioner["verify"] = "off"
     notes = [
         f"{CONFIG_NAME} keeps its {key}. The recipe's is {value!r}."
         for key, value in _clashes(document.unwrap(), recipe.unwrap())

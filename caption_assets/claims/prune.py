@@ -49,7 +49,7 @@ def prune(text: str, claims: Sequence[Claim], below: float) -> str:
     _drop_orphans(layout, kept)
     left = [span for line in kept for span in line if claims_in[span]]
     is_prose = not (layout[-1].is_tags or layout[-1].is_item)
-    if not left or (is_prose and left == spans[-1:] and not _FINISHED.search(text[left[0][0] :])):
+    if not left or (is_prose and left == spans[-1:] and not _FINISHED.search(kept[-1][left[0]])):
         return ""
     return _joined(text, layout, kept)
 

@@ -15,7 +15,7 @@ PAGES = [
     ROOT / f"docs/{name}.md"
     for name in (
         *("performance", "quality", "quantization", "structured", "variants", "filtering"),
-        *("verify", "review"),
+        *("verify", "evaluate", "review"),
     )
 ]
 CPUS = ("AVX2", "AVX-512")  # a table may have a column for each

@@ -77,6 +77,7 @@ def test_text_to_image_takes_a_tar_and_junk_to_one_webdataset(tmp_path, report):
     rows = {row["__key__"]: row for row in loaded["train"]}
     flagged = "select captioner, key from captions where list_contains(flags, 'mismatch')"
     mismatches = table(project, flagged)
+    emptied = table(project, "select captioner, key from captions where pruned = ''")
     assert len(samples) == len(rows) == photos + 1 - sum(name == "short" for name, _ in mismatches)
     assert sum(all(s["json"][f"caption_{n}"] for n in ("long", "fused")) for s in samples) >= 27
     for sample in samples:
@@ -87,9 +88,11 @@ def test_text_to_image_takes_a_tar_and_junk_to_one_webdataset(tmp_path, report):
         for name in ("caption_long", "caption_fused", "answers_facts"):
             assert row["json"][name] == fields[name]
         assert sample["txt"] == short
-        assert len(short) < len(long) if long else ("long", fields["key"]) in mismatches
+        assert long or ("long", fields["key"]) in mismatches + emptied
         assert clip_tokens(fused) <= 77 if fused else ("fused", fields["key"]) in mismatches
         assert clip_tokens(short) <= 77
+    lengths = [sum(len(s["json"][f"caption_{n}"] or "") for s in samples) for n in ("main", "long")]
+    assert lengths[1] > 2 * lengths[0]
     assert {s["json"]["answers_facts"]["style"] for s in samples} == {"photo", "illustration"}
     types = loaded["train"].features["json"]["answers_facts"]
     assert types == dict.fromkeys(["subject", "style"], datasets.Value("string"))

@@ -1,12 +1,15 @@
 """What verifying catches and costs, with real weights.
 
-The question and the thresholds were chosen on photos 0, 2, 4... by name. These are the others.
+The question, the rules and `prune_below` were chosen on photos 0, 2, 4... by name, and pruning is
+judged on the others. For `invented_below`, each half is judged by the other's threshold.
 """
 
 import itertools
 import json
+import math
 import re
 import shutil
+import statistics
 import time
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -156,16 +159,18 @@ def test_pruning_removes_most_invented_objects(versions, figures):
     assert chair.count(versions["Pruned"])[0] <= 0.4 * chair.count(versions["As written"])[0]
 
 
-@pytest.mark.xfail(reason="the verifier doubts small things that are there; see docs/verify.md")
 def test_pruning_keeps_four_true_objects_in_five(versions):
     chair = Chair()
     assert chair.count(versions["Pruned"])[1] >= 0.8 * chair.count(versions["As written"])[1]
 
 
-@pytest.mark.xfail(reason='CHAIR counts the people of "no people"; see docs/verify.md')
-def test_pruning_leaves_clearly_fewer_invented_objects_than_cutting_short(versions):
-    chair = Chair()
-    assert chair.count(versions["Pruned"])[0] <= 0.75 * chair.count(versions["Cut short"])[0]
+def test_pruning_leaves_fewer_invented_objects_than_cutting_short(versions):
+    """The people of "no people" are not invented."""
+    pruned, cut = (
+        Chair().count((key, DENIAL.sub("", text)) for key, text in versions[row])[0]
+        for row in ("Pruned", "Cut short")
+    )
+    assert pruned <= 0.75 * cut
 
 
 def test_asking_adds_little_to_a_long_caption(run, figures):
@@ -175,44 +180,49 @@ def test_asking_adds_little_to_a_long_caption(run, figures):
 
 
 @pytest.fixture(scope="module")
-def least_supports(photos):
-    """Of each of SugarCrepe's captions, in order, by what is wrong with it."""
-    pictures = {photo.name: resized(photo.read_bytes()).jpeg for photo in photos}
-    groups = defaultdict(set)
+def halves():
+    """For each half of the photos: the least support of SugarCrepe's captions, by what is wrong."""
+    files = sorted(shared("coco/val2017").iterdir())
+    pictures = {photo.name: resized(photo.read_bytes()).jpeg for photo in files}
+    groups = [defaultdict(set), defaultdict(set)]
     for row in map(json.loads, shared("truth/sugarcrepe.jsonl").read_text().splitlines()):
-        if row["filename"] in pictures:
-            groups["true"].add((row["filename"], row["caption"]))
-            groups[row["kind"].partition("_")[2]].add((row["filename"], row["negative_caption"]))
-    texts = sorted(set().union(*groups.values()))
+        key = row["filename"]
+        half = groups[list(pictures).index(key) % 2]
+        half["true"].add((key, row["caption"]))
+        half[row["kind"].partition("_")[2]].add((key, row["negative_caption"]))
+    texts = sorted({text for half in groups for group in half.values() for text in group})
     requests = [Request(id, pictures[key], text) for id, (key, text) in enumerate(texts)]
     least = {
         texts[result.id]: min((claim.support for claim in result.claims), default=1)
         for result in verify(load(real_model(MODEL), dtype="auto", warn=print), requests)
     }
-    return {kind: sorted(least[text] for text in group) for kind, group in groups.items()}
+    return [{kind: [least[text] for text in half[kind]] for kind in half} for half in groups]
 
 
-def share(supports, below):
-    return sum(support < below for support in supports) / len(supports)
+def threshold(supports):
+    """Midway between the one that catches 60% of wrong objects, and the one with 10% false alarms."""
+    wrong, true = sorted(supports["obj"]), sorted(supports["true"])
+    return math.sqrt(wrong[math.ceil(0.6 * len(wrong))] * true[len(true) // 10])
 
 
-def test_wrong_objects_are_told_from_true_captions(least_supports, figures):
-    flags, rows = Flags(), {"true": "True", "obj": "A wrong object", "att": "A wrong attribute"}
-    for kind, row in (rows | {"rel": "A wrong relation"}).items():
-        supports = least_supports[kind]
-        figures.show(row, str(len(supports)), "Captions")
-        figures.show(row, f"{share(supports, flags.invented_below):.0%}", "Flagged")
-        figures.show(row, f"{share(supports, flags.prune_below):.0%}", "Pruned")
-    true = least_supports["true"]
-    caught = share(least_supports["obj"], true[len(true) // 10])
-    figures.at_least("Wrong objects caught at 10% false alarms", f"{caught:.0%}")
-    assert caught >= 0.6
-    assert share(true, flags.invented_below) <= 0.1
-
-
-@pytest.mark.xfail(reason="the default is cautious on these photos; see docs/verify.md")
-def test_the_default_threshold_flags_three_wrong_objects_in_five(least_supports):
-    assert share(least_supports["obj"], Flags().invented_below) >= 0.6
+def test_wrong_objects_are_told_from_true_captions(halves, figures, report):
+    rows = {"true": "True", "obj": "A wrong object", "att": "A wrong attribute"}
+    rows["rel"], shares = "A wrong relation", {}
+    for kind, row in rows.items():
+        even, odd = (
+            [support < threshold(other) for support in half[kind]]
+            for half, other in (halves, halves[::-1])
+        )
+        shares[kind] = statistics.fmean(even + odd)
+        figures.show(row, str(len(even + odd)), "Captions")
+        figures.show(row, f"{shares[kind]:.0%}", "Flagged")
+        figures.show(row, f"{statistics.fmean(even):.0%}", "In the first half")
+        figures.show(row, f"{statistics.fmean(odd):.0%}", "In the second")
+    both = threshold({kind: halves[0][kind] + halves[1][kind] for kind in rows})
+    report(f"The halves' thresholds are {list(map(threshold, halves))}, and that of both is {both}")
+    assert shares["obj"] >= 0.6
+    assert shares["true"] <= 0.1
+    assert Flags().invented_below == pytest.approx(both, abs=0.02)
 
 
 def test_pruned_captions_to_read(request, report, pytestconfig):

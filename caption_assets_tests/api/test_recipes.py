@@ -129,6 +129,12 @@ def test_an_endpoint_serves_a_new_recipe_whole_and_of_a_local_one_the_vision_ste
     assert folder.config == local
 
 
+@pytest.mark.parametrize(("model", "verify"), [("smolvlm2-256m", "prune"), (fakes.MODEL, "off")])
+def test_a_recipe_prunes_long_captions_where_that_is_cheap(folder, model, verify):
+    folder(model, recipe="alt-text")
+    assert folder.each("verify") == {"alt": "off", "description": verify}
+
+
 def test_a_recipe_takes_the_place_of_no_captioner_that_was_used_or_edited(
     folder, monkeypatch, control
 ):

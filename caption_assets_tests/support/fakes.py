@@ -159,7 +159,8 @@ class Instant0:
             text = (
                 f"A small {request.seed:x} bird sits on a thin branch, with green leaves behind it."
             )
-            yield Result(request.id, self.answer or text, "stop", 100, 20)
+            reply = "Yes" if request.yes_no else self.answer or text
+            yield Result(request.id, reply, "stop", 100, 20)
 
 
 Instant1 = Instant2 = Instant0
