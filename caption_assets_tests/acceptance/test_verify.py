@@ -200,7 +200,7 @@ def halves():
 
 
 def threshold(supports):
-    """Midway between the one that catches 60% of wrong objects, and the one with 10% false alarms."""
+    """Midway between that which catches 60% of wrong objects and that with 10% false alarms."""
     wrong, true = sorted(supports["obj"]), sorted(supports["true"])
     return math.sqrt(wrong[math.ceil(0.6 * len(wrong))] * true[len(true) // 10])
 
