@@ -32,9 +32,8 @@ def finals(review, variant="main"):
     return {card.image_id: card.caption for card in cards}
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.acceptance) for n in range(1, 6))]
-)
+@pytest.mark.acceptance
+@pytest.mark.parametrize("seed", range(6))
 def test_the_overlay_answers_as_the_tables_do_once_they_have_the_edits(review, folder, ids, seed):
     rng, numbers = random.Random(seed), []
     texts = ["", "A zebra in a park.", "ohwx, A zebra.", "One zebra. " + "And more words. " * 9]
@@ -164,6 +163,7 @@ def test_excluding_many_keeps_a_caption_saved_since_the_preview(review, ids):
     assert (review.status().counts["filter"], caption(review, ids["bus"])) == (1, "ohwx, Mine.")
 
 
+@pytest.mark.acceptance
 def test_a_save_during_a_build_waits_for_nothing_and_reaches_the_next_reader(
     review, folder, ids, cli
 ):
