@@ -112,7 +112,6 @@ def _stage(
         prompt = template if fixed else f"{{metadata.prompt_{n}}}"
         own: dict[str, object] = {"name": f"prompt_{n}", "prompt": prompt, "max_new_tokens": tokens}
         own |= {"schema": schema, "only": None, "extra_body": None}
-        own |= {"verify": "off", "verify_with": None}  # as in the engine that it is compared with
         captioners.append(captioner.model_copy(update=own))
     staged = Config(
         shard_size=config.shard_size,

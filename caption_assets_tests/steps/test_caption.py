@@ -169,7 +169,9 @@ def test_several_models_merge_into_one_table(cli, echo_flags, control):
     merged = pq.read_table(cli.project / "store/merged")
     assert merged.num_rows == 36
     columns = cli.sql("from images")[0].keys() | cli.sql("from captions")[0].keys()
-    assert set(merged.column_names) == columns - {"duplicate_of"}  # which takes all shards
+    columns -= {"duplicate_of"}  # which takes all shards
+    columns -= {"source_flags", "source_pruned", "source_pruned_flags"}
+    assert set(merged.column_names) == columns | {"claims"}
 
 
 @on_a_thread
