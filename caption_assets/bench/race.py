@@ -106,7 +106,7 @@ def race(workspace: Workspace, plan: Plan, progress: Progress) -> list[Race]:
 def _alone(workspace: Workspace, captioner: CaptionerSettings, plan: Plan) -> CaptionerSettings:
     """For every image of the sample, and with nothing that lies in the project."""
     schema = workspace.answer_schema(captioner)
-    keys = {"where": None, "variant": None, "output": True, "schema": schema}
+    keys: dict[str, object] = {"where": None, "variant": None, "output": True, "schema": schema}
     keys |= {"verify": "off", "verify_with": None}  # no other contender could
     return captioner.model_copy(update=keys | _UNCONSTRAINED if plan.random_weights else keys)
 
