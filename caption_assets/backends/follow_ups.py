@@ -28,10 +28,7 @@ class Asked:
     def results(self, first: Result, supports: list[float | None]) -> list[Result]:
         if first.error or None in supports:
             return [Result(id, error=first.error or _NO_ANSWER) for id in self.ids]
-        return [
-            Result(id, "Yes" if (support or 0) >= 0.5 else "No", "stop", support=support)
-            for id, support in zip(self.ids, supports, strict=True)
-        ]
+        return [Result(id, support=each) for id, each in zip(self.ids, supports, strict=True)]
 
 
 @dataclass

@@ -13,14 +13,14 @@ from caption_assets.config.overrides import PLAIN_SECTIONS, REMOVE, Overrides, V
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import UsageError
 
-_VERIFY_KEYS = ("verify", "verify_with")
+VERIFY_KEYS = ("verify", "verify_with")
 # What the user asks of a model, as opposed to how one model is run. A new captioner takes these
 # from the first one, so that models are compared on the same task.
 _TASK_KEYS = (
     *("prompt", "fallback_prompt", "system_prompt"),
     *("max_new_tokens", "first_sentence", "stop_loops"),
     *("schema", "start_with", "banned_words", "where", "variant", "output"),
-    *_VERIFY_KEYS,
+    *VERIFY_KEYS,
 )
 RUNNING_KEYS = (
     *("dtype", "engine", "batch_size", "loader_workers", "decode_on_device", "check"),
@@ -80,10 +80,10 @@ def apply_flags(
     for captioner, can_be_verified in zip(captioners, verifiable, strict=True):
         values = for_all
         if "only" in captioner:  # a redo keeps what it was made to ask
-            allowed = (*RUNNING_KEYS, *_VERIFY_KEYS, *{"endpoint"}.intersection(captioner))
+            allowed = (*RUNNING_KEYS, *VERIFY_KEYS, *{"endpoint"}.intersection(captioner))
             values = {key: value for key, value in values.items() if key in allowed}
         if not can_be_verified and any(verifiable) and values.get("verify") != "off":
-            values = {key: value for key, value in values.items() if key not in _VERIFY_KEYS}
+            values = {key: value for key, value in values.items() if key not in VERIFY_KEYS}
         _update(captioner, values)
 
     for entry, values in named:  # last, so that they win over what is set for all

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from caption_assets.config.edit import RUNNING_KEYS
+from caption_assets.config.edit import RUNNING_KEYS, VERIFY_KEYS
 from caption_assets.config.overrides import REMOVE, Overrides, Values
 from caption_assets.config.schema import MAIN, CaptionerSettings, Config
 from caption_assets.errors import UsageError, WhichCaptioner
@@ -78,7 +78,7 @@ def assign(config: Config, flags: Overrides, identify: Callable[[str], str]) -> 
     if flags.captioner:
         own = {c.name: {**for_all, **own.get(c.name, {})} for c in named(config, flags.captioner)}
         for_all = {}
-    for key in for_all.keys() - {*RUNNING_KEYS, "verify", "verify_with"}:
+    for key in for_all.keys() - {*RUNNING_KEYS, *VERIFY_KEYS}:
         _require_shared(key, _reached(config, flags, key, None if swaps else identify))
     explicit = flags.named_captioners
     merged = {n: {**own.get(n, {}), **v} if v is not None else None for n, v in explicit.items()}

@@ -33,7 +33,7 @@ from caption_assets.steps.requests import RequestStep
 from caption_assets.steps.resize import Resize, usable_ids, usable_rows
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
-from caption_assets.store.captions import ShardCaptions, Stored, caption_of, cleaned, least_attempts
+from caption_assets.store.captions import ShardCaptions, Stored, caption_of, cleaned
 from caption_assets.store.fingerprints import Spec, caption_spec, fingerprint
 from caption_assets.store.parquet import Footer
 from caption_assets.store.store import Shard, merged_file, shard_file
@@ -119,7 +119,6 @@ class Generate(RequestStep):
         return cleaned(table, self.captioner)
 
     def is_planned(self, states: States) -> bool:
-        """Whether the steps that choose its images are through with the shard."""
         return all(states[step.name].current for step in self.ancestors if step.name in _CHOOSERS)
 
     def plan(self, shard: Shard, states: States | None = None) -> Plan:
@@ -192,18 +191,9 @@ class Generate(RequestStep):
             tally = self.tally(shard, stored := self._stored(shard), earlier)
         except OSError:
             return StepState(pending=wanted)
-        ok = len(tally.rows) - len(tally.failed)
         parts = [footer and footer["write_id"], stored.chunks]
         written = fingerprint(parts) if footer or chunks else ""
-        return StepState(
-            ok=ok,
-            failed=len(tally.failed),
-            pending=len(tally.ids) - len(tally.rows) + len(tally.waiting),
-            waiting=len(tally.waiting),
-            attempts=least_attempts(tally.failed),
-            version=tally.version if self.is_selective else written,
-            current=ok == len(tally.ids) and not (tally.waiting or stored.chunks),
-        )
+        return self._state_of(tally, stored, tally.version if self.is_selective else written)
 
     def _state_before_filter(self, shard: Shard, earlier: States) -> StepState:
         """The captions that it has count, and the other images wait for the filter's verdict."""
@@ -295,10 +285,6 @@ class Generate(RequestStep):
             keys = ["an answer that it reads" if key == "quoted" else key for key in keys]
             return f"{' and '.join(keys)} changed"
         return "they have no caption yet"
-
-    def blocked(self, shard: Shard, failed: set[str]) -> str | None:
-        states = self.states(shard)
-        return None if self.is_planned(states) else self.missing_inputs(states)
 
     def fold(self, shard: Shard) -> Outcome:
         """Turns the chunks of a shard that has all its rows into its file, and describes it."""

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.steps.base import Outcomes, Run, ShardQueue, States, Step
+from caption_assets.steps.base import Outcomes, Run, ShardQueue, States, Step, StepState
 from caption_assets.steps.chain import Plan, Tally
 from caption_assets.steps.dispatch import ModelDispatcher
 from caption_assets.steps.progress import Outcome
 from caption_assets.steps.request_planner import RequestPlanner, Requests
 from caption_assets.steps.sharing import sharing_a_model
-from caption_assets.store.captions import ShardCaptions, Stored
+from caption_assets.store.captions import ShardCaptions, Stored, least_attempts
 from caption_assets.store.fingerprints import Spec
 from caption_assets.store.parquet import tuples
 from caption_assets.store.store import Shard, shard_file
@@ -33,6 +33,10 @@ class RequestStep(Step, abc.ABC):
     @abc.abstractmethod
     def results(self, shard: Shard) -> ShardCaptions | None:
         """None until its models are pinned."""
+
+    @abc.abstractmethod
+    def is_planned(self, states: States) -> bool:
+        """Whether the steps that choose its images are through with the shard."""
 
     @abc.abstractmethod
     def plan(self, shard: Shard, states: States | None = None) -> Plan:
@@ -59,6 +63,24 @@ class RequestStep(Step, abc.ABC):
     def tally(self, shard: Shard, stored: Stored, states: States | None = None) -> Tally:
         excluded = self.workspace.decisions.excluded(shard)
         return Tally.of(self.plan(shard, states), stored.rows, excluded)
+
+    @staticmethod
+    def _state_of(tally: Tally, stored: Stored, version: str) -> StepState:
+        """For a shard whose footer does not have today's counts."""
+        ok = len(tally.rows) - len(tally.failed)
+        return StepState(
+            ok=ok,
+            failed=len(tally.failed),
+            pending=len(tally.ids) - len(tally.rows) + len(tally.waiting),
+            waiting=len(tally.waiting),
+            attempts=least_attempts(tally.failed),
+            version=version,
+            current=ok == len(tally.ids) and not (tally.waiting or stored.chunks),
+        )
+
+    def blocked(self, shard: Shard, failed: set[str]) -> str | None:
+        states = self.states(shard)
+        return None if self.is_planned(states) else self.missing_inputs(states)
 
     def failed_images(self, shard: Shard) -> list[dict[str, str]]:
         try:

@@ -21,7 +21,7 @@ from caption_assets.steps.requests import RequestStep
 from caption_assets.steps.resize import Resize, usable_rows
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store import schemas
-from caption_assets.store.captions import Stored, least_attempts
+from caption_assets.store.captions import Stored
 from caption_assets.store.claims import ShardClaims
 from caption_assets.store.fingerprints import Spec, fingerprint
 from caption_assets.store.store import Shard, shard_file
@@ -77,18 +77,14 @@ class Verify(RequestStep):
         rows = self.tally(shard, self._stored(shard)).rows.values()
         return pa.Table.from_pylist([row for row in rows if row["status"] == "ok"], schemas.CLAIMS)
 
-    def _is_planned(self, states: States) -> bool:
+    def is_planned(self, states: States) -> bool:
         if self.writer:
             return self.writer.is_planned(states)
         return all(states[step.name].current for step in self.upstream)
 
-    def blocked(self, shard: Shard, failed: set[str]) -> str | None:
-        states = self.states(shard)
-        return None if self._is_planned(states) else self.missing_inputs(states)
-
     def plan(self, shard: Shard, states: States | None = None) -> Plan:
         """Its prompts are the texts to verify. A blank one claims nothing."""
-        if not self._is_planned(states := states or states_of(self.ancestors, shard)):
+        if not self.is_planned(states := states or states_of(self.ancestors, shard)):
             raise FileNotFoundError(f"shard {shard.key} is not resized and filtered yet")
         images, waiting = usable_rows(self.workspace, shard), []
         if self.writer:
@@ -123,24 +119,15 @@ class Verify(RequestStep):
                 return unmade
             footer, chunks = results.footer() or {}, results.chunks()
             version = fingerprint([footer.get("write_id"), chunks])
-            if not self._is_planned(earlier):
+            if not self.is_planned(earlier):
                 return StepState(pending=unmade.pending, waiting=unmade.pending, version=version)
             if not chunks and footer.get("inputs") == self._inputs(shard, earlier):
                 counts = {key: footer[key] for key in ("ok", "failed", "waiting", "attempts")}
                 current = not footer["failed"] and not footer["waiting"]
                 pending = footer["waiting"]
                 return StepState(**counts, pending=pending, version=version, current=current)
-            tally = self.tally(shard, results.read(), earlier)
-            ok = len(tally.rows) - len(tally.failed)
-            return StepState(
-                ok=ok,
-                failed=len(tally.failed),
-                pending=len(tally.ids) - len(tally.rows) + len(tally.waiting),
-                waiting=len(tally.waiting),
-                attempts=least_attempts(tally.failed),
-                version=version,
-                current=ok == len(tally.ids) and not (tally.waiting or chunks),
-            )
+            stored = results.read()
+            return self._state_of(self.tally(shard, stored, earlier), stored, version)
         return unmade
 
     def images_left(self, states: Mapping[Shard, StepState], incoming: int = 0) -> int:

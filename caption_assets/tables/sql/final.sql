@@ -15,8 +15,7 @@ replies as not materialized (from {prefix}captions),
     )
 ), stripped as (
     -- Without rules, an opener changes no choice, so only the chosen lose theirs.
-    select *, if(getvariable('rewrites') or not getvariable('strip_openers')
-        or chosen_from in ('edit', 'source_text'), caption, without_opener(caption)) as short
+    select *, final_text(caption, chosen_from) as short
     from chosen
 ), finals as (
     select * replace (if(short = caption, caption, recased(caption, short)) as caption),

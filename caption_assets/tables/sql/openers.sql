@@ -14,3 +14,8 @@ create or replace temp macro recased(text, short) as case
         '^(An?|The|This|These|There|It|In|On|At|Some|Several|Many|One|Two|Three|Four|Five) '
     ) then lower(short[1]) || short[2:]
     else short end;
+
+-- A variant's rules strip the opener themselves. An edit and a source's text keep theirs.
+create or replace temp macro final_text(caption, chosen_from) as
+if(getvariable('rewrites') or not getvariable('strip_openers')
+    or chosen_from in ('edit', 'source_text'), caption, without_opener(caption));
