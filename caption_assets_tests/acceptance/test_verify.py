@@ -173,6 +173,12 @@ def test_pruning_leaves_fewer_invented_objects_than_cutting_short(versions):
     assert pruned <= 0.75 * cut
 
 
+@pytest.mark.xfail(reason='CHAIR counts the people of "no people"; see docs/verify.md')
+def test_pruning_leaves_clearly_fewer_than_cutting_short_by_chairs_own_count(versions):
+    chair = Chair()
+    assert chair.count(versions["Pruned"])[0] <= 0.75 * chair.count(versions["Cut short"])[0]
+
+
 def test_asking_adds_little_to_a_long_caption(run, figures):
     ratio = run[1]["_ask"] / run[1]["_step"]
     figures.at_most("Time added to a caption of 200 tokens", f"{ratio:.0%}")
@@ -223,6 +229,11 @@ def test_wrong_objects_are_told_from_true_captions(halves, figures, report):
     assert shares["obj"] >= 0.6
     assert shares["true"] <= 0.1
     assert Flags().invented_below == pytest.approx(both, abs=0.02)
+
+
+@pytest.mark.xfail(reason="the default is cautious on these photos; see docs/verify.md")
+def test_the_default_flags_three_wrong_objects_in_five_on_photos_that_chose_nothing(halves):
+    assert statistics.fmean(each < Flags().invented_below for each in halves[1]["obj"]) >= 0.6
 
 
 def test_pruned_captions_to_read(request, report, pytestconfig):
