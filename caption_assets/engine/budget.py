@@ -59,4 +59,5 @@ def choose_budget(
         refill=max(1, sequences // 8) if cuda else max(4, lanes),  # fewer make slow products
         cache_blocks=cache_tokens // BLOCK_SIZE,
         ahead=128 if cuda else 0,
+        lookahead=cuda,
     )

@@ -24,14 +24,20 @@ class EagerDecode:
         """How many rows are computed for this many sequences."""
         return rows
 
-    def __call__(self, rows: list[Row]) -> Tensor:
-        """Each row's next logits."""
-        return self._step(self._send(rows), max(row[1] for row in rows) + 1)
+    def __call__(self, rows: list[Row], picked: Tensor | None = None) -> Tensor:
+        """Each row's next logits. The first rows go on by one token each, from `picked`."""
+        return self._step(*self._send(rows, picked))
 
-    def _send(self, rows: list[Row]) -> Tensor:
+    def _send(self, rows: list[Row], picked: Tensor | None) -> tuple[Tensor, int]:
+        """The rows on the device, and the most tokens that one attends to."""
         longest = max(map(len, rows))
         padded = np.array([row + [0] * (longest - len(row)) for row in rows], np.int64)
-        return self.cache.kernels.send(torch.from_numpy(padded))
+        if picked is not None:
+            padded[: len(picked), 1:3] += 1
+        inputs = self.cache.kernels.send(torch.from_numpy(padded))
+        if picked is not None:
+            inputs[: len(picked), 0] = picked.clamp(min=0)  # an overflow is no token
+        return inputs, int(padded[:, 1].max()) + 1
 
     def _step(self, inputs: Tensor, span: int) -> Tensor:
         decoder = self._model.decoder
@@ -56,13 +62,13 @@ class StaticDecode(EagerDecode):
         rounded = 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32
         return min(rounded, len(self._inputs))
 
-    def __call__(self, rows: list[Row]) -> Tensor:
+    def __call__(self, rows: list[Row], picked: Tensor | None = None) -> Tensor:
         """The result is overwritten by the next call."""
-        width, span = self.width(len(rows)), 0
-        if self.cache.kernels.decode_attention != "triton":  # which needs no span
-            span = (max(row[1] for row in rows) // _SPAN_STEP + 1) * _SPAN_STEP
-        shape = (width, span)
-        inputs = self._send(rows + [[0, 0, 0, self.cache.scratch]] * (width - len(rows)))
+        width, kernels = self.width(len(rows)), self.cache.kernels
+        padding = [[0, 0, 0, self.cache.scratch]] * (width - len(rows))
+        inputs, span = self._send(rows + padding, picked)
+        needs_span = kernels.decode_attention != "triton"
+        shape = (width, -(-span // _SPAN_STEP) * _SPAN_STEP if needs_span else 0)
         self._inputs[:width, : inputs.shape[1]] = inputs
         if shape not in self._replays:
             step = functools.partial(self._fill, *shape)

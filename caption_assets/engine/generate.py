@@ -12,6 +12,7 @@ import torch
 from caption_assets.engine import memory
 from caption_assets.engine.block_manager import BlockManager
 from caption_assets.engine.kernels.config import KernelConfig
+from caption_assets.engine.lookahead import Lookahead
 from caption_assets.engine.model import Model
 from caption_assets.engine.model_runner import ModelRunner
 from caption_assets.engine.questions import Questions, Tree, trees
@@ -68,6 +69,7 @@ class Engine:
         self.scheduler = Scheduler(budget, BlockManager(0, BLOCK_SIZE))
         self._model = model
         self._runner = ModelRunner(model, kernels, budget.lanes, self.stats)
+        self._lookahead = Lookahead(self._runner, self.scheduler, kernels, self.stats)
         self._device = kernels.device
         self._warn = warn
         self._resizing = True  # a cache of the budget's size is made once nothing runs
@@ -96,6 +98,7 @@ class Engine:
         scheduler.preempt(len(scheduler.running))  # what an abandoned call has left
         scheduler.end_asking()
         scheduler.waiting.clear()
+        self._lookahead.clear()
         while True:
             if not scheduler.waiting and (room := scheduler.room()):
                 scheduler.waiting += source.take(self.budget.window, room)
@@ -114,16 +117,16 @@ class Engine:
                 phase = "prefill"
                 tokens: list[int] | None = self._prefill(batch, source)
             else:
-                phase, batch = "decode", scheduler.schedule_decode()
+                phase = "decode"
                 with self.stats.phase("decode"):
-                    tokens = sample(self._runner.decode(batch), batch)
+                    batch, tokens = self._lookahead.decode()
         except Exception as error:
             if not memory.is_out_of_memory(error):
                 raise
             tokens = None  # recover outside this block, where the error holds no tensors
         self._filling = phase == "prefill"
         if tokens is None:
-            return self._recover(phase, batch)
+            return self._recover(phase, list(scheduler.running) if phase == "decode" else batch)
         return scheduler.postprocess(batch, tokens, prefilled=phase == "prefill")
 
     def _ask(self) -> list[Sequence]:
@@ -166,6 +169,7 @@ class Engine:
             if scheduler.running:
                 return False
             blocks, self._resizing = max(self.budget.cache_blocks, self._fewest_blocks()), True
+            self._lookahead.clear()
             self._runner.allocate_cache(blocks, self.budget.sequences)
             # A CPU's cache takes memory only as it is written, so few prefixes are kept there.
             most_idle = blocks // 8 + self._fewest_blocks() if self._device.type == "cpu" else None
@@ -192,6 +196,7 @@ class Engine:
         """Halves what ran out of memory. An image that does not fit alone has failed."""
         scheduler, budget = self.scheduler, self.budget
         scheduler.preempt(len(batch) - len(batch) // 2 if phase == "decode" else len(batch))
+        self._lookahead.clear()
         self._runner.keep_features(())
         memory.release(self._device)
         fewest, held = self._fewest_blocks(), 0 if phase == "cache" else scheduler.blocks.blocks

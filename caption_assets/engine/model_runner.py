@@ -126,18 +126,20 @@ class ModelRunner:
         yes, no = (logits[:, ids].float().logsumexp(1) for ids in (questions.yes, questions.no))
         return (yes - no).tolist()
 
-    def decode(self, batch: list[Sequence]) -> Tensor:
-        """The logits that follow each one's latest token. The next call may overwrite them."""
+    def decode(self, batch: list[Sequence], picked: Tensor | None = None) -> Tensor:
+        """The logits that follow each one's latest token. The next call may overwrite them.
+
+        `picked` has a newer token, still on the device, for each of the first few.
+        """
         assert self._step is not None
         width = self._step.width(len(batch))
         self._stats.decode_rows += width
         self._stats.idle_rows += width - len(batch)
-        return self._step(
-            [
-                [s.token_ids[-1], s.length - 1, s.last_position + len(s.output), *s.block_table]
-                for s in batch
-            ]
-        )
+        rows = [
+            [s.token_ids[-1], s.length - 1, s.last_position + len(s.output), *s.block_table]
+            for s in batch
+        ]
+        return self._step(rows, picked)
 
 
 def bucket(sizes: list[tuple[int, int]], max_patches: int) -> list[list[int]]:

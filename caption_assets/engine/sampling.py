@@ -124,17 +124,22 @@ class BannedAfterFirst:
 
 def sample(logits: Tensor, completions: Sequence[Completion]) -> list[int]:
     """The next token for each row of [completions, vocabulary]. Changes neither argument."""
+    return pick(logits, completions).tolist()
+
+
+def pick(logits: Tensor, completions: Sequence[Completion]) -> Tensor:
+    """`sample`, left on the device."""
     groups: dict[tuple, list[int]] = defaultdict(list)
     for row, completion in enumerate(completions):
         params = completion.params
         groups[params.temperature, params.top_p, params.processors].append(row)
     if len(groups) == 1:
-        return _sample_alike(logits, list(completions)).tolist()
+        return _sample_alike(logits, list(completions))
     tokens = logits.new_empty(len(logits), dtype=torch.long)
     for rows in groups.values():
         index = torch.tensor(rows, device=logits.device)
         tokens[index] = _sample_alike(logits[index], [completions[row] for row in rows])
-    return tokens.tolist()
+    return tokens
 
 
 def _sample_alike(logits: Tensor, completions: list[Completion]) -> Tensor:

@@ -24,6 +24,7 @@ class Budget:
     refill: int  # the fewest new sequences that are worth a prefill
     cache_blocks: int
     ahead: int = 0  # pictures taken from the loaders while a prefill runs
+    lookahead: bool = False  # a decode step is queued before the last one's tokens are read
 
 
 class Scheduler:
@@ -107,6 +108,26 @@ class Scheduler:
                 if sequence.block_table:
                     blocks.grow(sequence.block_table, sequence.length)
         return list(self.running)
+
+    def schedule_after(self, batch: list[Sequence]) -> list[Sequence]:
+        """For a lookahead: `batch`, each with a place for one more token, and then all others.
+
+        Empty if the blocks are too few, as only `schedule_decode` preempts.
+        """
+        if not self.budget.lookahead:
+            return []
+        blocks, coming = self.blocks, set(batch)
+        short = [
+            (each.block_table, length)
+            for each in self.running
+            if (length := each.length + (each in coming))
+            > len(each.block_table) * blocks.block_size
+        ]
+        if len(short) > blocks.available:
+            return []
+        for table, length in short:
+            blocks.grow(table, length)
+        return batch + [each for each in self.running if each not in coming]
 
     def postprocess(
         self, batch: list[Sequence], tokens: list[int], prefilled: bool

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from caption_assets.engine.kernels import pointwise
+from caption_assets.engine.kernels import fp8, pointwise
 from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.engine.kernels.linear import Linear
 from caption_assets.models.checkpoint import Checkpoint
@@ -29,7 +29,13 @@ class Weights:
     def tensor(self, name: str) -> Tensor:
         return self.kernels.place(self.stored(name))
 
-    def linear(self, *names: str, gelu: bool = False, exact: bool = False) -> Linear:
+    def linear(
+        self,
+        *names: str,
+        first: pointwise.Activation = "none",
+        gelu: bool = False,
+        exact: bool = False,
+    ) -> Linear:
         """Several names are fused into one product. A convolution over patches is one too."""
 
         def fused(kind: str) -> Tensor:
@@ -37,7 +43,14 @@ class Weights:
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
         bias = fused("bias") if f"{names[0]}.bias" in self else None
-        return Linear(self.kernels, fused("weight").flatten(1), bias, gelu=gelu, exact=exact)
+        weight = fused("weight").flatten(1)
+        return Linear(self.kernels, weight, bias, first=first, gelu=gelu, exact=exact)
+
+    def gelu_mlp(self, up: str, down: str) -> tuple[Linear, Linear]:
+        """GELU joins the first product's kernel, or in fp8 the rounding for the second."""
+        if self.kernels.quantize == "fp8":
+            return self.linear(up), self.linear(down, first="gelu")
+        return self.linear(up, gelu=True), self.linear(down)
 
 
 class Norm:
@@ -51,6 +64,13 @@ class Norm:
     def __call__(self, x: Tensor, delta: Tensor | None = None) -> Tensor:
         """First adds `delta` to `x` in place. A block leaves its last sum to the next norm."""
         return pointwise.norm(self._kernels, x, delta, self._weight, self._bias, self._eps)
+
+    def into(self, linear: Linear, x: Tensor, delta: Tensor | None) -> Tensor:
+        """`linear(self(x, delta))`. For a product in fp8, the norm's kernel also rounds."""
+        if not linear.of_rounded:
+            return linear(self(x, delta))
+        norm = (self._weight, self._bias, self._eps)
+        return linear.of_rounded(fp8.round_normalized(self._kernels, x, delta, *norm))
 
 
 def rope_frequencies(size: int, theta: float, device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from caption_assets.engine.kernels.linear import product
-from caption_assets.engine.kernels.pointwise import Rotation, gate, norm
+from caption_assets.engine.kernels.pointwise import Rotation
 from caption_assets.engine.kv_cache import Attention, CacheShape
 from caption_assets.engine.model import DeepStack
 from caption_assets.models.entry import ModelConfig, rope_settings
@@ -31,39 +31,26 @@ QWEN3_DEFAULTS = LLAMA_DEFAULTS | {
 }
 
 
-class _QueryKeyNorm:
-    """Qwen3's RMS norm of each query and key head, in place and in two kernels."""
-
-    def __init__(self, weights: Weights, heads: int, kv_heads: int, eps: float) -> None:
-        self._kernels, self._eps = weights.kernels, eps
-        q, k = weights.tensor("q_norm.weight"), weights.tensor("k_norm.weight")
-        self._ones = torch.ones_like(q)
-        self._gains = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])
-
-    def __call__(self, qkv: Tensor) -> None:
-        # The kernel takes no strided slice. Normalising the values in vain costs less than a copy.
-        normed = norm(self._kernels, qkv, None, self._ones, None, self._eps)
-        heads = len(self._gains)
-        torch.mul(normed[:, :heads], self._gains, out=qkv[:, :heads])
-
-
 class _Block:
     def __init__(
         self, weights: Weights, heads: int, shape: CacheShape, eps: float, qk_norm: bool
     ) -> None:
-        self._kernels = weights.kernels
         self._heads = heads
         self._shape = shape
+        self._eps = eps
         self._norm1 = Norm(weights / "input_layernorm", eps)
         self._norm2 = Norm(weights / "post_attention_layernorm", eps)
         attention = weights / "self_attn"
         self._qkv = attention.linear("q_proj", "k_proj", "v_proj")
-        self._qk_norm = _QueryKeyNorm(attention, heads, shape.kv_heads, eps) if qk_norm else None
+        self._gains = None  # of Qwen3's RMS norm of each query and key head
+        if qk_norm:
+            q, k = attention.tensor("q_norm.weight"), attention.tensor("k_norm.weight")
+            self._gains = torch.cat([q.expand(heads, -1), k.expand(shape.kv_heads, -1)])
         self._out = attention.linear("o_proj")
         self._up = (weights / "mlp").linear("gate_proj", "up_proj")
         # Its inputs have huge outliers, which fp8's exponent takes and int8 does not.
         outliers_hurt = weights.kernels.quantize == "int8"
-        self._down = weights.linear("mlp.down_proj", exact=outliers_hurt)
+        self._down = weights.linear("mlp.down_proj", first="gate", exact=outliers_hurt)
         self.parameters = sum(x.parameters for x in (self._qkv, self._out, self._up, self._down))
         self.footprint = 2 * (2 * self._qkv.outputs + self._up.outputs)
 
@@ -72,12 +59,10 @@ class _Block:
     ) -> Tensor:
         """Updates `x` in place, but for the last sum, whose term it returns."""
         kv_heads = self._shape.kv_heads
-        qkv = self._qkv(self._norm1(x, delta)).unflatten(-1, (-1, self._shape.head_size))
-        if self._qk_norm:
-            self._qk_norm(qkv)
-        rotate(qkv[:, :-kv_heads])
+        qkv = self._norm1.into(self._qkv, x, delta).unflatten(-1, (-1, self._shape.head_size))
+        rotate(qkv[:, :-kv_heads], self._gains, self._eps)
         delta = self._out(attention(layer, *torch.split(qkv, [self._heads, kv_heads, kv_heads], 1)))
-        return self._down(gate(self._kernels, self._up(self._norm2(x, delta))))
+        return self._down(self._norm2.into(self._up, x, delta))
 
 
 class LlamaDecoder:

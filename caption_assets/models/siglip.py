@@ -33,28 +33,39 @@ class _Block:
         self._norm1, self._norm2 = (Norm(weights / name, eps) for name in names.norms)
         self._qkv = weights.linear(*names.qkv)
         self._out = weights.linear(names.out)
-        self._up = weights.linear("mlp.fc1", gelu=True)
-        self._down = weights.linear("mlp.fc2")
+        self._up, self._down = weights.gelu_mlp("mlp.fc1", "mlp.fc2")
 
     def __call__(self, x: Tensor, delta: Tensor | None) -> Tensor:
-        qkv = self._qkv(self._norm1(x, delta)).unflatten(-1, (3, self._heads, -1))
+        qkv = self._norm1.into(self._qkv, x, delta).unflatten(-1, (3, self._heads, -1))
         delta = self._out(tile_attention(self._kernels, qkv))
-        return self._down(self._up(self._norm2(x, delta)))
+        return self._down(self._norm2.into(self._up, x, delta))
 
 
 class Encoder:
     """The blocks and the last norm, which SigLIP's text tower has too."""
 
-    def __init__(self, weights: Weights, names: Names, layers: int, heads: int, eps: float) -> None:
-        self._blocks = [
-            _Block(weights / f"{names.blocks}.{index}", names, heads, eps)
-            for index in range(layers)
-        ]
+    def __init__(
+        self,
+        weights: Weights,
+        names: Names,
+        layers: int,
+        heads: int,
+        eps: float,
+        *,
+        streamed: bool = False,
+    ) -> None:
+        """If `streamed`, each call reads the blocks from the file, one at a time."""
+
+        def read() -> Iterator[_Block]:
+            for index in range(layers):
+                yield _Block(weights / f"{names.blocks}.{index}", names, heads, eps)
+
+        self._blocks = read if streamed else list(read()).__iter__
         self._norm = Norm(weights / names.last_norm, eps) if names.last_norm else None
 
     def __call__(self, x: Tensor) -> Tensor:
         delta = None
-        for block in self._blocks:
+        for block in self._blocks():
             delta = block(x, delta)
         if self._norm:
             return self._norm(x, delta)

@@ -1,6 +1,8 @@
 """SigLIP's two towers, which embed pictures and texts in one space."""
 
+import functools
 import re
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -69,20 +71,28 @@ class PictureEmbedder:
 
 
 class TextEmbedder:
-    def __init__(self, checkpoint: Checkpoint, kernels: KernelConfig) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: KernelConfig, streamed: bool = False
+    ) -> None:
+        """`streamed` is for a few texts on the CPU: the same results, without 440 MB of weights."""
         config, weights = _sizes(checkpoint, "text"), Weights(checkpoint, kernels) / "text_model"
-        self._kernels = kernels
-        self._words = weights.tensor("embeddings.token_embedding.weight")
+        self._kernels, words = kernels, "embeddings.token_embedding.weight"
+        self._embed_words: Callable[[Tensor], Tensor]
+        if streamed:
+            self._embed_words = lambda ids: kernels.place(weights.stored(words)[ids])
+        else:
+            self._embed_words = functools.partial(F.embedding, weight=weights.tensor(words))
         self._positions = weights.tensor("embeddings.position_embedding.weight")
         sizes = (
             config[key] for key in ("num_hidden_layers", "num_attention_heads", "layer_norm_eps")
         )
-        self._encoder = Encoder(weights, Names(last_norm="final_layer_norm"), *sizes)
+        names = Names(last_norm="final_layer_norm")
+        self._encoder = Encoder(weights, names, *sizes, streamed=streamed)
         self._head = weights.linear("head")
         self._tokenizer = read_tokenizer(checkpoint, checkpoint.folder / "tokenizer.json")
-        names = checkpoint.json("tokenizer_config.json")
+        special = checkpoint.json("tokenizer_config.json")
         self._end, self._pad = (
-            self._tokenizer.token_to_id(names[f"{n}_token"]) for n in ("eos", "pad")
+            self._tokenizer.token_to_id(special[f"{n}_token"]) for n in ("eos", "pad")
         )
 
     def pieces(self, text: str) -> list[list[int]]:
@@ -100,7 +110,7 @@ class TextEmbedder:
             [*ids, self._end] + [self._pad] * (len(self._positions) - len(ids) - 1)
             for ids in pieces
         ]
-        x = F.embedding(self._kernels.send(torch.tensor(rows)), self._words) + self._positions
+        x = self._embed_words(self._kernels.send(torch.tensor(rows))) + self._positions
         return F.normalize(self._head(self._encoder(x)[:, -1].contiguous()).float())
 
     def _tokens(self, text: str) -> list[int]:

@@ -28,7 +28,7 @@ def interpret():
         return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     interpreter._convert_float = cast
-    selector = KernelSelector(PLAIN)
+    selector = KernelSelector(KernelConfig(PLAIN.device, torch.float32))  # it cannot add bfloat16
     assert selector.offer("fp8_rounding", "triton", probe_fp8_rounding), selector.verdicts
 
 

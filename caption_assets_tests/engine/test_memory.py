@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from caption_assets.engine import generate, memory
+from caption_assets.engine import generate, lookahead, memory
 from caption_assets.engine.budget import choose_budget
 from caption_assets.engine.kernels.config import KernelConfig
 from caption_assets.engine.kv_cache import CacheShape
@@ -78,8 +78,8 @@ def sampled(small):
 
 
 @settings(max_examples=10)
-@given(seed=st.integers(0, 10**6))
-def test_shortages_at_any_moment_lose_and_change_nothing(small, sampled, seed):
+@given(seed=st.integers(0, 10**6), ahead=st.booleans())
+def test_shortages_at_any_moment_lose_and_change_nothing(small, sampled, seed, ahead):
     rng, faults, warnings = random.Random(seed), [], []
 
     def sometimes(*_):
@@ -89,10 +89,11 @@ def test_shortages_at_any_moment_lose_and_change_nothing(small, sampled, seed):
         for name in ("allocate_cache", "encode_images", "prefill", "decode"):
             failing(patch, ModelRunner, name, sometimes)
         failing(patch, generate, "sample", sometimes)
-        assert (
-            by_id(load(small("qwen"), temperature=0.7, warn=warnings.append), REQUESTS) == sampled
-        )
-    assert len(warnings) == len(faults) > 0
+        failing(patch, lookahead, "pick", sometimes)
+        native = load(small("qwen"), temperature=0.7, warn=warnings.append)
+        assert by_id(limit(native, lookahead=ahead), REQUESTS) == sampled
+    assume(faults)
+    assert len(warnings) == len(faults)
 
 
 def test_a_shortage_preempts_only_the_newest_and_repeats_no_token(small_smolvlm, monkeypatch):

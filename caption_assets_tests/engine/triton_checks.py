@@ -39,7 +39,8 @@ def compile_for(capability, dtype):
         for probe in PROBES.values():
             probe(KernelConfig(CPU, dtype, pointwise="triton", decode_attention="triton"))
     written = vars(triton_kernels).items()
-    assert built == {name for name, each in written if isinstance(each, triton.JITFunction)}
+    kernels = {name for name, each in written if isinstance(each, triton.JITFunction)}
+    assert built == kernels - {"normalized"}  # which is part of another
 
 
 if __name__ == "__main__":

@@ -3,16 +3,33 @@
 No value is read on the host and no shape depends on one, so a CUDA graph can capture it.
 """
 
+import functools
 from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from caption_assets.engine.kernels import pointwise
 from caption_assets.engine.kernels.config import KernelConfig
 
-_FORMAT = torch.float8_e4m3fn
-_GREATEST = torch.finfo(_FORMAT).max
-_LEAST_PEAK = 1e-12  # a row of zeros still needs a scale
+FORMAT = torch.float8_e4m3fn
+GREATEST = torch.finfo(FORMAT).max
+LEAST_PEAK = 1e-12  # a row of zeros still needs a scale
+
+
+class Rounded(NamedTuple):
+    rows: Tensor  # [..., width], in fp8
+    scales: Tensor  # float32 [rows, 1], which restore them
+
+
+@functools.cache
+def _triton() -> ModuleType:
+    """Imported on first use, as only torch's CUDA builds for Linux bring Triton."""
+    from caption_assets.engine.kernels import triton_fp8
+
+    return triton_fp8
 
 
 def fits_fp8(weight: Tensor) -> bool:
@@ -22,30 +39,40 @@ def fits_fp8(weight: Tensor) -> bool:
 
 def fp8_product(
     kernels: KernelConfig, weight: Tensor, bias: Tensor | None
-) -> Callable[[Tensor], Tensor]:
+) -> Callable[[Rounded], Tensor]:
     """`x @ weight.T + bias`, in bfloat16."""
-    rounded, scales = _plain_rows(kernels.place(weight).contiguous())
+    rounded, scales = _round(kernels.place(weight))
     columns, column_scales = rounded.T, scales.view(1, -1)  # it must be column-major
 
-    def run(x: Tensor) -> Tensor:
-        rows, row_scales = quantize_rows(kernels, x.flatten(0, -2).contiguous())
-        y = torch._scaled_mm(
-            rows, columns, row_scales, column_scales, bias, out_dtype=x.dtype, use_fast_accum=True
-        )
-        return y.unflatten(0, x.shape[:-1])
+    def run(x: Rounded) -> Tensor:
+        operands = (x.rows.flatten(0, -2), columns, x.scales, column_scales, bias)
+        y = torch._scaled_mm(*operands, out_dtype=kernels.dtype, use_fast_accum=True)
+        return y.unflatten(0, x.rows.shape[:-1])
 
     return run
 
 
-def quantize_rows(kernels: KernelConfig, x: Tensor) -> tuple[Tensor, Tensor]:
-    """[rows, width] -> that in fp8, and the float32 scales of [rows, 1] that restore it."""
-    if kernels.fp8_rounding == "plain":
-        return _plain_rows(x)
-    from caption_assets.engine.kernels import triton_fp8  # only CUDA builds for Linux have Triton
-
-    return triton_fp8.quantize_rows(x, _FORMAT, _LEAST_PEAK)
+def round_activated(kernels: KernelConfig, x: Tensor, activation: pointwise.Activation) -> Rounded:
+    """`pointwise.activate`, in fp8."""
+    if kernels.fp8_rounding == "triton":
+        return _triton().round_activated(x.contiguous(), activation)
+    return _round(pointwise.activate(kernels, x, activation))
 
 
-def _plain_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    scales = x.abs().amax(1, keepdim=True).float().clamp_(min=_LEAST_PEAK) / _GREATEST
-    return (x / scales).to(_FORMAT), scales
+def round_normalized(
+    kernels: KernelConfig,
+    x: Tensor,
+    delta: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+) -> Rounded:
+    """`pointwise.norm`, in fp8."""
+    if kernels.fp8_rounding == "triton":
+        return _triton().round_normalized(x, delta, weight, bias, eps)
+    return _round(pointwise.norm(kernels, x, delta, weight, bias, eps))
+
+
+def _round(x: Tensor) -> Rounded:
+    scales = x.abs().amax(-1, keepdim=True).float().clamp_(min=LEAST_PEAK) / GREATEST
+    return Rounded((x / scales).to(FORMAT).contiguous(), scales.view(-1, 1))

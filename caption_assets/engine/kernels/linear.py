@@ -1,22 +1,23 @@
 """The matrix product behind every layer."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from caption_assets.engine.kernels import fp8, pointwise
 from caption_assets.engine.kernels.config import KernelConfig
-from caption_assets.engine.kernels.fp8 import fits_fp8, fp8_product
 from caption_assets.engine.kernels.int8 import int8_product
 
+T = TypeVar("T")
+Kernel = Callable[[Tensor], Tensor]
 _MOST_SPLIT_ROWS = 256
-_GELU_LINEAR = torch.tensor(2 * (2 / torch.pi) ** 0.5)
-_GELU_CUBIC = 0.044715 * float(_GELU_LINEAR)
 
 
 class Linear:
-    """`x @ weight.T + bias`, then tanh-GELU if asked. An `exact` one is never quantised."""
+    """`first(x) @ weight.T + bias`, then tanh-GELU if asked. An `exact` one is never quantised."""
 
     def __init__(
         self,
@@ -24,23 +25,27 @@ class Linear:
         weight: Tensor,
         bias: Tensor | None = None,
         *,
+        first: pointwise.Activation = "none",
         gelu: bool = False,
         exact: bool = False,
     ) -> None:
         self.parameters = weight.numel()
         self.outputs = len(weight)
-        build = {"onednn": _onednn, "cublaslt": _cublaslt}.get(kernels.linear, _plain)
-        if kernels.quantize == "int8" and not exact:
-            build = _int8
-        elif kernels.quantize == "fp8" and not exact and fits_fp8(weight):
-            build = _fp8
-        self._run = build(kernels, weight, None if bias is None else kernels.place(bias), gelu)
+        self.of_rounded: Callable[[fp8.Rounded], Tensor] | None = None  # the product, if in fp8
+        self._kernels, self._first = kernels, first
+        bias = None if bias is None else kernels.place(bias)
+        if kernels.quantize == "fp8" and not exact and fp8.fits_fp8(weight):
+            self.of_rounded = _then_gelu(fp8.fp8_product(kernels, weight, bias), gelu)
+        elif kernels.quantize == "int8" and not exact:
+            self._run = _int8(kernels, weight, bias, gelu)
+        else:
+            build = {"onednn": _onednn, "cublaslt": _cublaslt}.get(kernels.linear, _plain)
+            self._run = build(kernels, weight, bias, gelu)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._run(x)
-
-
-Kernel = Callable[[Tensor], Tensor]
+        if self.of_rounded:
+            return self.of_rounded(fp8.round_activated(self._kernels, x, self._first))
+        return self._run(pointwise.activate(self._kernels, x, self._first))
 
 
 def product(kernels: KernelConfig, x: Tensor, weight: Tensor) -> Tensor:
@@ -64,7 +69,7 @@ def _plain(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: boo
             x = x if bias is None else x.add_(bias)  # F.linear would first copy it to every row
         else:
             x = F.linear(x, weight, bias)
-        return _gelu(x) if gelu else x
+        return pointwise.gelu(x) if gelu else x
 
     return run
 
@@ -90,17 +95,8 @@ def _cublaslt(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: 
 
 
 def _int8(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
-    run = int8_product(weight, bias)
-    return (lambda x: _gelu(run(x))) if gelu else run
+    return _then_gelu(int8_product(weight, bias), gelu)
 
 
-def _fp8(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
-    run = fp8_product(kernels, weight, bias)
-    return (lambda x: _gelu(run(x))) if gelu else run
-
-
-def _gelu(x: Tensor) -> Tensor:
-    if x.is_cpu and x.dtype == torch.float32:
-        # (1 + tanh(z)) / 2 is sigmoid(2z), which torch computes three times as fast.
-        return torch.addcmul(_GELU_LINEAR, x, x, value=_GELU_CUBIC).mul_(x).sigmoid_().mul_(x)
-    return F.gelu(x, approximate="tanh")
+def _then_gelu(run: Callable[[T], Tensor], gelu: bool) -> Callable[[T], Tensor]:
+    return (lambda x: pointwise.gelu(run(x))) if gelu else run

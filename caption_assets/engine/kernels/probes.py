@@ -42,7 +42,11 @@ def probe_between_products(kernels: KernelConfig) -> list[Tensor]:
     pointwise.Rotation(kernels, noise(kernels, 5, 24).float())(qkv[:, :6])
     blocks, offsets = kernels.integers([1, 1, 1, 2, 2]), kernels.integers([2, 3, 4, 0, 6])
     pointwise.store(kernels, cache, qkv[:, 3:6], blocks, offsets)
-    return [*results, x, qkv, cache]
+    heads = noise(kernels, 5, 7, 80) * 3
+    pointwise.Rotation(kernels, noise(kernels, 5, 40).float())(
+        heads[:, :5], noise(kernels, 5, 80), 1e-5
+    )
+    return [*results, x, qkv, cache, heads]
 
 
 def probe_cached(kernels: KernelConfig) -> list[Tensor]:

@@ -22,7 +22,11 @@ from caption_assets.engine.kernels.probes import (
     probe_packed,
     probe_tiles,
 )
-from caption_assets.engine.kernels.quantize_probes import probe_fp8, probe_fp8_rounding
+from caption_assets.engine.kernels.quantize_probes import (
+    ROUNDING_TOLERANCE,
+    probe_fp8,
+    probe_fp8_rounding,
+)
 from caption_assets.engine.model import Model
 from caption_assets.engine.requirements import require_fp8, require_quantize
 from caption_assets.errors import UsageError, describe
@@ -71,7 +75,7 @@ class KernelSelector:
             return self.offer("quantize", "int8", probe_linear, 0.05, timed_rows=512)
         capability = torch.cuda.get_device_capability(self.kernels.device)
         require_fp8(torch.cuda.get_device_name(self.kernels.device), capability)
-        self._offer_triton("fp8_rounding", probe_fp8_rounding, capability)
+        self._offer_triton("fp8_rounding", probe_fp8_rounding, capability, ROUNDING_TOLERANCE)
         return self.offer("quantize", "fp8", probe_fp8, 0.08)  # rounding alone makes 4%
 
     def choose_decode(self, model: Model, path: str = "graphs") -> None:
@@ -159,11 +163,13 @@ class KernelSelector:
         else:
             self._skip("tile_attention", "cudnn", "it needs Hopper or newer, and a 16-bit dtype")
 
-    def _offer_triton(self, kernel: str, probe: Probe, capability: tuple[int, int]) -> None:
+    def _offer_triton(
+        self, kernel: str, probe: Probe, capability: tuple[int, int], tolerance: float | None = None
+    ) -> None:
         if capability < (8, 0) or importlib.util.find_spec("triton") is None:
             self._skip(kernel, "triton", "it needs Ampere or newer, and Triton")
         else:
-            self.offer(kernel, "triton", probe)
+            self.offer(kernel, "triton", probe, tolerance)
 
     def choose_attention(self, possible: bool) -> None:
         """flash-attn when it is installed, else torch's kernel, else SDPA."""

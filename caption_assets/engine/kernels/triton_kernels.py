@@ -14,16 +14,16 @@ _DOT_SIDE = 16  # the least that tl.dot takes
 
 
 @triton.jit
-def _norm(
+def normalized(
     x: tl.tensor,
     delta: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    out: tl.tensor,
     eps: float,
     width: tl.constexpr,
     block: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """For a kernel with a program for each row: that row's norm, with zeros after its end."""
     columns = tl.arange(0, block)
     inside = columns < width
     row = tl.program_id(0).to(tl.int64) * width + columns
@@ -35,10 +35,26 @@ def _norm(
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    values *= tl.load(weight + columns, inside)
+    values *= tl.load(weight + columns, inside, 0.0)
     if bias is not None:
-        values += tl.load(bias + columns, inside)
-    tl.store(out + row, values, inside)
+        values += tl.load(bias + columns, inside, 0.0)
+    return values
+
+
+@triton.jit
+def _norm(
+    x: tl.tensor,
+    delta: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    values = normalized(x, delta, weight, bias, eps, width, block)
+    tl.store(out + row * width + columns, values, columns < width)
 
 
 def norm(
@@ -74,6 +90,8 @@ def _rotate(
     x: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    gains: tl.tensor,
+    eps: float,
     token_stride: tl.constexpr,
     heads: tl.constexpr,
     head_size: tl.constexpr,
@@ -88,16 +106,22 @@ def _rotate(
     s = tl.load(sin + token * half + pair, pair < half, 0.0)
     at = x + token * token_stride + head * head_size + pair
     first, second = tl.load(at, inside, 0.0), tl.load(at + half, inside, 0.0)
+    if gains is not None:
+        first, second = first.to(tl.float32), second.to(tl.float32)
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / head_size + eps)[:, None]
+        first *= scale * tl.load(gains + head * head_size + pair, inside, 0.0)
+        second *= scale * tl.load(gains + head * head_size + half + pair, inside, 0.0)
     tl.store(at, first * c - second * s, inside)
     tl.store(at + half, second * c + first * s, inside)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, eps: float) -> None:
     tokens, heads, head_size = x.shape
+    assert gains is None or (gains.is_contiguous() and head_size == 2 * cos.shape[1])
     assert cos.is_contiguous() and sin.is_contiguous()
     sizes = (_token_stride(x), heads, head_size, cos.shape[1])
     blocks = map(triton.next_power_of_2, (heads, cos.shape[1]))
-    _rotate[(tokens,)](x, cos, sin, *sizes, *blocks)
+    _rotate[(tokens,)](x, cos, sin, gains, eps, *sizes, *blocks)
 
 
 @triton.jit(do_not_specialize_on_alignment=["blocks", "offsets"])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from caption_assets.engine.kernels.attention import Attend, packed_attention
 from caption_assets.engine.kernels.linear import Linear
-from caption_assets.engine.kernels.pointwise import Rotation, gate
+from caption_assets.engine.kernels.pointwise import Rotation
 from caption_assets.models.entry import ModelConfig
 from caption_assets.models.layers import Norm, Weights
 from caption_assets.models.pixels import Normalizer
@@ -30,7 +30,6 @@ class _Layout:
 
 class _Block:
     def __init__(self, weights: Weights, heads: int) -> None:
-        self._kernels = weights.kernels
         self._heads = heads
         self._norm1, self._norm2 = (Norm(weights / name, _EPS) for name in ("norm1", "norm2"))
         self._qkv = weights.linear("attn.qkv")
@@ -45,15 +44,17 @@ class _Block:
             torch.cat([F.pad(mlp.stored(f"{name}.weight"), (0, 0, 0, extra)) for name in names]),
             torch.cat([F.pad(mlp.stored(f"{name}.bias"), (0, extra)) for name in names]),
         )
-        self._down = Linear(weights.kernels, F.pad(down, (0, extra)), mlp.stored("down_proj.bias"))
+        self._down = Linear(
+            weights.kernels, F.pad(down, (0, extra)), mlp.stored("down_proj.bias"), first="gate"
+        )
         self.parameters = self._qkv.parameters + self._out.parameters + 3 * down.numel()
         self.footprint = 2 * (self._qkv.outputs + self._up.outputs)
 
     def __call__(self, x: Tensor, delta: Tensor | None, rotate: Rotation, attend: Attend) -> Tensor:
-        qkv = self._qkv(self._norm1(x, delta)).unflatten(-1, (3 * self._heads, -1))
+        qkv = self._norm1.into(self._qkv, x, delta).unflatten(-1, (3 * self._heads, -1))
         rotate(qkv[:, : -self._heads])
         delta = self._out(attend(*qkv.chunk(3, 1)).flatten(1))
-        return self._down(gate(self._kernels, self._up(self._norm2(x, delta))))
+        return self._down(self._norm2.into(self._up, x, delta))
 
 
 class QwenTower:

@@ -24,16 +24,15 @@ class _Block:
         self._norm1, self._norm2 = (Norm(weights / name, _EPS) for name in ("norm1", "norm2"))
         self._qkv = weights.linear("attn.qkv")
         self._out = weights.linear("attn.proj")
-        self._up = weights.linear("mlp.linear_fc1", gelu=True)
-        self._down = weights.linear("mlp.linear_fc2")
+        self._up, self._down = weights.gelu_mlp("mlp.linear_fc1", "mlp.linear_fc2")
         self.parameters = sum(x.parameters for x in (self._qkv, self._out, self._up, self._down))
         self.footprint = 2 * (self._qkv.outputs + self._up.outputs)
 
     def __call__(self, x: Tensor, delta: Tensor | None, rotate: Rotation, attend: Attend) -> Tensor:
-        qkv = self._qkv(self._norm1(x, delta)).unflatten(-1, (3 * self._heads, -1))
+        qkv = self._norm1.into(self._qkv, x, delta).unflatten(-1, (3 * self._heads, -1))
         rotate(qkv[:, : -self._heads])
         delta = self._out(attend(*qkv.chunk(3, 1)).flatten(1))
-        return self._down(self._up(self._norm2(x, delta)))
+        return self._down(self._norm2.into(self._up, x, delta))
 
 
 class _Merger:
