@@ -13,6 +13,10 @@ class Unsupported(UsageError):
     """A checkpoint that the native engine cannot follow, though transformers may."""
 
 
+class ConditionFailed(UsageError):
+    """A `where` that cannot be evaluated, as when an image's value does not fit its cast."""
+
+
 class Conflict(UsageError):
     """What a change was based on has changed since, so nothing was stored."""
 

@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from caption_assets.claims import Claim
-from caption_assets.claims.shorten import doubted, early_end
+from caption_assets.claims.cuts import Cut
+from caption_assets.claims.shorten import cuts, doubted
 from caption_assets.config.schema import Flags
 from caption_assets.project import Project
 from caption_assets.sql import read_sql
@@ -65,7 +66,8 @@ def _dropped(text: str, claims: Sequence[Claim], below: float, pruned: str) -> l
     dropped = [False] * len(text)
     for start, end in {(c.sentence_start, c.sentence_end) for c in doubted(claims, below)}:
         own = [each for each in claims if each.sentence_start == start]
-        _fill(dropped, early_end(text, own, below) or start, end)
+        for cut in cuts(text, own, below) or [Cut(start, end)]:
+            _fill(dropped, cut.start, cut.end)
     # Pruning may take more, such as a heading with nothing left under it.
     words = []
     for word in _WORD.finditer(text):

@@ -15,7 +15,7 @@ _TAIL_BYTES = 4000
 
 class RedoProcess:
     def __init__(self, project: Project, captioner: str) -> None:
-        self._captioner, self._log = captioner, project.logs / f"redo-{captioner}.log"
+        self.captioner, self._log = captioner, project.logs / f"redo-{captioner}.log"
         project.logs.mkdir(exist_ok=True)
         command = [sys.executable, "-P", "-m", __name__, str(project.folder), captioner]
         with self._log.open("wb") as log:
@@ -31,7 +31,7 @@ class RedoProcess:
         state = "running" if self.running else "failed" if self._process.returncode else "done"
         tail = self._log.read_bytes()[-_TAIL_BYTES:] if self._log.exists() else b""
         message = tail.decode(errors="replace").strip().rpartition("\n")[2]
-        return {"captioner": self._captioner, "state": state, "message": message}
+        return {"captioner": self.captioner, "state": state, "message": message}
 
     def stop(self) -> None:
         """What it has finished is kept, and the next run does the rest."""

@@ -5,7 +5,6 @@ Users' text in a page stays text.
 
 import base64
 import hashlib
-import io
 import itertools
 import json
 import os
@@ -58,10 +57,8 @@ def _figure(value: float | None, pattern: str = ",") -> str:
 
 
 def thumbnail(jpeg: bytes, side: int = _THUMBNAIL_SIDE) -> str:
-    picture, out = images.decode(jpeg), io.BytesIO()
-    picture.thumbnail((side, side))
-    picture.save(out, "JPEG", quality=70)
-    return f"data:image/jpeg;base64,{base64.b64encode(out.getvalue()).decode()}"
+    small = images.thumbnail(jpeg, side, quality=70)
+    return f"data:image/jpeg;base64,{base64.b64encode(small).decode()}"
 
 
 _PAGES.filters["figure"] = _figure

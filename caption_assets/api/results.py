@@ -41,7 +41,8 @@ class RunSummary(Readable):
     final_captions: int | None
     left_out: dict[str, int]  # the ok images with no final caption, by reason
     advice: list[str] = field(repr=False)  # on the flags that left them out
-    examples: list[dict[str, str]] = field(repr=False)  # the key, captioner and caption of a few
+    # The `key`, `captioner` and `caption` of a few, and of a chosen one its `final` text.
+    examples: list[dict[str, str | None]] = field(repr=False)
     worked: bool  # whether this run resized, captioned or scored any image
     unfinished: int  # the images and captions that it left pending or failed
     failures: list[str]  # a line for each cause

@@ -117,7 +117,8 @@ def summarize(
                     why, lines = _lacking(database, project, name)
                     have = ok - sum(why.values())
                     advice.append(f"{have:,} of the {ok:,} have one in the variant {name}")
-                    advice += [*(f"  {count:,} {reason}" for reason, count in why.items()), *lines]
+                    advice += [f"  {count:,} {reason}" for reason, count in why.items()]
+                    advice += [line for line in lines if line not in advice]
     images = {status: counts.get(status, 0) for status in ("ok", "rejected", "pending")}
     uncaptioned = sum(c.failed + c.pending for c in captioners if only in (None, c.name))
     skipped = count_skipped(Graph(Workspace(project)))

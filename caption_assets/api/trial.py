@@ -191,6 +191,12 @@ def _column(take: _Take, rows: list[tuple[str, dict[str, Any]]]) -> TrialColumn:
         asked=len(asked),
         score=statistics.fmean(scores) if scores else None,
         words=sum(len((each.caption or "").split()) for each in asked) / max(1, len(asked)),
-        flagged=sum(bool(each.flags or each.error) for each in asked) / max(1, len(asked)),
+        flagged=sum(_is_flagged(each, take.settings) for each in asked) / max(1, len(asked)),
         captions=captions,
     )
+
+
+def _is_flagged(row: TrialCaption, captioner: CaptionerSettings) -> bool:
+    """As in `flagged_rate`, what pruning removes counts only if nothing is left."""
+    mended = {"invented"} if captioner.verify == "prune" else set()
+    return bool(row.error or row.pruned == "" or set(row.flags) - mended)

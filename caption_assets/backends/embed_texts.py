@@ -16,6 +16,9 @@ def embed(model: str, texts: list[str]) -> np.ndarray:
         scorer = plugins.load(plugins.CAPTIONERS, model.removeprefix(PLUGIN_PREFIX))
     else:
         from caption_assets.backends.scorer import SiglipScorer as scorer  # imports torch
+        from caption_assets.engine.lanes import use_threads
+
+        use_threads(1)  # beside a busy run, two wait for each other and take three times as long
     return np.asarray(scorer.embed_texts(model, texts), np.float32)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from caption_assets.backends.base import Result
-from caption_assets.claims import Claim, question
+from caption_assets.claims import Claim, answered, questions
 from caption_assets.claims.find import find_claims
 from caption_assets.engine.model import Prompt
 
@@ -42,7 +42,7 @@ class Verified:
     def __call__(self, tokens: list[int]) -> list[Prompt] | None:
         try:
             claims = find_claims(self.caption(tokens))
-            prompts = [self.lay_out(question(claim)) for claim in _distinct(claims)]
+            prompts = [self.lay_out(each) for each in questions(claims)]
         except Exception:  # the step that verifies stored captions tries again, and reports it
             return None
         self.claims = claims
@@ -51,10 +51,4 @@ class Verified:
     def results(self, reply: Result, supports: list[float | None]) -> list[Result]:
         if self.claims is None or None in supports:
             return [reply]
-        support = dict(zip(_distinct(self.claims), supports, strict=True))
-        claims = tuple(each._replace(support=support[each.claim]) for each in self.claims)
-        return [dataclasses.replace(reply, claims=claims)]
-
-
-def _distinct(claims: list[Claim]) -> list[str]:
-    return list(dict.fromkeys(each.claim for each in claims))
+        return [dataclasses.replace(reply, claims=answered(self.claims, supports))]

@@ -26,7 +26,8 @@ _Prepared = tuple[ToScore, Tensor | None, list[list[list[int]]]]  # pixels, and 
 
 @functools.lru_cache(maxsize=1)  # `review` asks one process again and again
 def _text_tower(model: str) -> TextEmbedder:
-    return TextEmbedder(Checkpoint(Path(model)), KernelConfig(torch.device("cpu"), torch.float32))
+    kernels = KernelConfig(torch.device("cpu"), torch.float32)
+    return TextEmbedder(Checkpoint(Path(model)), kernels, streamed=True)
 
 
 class SiglipScorer:

@@ -115,6 +115,9 @@ def _words(text: str, span: Span, is_title: bool) -> list[Word]:
         if entry is NAME and words and text[words[-1].start].isupper() and words[-1].entry.noun:
             words[-1] = words[-1]._replace(entry=NAME)  # "Times Square" opens the sentence
         words.append(Word(lower, *token.span(), entry))
+    for index in range(len(words) - 2):
+        if _text(words[index : index + 3]) == "side by side":  # which ends no compound
+            words[index] = words[index]._replace(entry=look_up("together"))
     return [
         word._replace(entry=look_up("tin")) if _is_can(words, index) else word
         for index, word in enumerate(words)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from caption_assets.claims import Claim
 from caption_assets.claims.layout import Line, Span, lines
-from caption_assets.claims.shorten import doubted, early_end, finished
+from caption_assets.claims.shorten import doubted, shortened
 
 _PERSON_PRONOUN = re.compile(r"(?:he|she|his|her)\b", re.I)
 _PERSON = re.compile(r"\b(?:he|she|man|woman|boy|girl|person|child|lady|player)\b", re.I)
@@ -25,7 +25,7 @@ _CONNECTIVE = re.compile(
     re.I,
 )
 _ALSO = re.compile(r"\A((?:\S+ ){1,6}?)also ")
-_FINISHED = re.compile(r"[.!?]\W*\Z")
+FINISHED = re.compile(r"[.!?]\W*\Z")
 
 Kept = dict[Span, str]  # a line's sentences that stay, with their wording
 
@@ -33,7 +33,7 @@ Kept = dict[Span, str]  # a line's sentences that stay, with their wording
 def prune(text: str, claims: Sequence[Claim], below: float) -> str:
     """Without the sentences that hold a claim whose support is `below` this.
 
-    One that can end before that claim is shortened instead. What only they made sense of goes too.
+    One that can do without that claim is shortened instead. What only they made sense of goes too.
     It is empty if no claim is left.
     """
     if not doubted(claims, below):
@@ -49,7 +49,7 @@ def prune(text: str, claims: Sequence[Claim], below: float) -> str:
     _drop_orphans(layout, kept)
     left = [span for line in kept for span in line if claims_in[span]]
     is_prose = not (layout[-1].is_tags or layout[-1].is_item)
-    if not left or (is_prose and left == spans[-1:] and not _FINISHED.search(kept[-1][left[0]])):
+    if not left or (is_prose and left == spans[-1:] and not FINISHED.search(kept[-1][left[0]])):
         return ""
     return _joined(text, layout, kept)
 
@@ -65,9 +65,11 @@ def _kept_sentences(
         kept.append({})
         for span in line.sentences:
             sentence, claims = text[slice(*span)], claims_in[span]
-            is_dropped = has_doubt = bool(doubted(claims, below))
-            if has_doubt and (end := early_end(text, claims, below)):
-                sentence, is_dropped = finished(text[span[0] : end]), False
+            is_dropped = bool(doubts := doubted(claims, below))
+            if doubts and (rest := shortened(text, claims, below)):
+                sentence, is_dropped = rest, False
+            nouns = {each.end: each.claim for each in claims}.values()  # less colours and counts
+            lost = [noun for noun in nouns if doubts and noun not in sentence.lower()]
             if after_gap and not line.is_tags and not line.heading:
                 if connective := _CONNECTIVE.match(sentence):
                     rest = sentence[connective.end() :]
@@ -81,11 +83,11 @@ def _kept_sentences(
                 elif _REFERS_BACK.match(sentence):
                     is_dropped |= not (_PRONOUN.match(sentence) and topic == written_topic != "")
             if not (_PRONOUN.match(sentence) or _PERSON_PRONOUN.match(sentence)):
-                written_topic = claims[0].claim if claims else ""
+                written_topic = next(iter(nouns), "")
             if not is_dropped:
-                kept[-1][span], topic = sentence, written_topic
+                kept[-1][span], topic = sentence, "" if written_topic in lost else written_topic
                 has_person |= bool(_PERSON.search(sentence))
-            after_gap, previous = is_dropped or has_doubt, sentence
+            after_gap, previous = is_dropped or bool(lost), sentence
     return kept
 
 

@@ -29,7 +29,7 @@ _BY_TAG = {
     "outdoors indoors overall upright upside alone apart ahead forward close first more most",
     "CD": "one two three four five six seven eight nine ten eleven twelve dozen",
     "JJ": "other same own different little overcast iconic round third fourth fifth sixth",
-    "NN": "tv suv",
+    "NN": "tv suv t-shirt",
     "NNS": "people cattle police tvs suvs",
 }
 TAGS = {word: tag for tag, words in _BY_TAG.items() for word in words.split()}
@@ -51,6 +51,7 @@ VERBS = _words("""
     indicate read say make take give get go come gather work talk watch throw catch hit cut
     prepare enjoy need highlight contrast complement frame line dot adorn shine reach pull push
     perch climb consist remain serve share perform present reveal convey evoke help keep try
+    crouch kneel
 """)
 # These are also the last words of compounds, as in "power lines" and "tv stand".
 ALSO_HEADS = _words("stand display rest line dot frame cover watch drink face ride run work show")
@@ -119,7 +120,7 @@ PLACES = _words("""
 """)
 # Nouns that are no thing to look for
 ABSTRACT = PLACES | _words("""
-    hurry reds yellows blues browns blacks whites grays greys
+    hurry reds yellows blues browns blacks whites grays greys semi-circle semicircle project
     onset scenario blend response characteristic camaraderie disrepair
     image picture photo photograph pic shot snapshot view close-up closeup frame viewer observer
     photographer vector stock clipart render screenshot portrait foreground background backdrop
@@ -165,7 +166,9 @@ ABSTRACT = PLACES | _words("""
 """)
 # These go without saying, and small models deny them even where they are plain to see.
 IMPLIED = _words("sky sun light skin fur hair body chest neck head arm leg roof facade")
-IDIOMS = _phrases("the camera, on board, keep watch, keeps watch, sign of, signs of, on hand")
+IDIOMS = _phrases(
+    "the camera, on board, keep watch, keeps watch, sign of, signs of, on hand, foot of"
+)
 ABSTRACT_ENDINGS = ("ness", "ity", "tion", "sion", "ment", "ance", "ence", "ism", "ship", "hood")
 # Things, in spite of those endings
 CONCRETE = _words("""

@@ -18,7 +18,8 @@ def review(
     from caption_assets.web import server
 
     url = f"http://{server.HOST}:{port}"
-    with caption_assets.CaptionProject(project).review() as opened, server.listen(port) as listener:
+    # The port first, as reading the tables may take a while.
+    with server.listen(port) as listener, caption_assets.CaptionProject(project).review() as opened:
         err(f"Open {url} to review the images. Each change is stored at once. Ctrl-C stops.")
         server.serve(opened, listener)
     return Reply({"url": url})

@@ -237,7 +237,8 @@ def _print_captions(summary: "RunSummary") -> None:
         say(line)
     if summary.examples:
         say()
-        table(["key", "captioner", "caption"], (list(row.values()) for row in summary.examples))
+        rows = ([e["key"], e["captioner"], e["final"] or e["caption"]] for e in summary.examples)
+        table(["key", "captioner", "caption"], rows)
 
 
 def ui(

@@ -382,8 +382,8 @@ class Flags(Section):
     mismatch_below: float = Field(default=0.035, ge=-1, le=1)
     token_window: int = Field(default=77, ge=0)  # 0: any length
     duplicate_images: int = Field(default=10, ge=2)
-    invented_below: float = Field(default=0.1, ge=0, le=1)  # a claim's support
-    prune_below: float = Field(default=0.6, ge=0, le=1)
+    invented_below: float = Field(default=0.12, ge=0, le=1)  # a claim's support
+    prune_below: float = Field(default=0.65, ge=0, le=1)
 
 
 FLAGS = (
@@ -477,9 +477,10 @@ class Config(Section):
         return self.variants.get(variant, None if variant == MAIN and not prunes else Variant())
 
     def counted_flags(self, captioner: CaptionerSettings) -> list[str]:
-        """Those of its `flagged_rate`: all but those that are allowed, trimmed or pruned away.
+        """Those of its `flagged_rate`: all but those that are allowed, trimmed or pruned.
 
-        Nor does `unverified` count, which says nothing of a caption's worth.
+        Nor does `unverified` count, which says nothing of a caption's worth. A caption of which
+        pruning leaves nothing counts whatever its flags.
         """
         spared = ("unverified", "invented") if captioner.verify == "prune" else ("unverified",)
         flags = [flag for flag in FLAGS if flag not in spared]

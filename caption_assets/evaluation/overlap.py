@@ -7,16 +7,16 @@ import regex
 from pycocoevalcap.cider.cider import Cider
 from sacrebleu.metrics.bleu import BLEU
 
-# These scripts put no spaces between words, so each character is a token.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
+from caption_assets.words import LETTER, UNSPACED
+
+_LETTER = LETTER.pattern
 _CLITIC = regex.compile(r"(?<=\p{L})(n't|'(?:s|re|ve|ll|d|m))\b|(?<=\bcan)(not)\b")
 _TOKEN = regex.compile(
     rf"""
     (?:\p{{L}}\.){{2,}}(?!\p{{L}})                          # u.s.
     | (?<=\s)'(?:s|re|ve|ll|d|m)\b
     | {_LETTER}+ (?: (?:[-/'&_@.] | (?<=\d)[,:](?=\d)) {_LETTER}+ )*    # t-shirt, n't, 10:30
-    | [{_UNSPACED}&%$\#@*+=/]
+    | {UNSPACED} | [&%$\#@*+=/]                             # each character is a token
     """,
     regex.VERBOSE | regex.VERSION1,
 )

@@ -14,6 +14,7 @@ from caption_assets.errors import UsageError
 from caption_assets.evaluation.truth import Image, Lookup
 from caption_assets.sources.base import printable
 from caption_assets.sql import read_sql, set_variables
+from caption_assets.steps.flags import counts_as_flagged
 from caption_assets.tables.query import narrowed
 
 Row = dict[str, Any]
@@ -169,7 +170,7 @@ def _replies(config: Config, captioner: CaptionerSettings, rows: list[Row]) -> I
     rows = [row if row.get("status") == "ok" else {} for row in rows]
     texts = [(row["caption"] or "") if row else None for row in rows]
     counted = set(config.counted_flags(captioner))
-    flagged = sum(not counted.isdisjoint(row.get("flags") or ()) for row in rows)
+    flagged = sum(counts_as_flagged(row, counted) for row in rows)
     yield Captions(name, "captioner", name, variant, texts, failed, _scores(rows), flagged)
     if captioner.verify == "prune":
         pruned = [_pruned(row) if row else None for row in rows]

@@ -19,6 +19,7 @@ from caption_assets.steps.progress import Progress
 
 _FIRST_SAMPLES = 5  # from which `datasets` takes the types, given tars without their card
 _PILES = 128  # all are open at once, and macOS allows a process 256 files
+_BUFFER_BYTES = 8192  # of each pile. Python 3.14 would take 16 times as much
 _HEADER = struct.Struct("16sQ")  # a sample's place, and its size in bytes
 
 
@@ -27,7 +28,10 @@ def shuffled(
 ) -> Generator[Sample, None, None]:
     """The ids in `first` lead. The piles lie in `folder`, and each is freed once it is read."""
     with contextlib.ExitStack() as stack:
-        piles = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(_PILES)]
+        piles = [
+            stack.enter_context(tempfile.TemporaryFile(buffering=_BUFFER_BYTES, dir=folder))
+            for _ in range(_PILES)
+        ]
         count = 0
         for sample in samples:
             hashed = hashlib.sha256(f"{seed} {sample.id}".encode()).digest()

@@ -101,6 +101,14 @@ def decode(jpeg: bytes) -> Image.Image:
         return picture.convert("RGB")
 
 
+def thumbnail(jpeg: bytes, side: int, quality: int) -> bytes:
+    """A stored image as a JPEG whose longer side is at most `side`."""
+    with Image.open(io.BytesIO(jpeg), formats=_FORMATS) as picture:
+        picture.thumbnail((side, side))
+        picture.convert("RGB").save(out := io.BytesIO(), "JPEG", quality=quality)
+    return out.getvalue()
+
+
 def is_flat(data: bytes) -> bool | None:
     """Whether a few colours cover nearly all of it, as in a mask. None if that cannot be told."""
     try:

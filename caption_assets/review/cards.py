@@ -1,20 +1,10 @@
-"""Reads what a page shows of a few images: their cards, their pictures and their editable text."""
-
-import functools
-import io
+"""Reads what a page shows of a few images: their cards, and their editable text."""
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from PIL import Image
 
-from caption_assets.errors import UsageError
 from caption_assets.review.selection import rivals
 from caption_assets.review.snapshot import STATES, Row, Snapshot
 from caption_assets.review.types import ReviewCard, ReviewFilter
-from caption_assets.store.files import Files
-from caption_assets.store.schemas import RESIZED_GROUP_ROWS
-from caption_assets.store.store import resized_file
 from caption_assets.tables.wording import Wording
 
 _CARD_CHARS = 2000
@@ -82,44 +72,3 @@ def editable(wording: Wording, final: str, raw: str, is_edit: bool) -> str:
     """
     text = (wording.body(raw) or "") if is_edit else wording.bare(final)
     return text if wording.body(text) == text else wording.bare(raw)
-
-
-class Pictures:
-    """The resized JPEGs of a snapshot's images. Neighbours share a read."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, files = snapshot, snapshot.workspace.files
-        self._ids = functools.lru_cache(256)(functools.partial(_read_ids, files))
-        self._group = functools.lru_cache(8)(functools.partial(_read_group, files))
-
-    def read(self, image_id: str, side: int | None) -> bytes:
-        place = self._snapshot.place(image_id)
-        shard = self._snapshot.images(np.array([place]), "shard")[place]["shard"]
-        name, jpeg = resized_file(self._snapshot.workspace.resize, shard), None
-        try:
-            if (row := pc.index(self._ids(name), image_id).as_py()) >= 0:
-                group, offset = divmod(row, RESIZED_GROUP_ROWS)
-                jpeg = (self._group(name, group)[offset].as_py() or {}).get("bytes")
-        except FileNotFoundError:
-            pass
-        if not jpeg:
-            raise UsageError("That image has no resized picture. `caption-assets run` makes them.")
-        return jpeg if side is None else _shrunk(jpeg, side)
-
-
-def _read_ids(files: Files, name: str) -> pa.Array:
-    return files.read_table(name, ["image_id"])["image_id"].combine_chunks()
-
-
-def _read_group(files: Files, name: str, group: int) -> pa.ChunkedArray:
-    with files.parquet(name) as file:
-        return file.read(["image"], group)["image"]
-
-
-def _shrunk(jpeg: bytes, side: int) -> bytes:
-    with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as picture:
-        if max(picture.size) <= side:
-            return jpeg
-        picture.thumbnail((side, side))
-        picture.save(out := io.BytesIO(), "JPEG", quality=85)
-    return out.getvalue()

@@ -30,6 +30,10 @@ _TABLE_FUNCTIONS = {"unnest", "range", "generate_series", "json_each", "json_tre
 _BARRED_FUNCTIONS = {"current_setting", "getvariable", "getenv", "write_log"}
 
 
+class BadCondition(UsageError):
+    """A filter's SQL is wrong or too costly."""
+
+
 class Condition(NamedTuple):
     text: str
     variant: str
@@ -129,6 +133,9 @@ def _require_only_tables(database: duckdb.DuckDBPyConnection, text: str, tables:
         )
     nodes = list(_nodes(query))
     own = {each["key"] for node in nodes for each in node.get("cte_map", {}).get("map", ())}
+    if own:  # outside its `with`, such a name would mean DuckDB's own view
+        system = database.sql("select view_name from duckdb_views() where internal").fetchall()
+        own = {name.lower() for name in own} - {name for (name,) in system}
     readable = {name.lower() for name in tables | own}
     for node in nodes:
         name = None

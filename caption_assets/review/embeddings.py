@@ -5,9 +5,11 @@ needs no decoding. A byte spans its dimension's range within the shard.
 """
 
 import contextlib
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow.compute as pc
@@ -19,8 +21,10 @@ from caption_assets.store.store import Shard
 from caption_assets.system.atomic import replacing
 from caption_assets.system.processes import usable_cores
 
+T = TypeVar("T")
 _BLOCK_ROWS = 128  # as float32, they stay in a core's cache
 _MOST_THREADS = 8
+_NONE_YET = "No image has an embedding yet. Make them with `caption-assets prepare --score`."
 
 
 class _Part(NamedTuple):
@@ -35,21 +39,48 @@ class _Part(NamedTuple):
 
 
 class Embeddings:
-    """Those of a snapshot's images. Making it reads only the shards that are new to the cache."""
+    """Those of a snapshot's images. The first use reads the shards that are new to the cache."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._folder = snapshot, snapshot.project.scratch / "embeddings"
         self._threads = min(usable_cores(), _MOST_THREADS)
-        with ThreadPoolExecutor(self._threads) as pool:
-            self._parts = list(filter(None, pool.map(self._part, snapshot.workspace.shards())))
-        if not self._parts:
-            raise UsageError(
-                "No image has an embedding yet. Make them with `caption-assets prepare --score`."
-            )
-        for file in set(self._folder.glob("*.npy")) - {part.file for part in self._parts}:
-            file.unlink(missing_ok=True)
+        self._parts: list[_Part] = []
+        self._turn = threading.Lock()
+
+    def require_any(self) -> None:
+        """Quickly, so that no model is loaded for nothing."""
+        if self._parts:
+            return
+        workspace = self._snapshot.workspace
+        if not any(each and each.footer() for each in map(workspace.scores, workspace.shards())):
+            raise UsageError(_NONE_YET)
+
+    def prepare(self) -> None:
+        self._with_parts(lambda: None)
 
     def of(self, place: int) -> np.ndarray:
+        return self._with_parts(lambda: self._of(place))
+
+    def cosines(self, vector: np.ndarray) -> np.ndarray:
+        """By place, and NaN for an image that has no embedding."""
+        return self._with_parts(lambda: self._cosines(vector))
+
+    def _with_parts(self, read: Callable[[], T]) -> T:
+        with self._turn:
+            # A file is gone if `.scratch/` was emptied, or another review has moved on.
+            with contextlib.suppress(FileNotFoundError):
+                if self._parts:
+                    return read()
+            with ThreadPoolExecutor(self._threads) as pool:
+                shards = self._snapshot.workspace.shards()
+                self._parts = list(filter(None, pool.map(self._part, shards)))
+            if not self._parts:
+                raise UsageError(_NONE_YET)
+            for file in set(self._folder.glob("*.npy")) - {part.file for part in self._parts}:
+                file.unlink(missing_ok=True)
+            return read()
+
+    def _of(self, place: int) -> np.ndarray:
         for part in self._parts:
             for row in np.flatnonzero(part.places == place):
                 vector = part.low + part.step * part.codes()[row]
@@ -58,8 +89,7 @@ class Embeddings:
             "That image has no embedding. A skipped or rejected one may never get one."
         )
 
-    def cosines(self, vector: np.ndarray) -> np.ndarray:
-        """By place, and NaN for an image that has no embedding."""
+    def _cosines(self, vector: np.ndarray) -> np.ndarray:
         cosines = np.full(self._snapshot.size + 1, np.nan, np.float32)  # the last takes place -1
 
         def compare(part: _Part) -> None:
@@ -85,10 +115,12 @@ class Embeddings:
         matrix = embedding_matrix(rows["embedding"].to_pylist())
         low = matrix.min(0)
         step = np.maximum((matrix.max(0) - low) / 255, np.float32(1e-12))
+        matrix -= low
+        matrix /= step
         with replacing(file) as draft, draft.open("wb") as stream:
             for array in (short_ids(rows["image_id"].to_pylist()), low, step):
                 np.save(stream, array)
-            stream.write(np.rint((matrix - low) / step).astype(np.uint8).tobytes())
+            stream.write(np.rint(matrix, out=matrix).astype(np.uint8).data)
         return self._read(file, shard)
 
     def _read(self, file: Path, shard: Shard) -> _Part:

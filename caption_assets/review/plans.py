@@ -10,26 +10,34 @@ from caption_assets.config import roles
 from caption_assets.config.schema import MAIN
 from caption_assets.errors import UsageError
 from caption_assets.review.cards import editable
-from caption_assets.review.selection import with_terms
-from caption_assets.review.snapshot import STATES, Row, Snapshot
+from caption_assets.review.selection import spellings, with_terms
+from caption_assets.review.snapshot import STATES, Snapshot, short_ids
 from caption_assets.review.types import ReviewFilter
 from caption_assets.store.edits import Edit
-from caption_assets.tables.wording import UNSPACED
+from caption_assets.tables.wording import as_whole_words
 
 MOST_EDITS = 100_000  # every command reads every edit, into about a kilobyte of memory
 IDENTITY = "image_id, content_hash, shard"
-_LETTER = rf"(?:(?!{UNSPACED})\w)"
 
 
 @dataclass
 class Plan:
     view: ReviewFilter
-    images: list[Row]  # with the columns of `IDENTITY`, in the filter's order
+    ids: np.ndarray  # `short_ids` of the images that it changes, in the filter's order
     notes: list[str]
-    versions: list[str] = field(default_factory=list)  # of each image, when it was planned
-    edits: list[Edit] = field(default_factory=list)  # one for each image
+
+
+@dataclass
+class EditPlan(Plan):
+    edits: list[Edit]  # one for each image
+    versions: list[str]  # of each image, when it was planned
     replaces: list[str] = field(default_factory=list)  # the final captions that they are made from
-    redo: tuple[str, str] | None = None  # the captioner and its new prompt
+
+
+@dataclass
+class RedoPlan(Plan):
+    captioner: str
+    prompt: str
 
 
 def plan_replace(
@@ -40,24 +48,25 @@ def plan_replace(
     new: str,
     match_case: bool,
     whole_words: bool,
-) -> Plan:
+) -> EditPlan:
     """In the final captions, apart from their prefix and suffix."""
     if not old.strip():
         raise UsageError("Say what to find.")
     view, wording = dataclasses.replace(view, captioner=None), snapshot.rules[view.variant].wording
-    pattern = regex.escape(old)
-    if whole_words and regex.match(_LETTER, old[0]):
-        pattern = rf"(?<!{_LETTER}){pattern}"
-    if whole_words and regex.match(_LETTER, old[-1]):
-        pattern += rf"(?!{_LETTER})"
+    pattern = f"(?:{'|'.join(map(regex.escape, spellings(old)))})"
+    if whole_words:  # as the variant's `replace` takes them
+        pattern = as_whole_words(old, pattern)
     if not new:  # so that one of the spaces around it goes too
         pattern = rf"(?:(?<=\A|\s){pattern} +| +{pattern}(?=[,.;:!?]|\Z)|{pattern})"
     finder = regex.compile(pattern, 0 if match_case else regex.IGNORECASE)
 
     has_it = with_terms(snapshot, view, [old], in_keys=False) & snapshot.finals[view.variant].exists
     places = _few(places[has_it[places]], f"`replace` under [variants.{view.variant}]")
-    images, finals = snapshot.images(places, IDENTITY), snapshot.final_rows(view.variant, places)
-    plan, emptied, entangled = Plan(view, [], []), 0, 0
+    images = snapshot.images(places, IDENTITY)
+    # Before the texts, so that a save between the two is a conflict, and is not overwritten.
+    versions = {place: snapshot.version(image, view.variant) for place, image in images.items()}
+    finals = snapshot.final_rows(view.variant, places)
+    plan, emptied, entangled = EditPlan(view, places[:0], [], [], []), 0, 0
     for place in filter(finals.__contains__, places.tolist()):
         image, final = images[place], finals[place]
         is_edit = final["chosen_from"] == "edit"
@@ -69,8 +78,10 @@ def plan_replace(
         elif not is_edit and wording.body(before) != wording.bare(final["caption"]):
             entangled += 1
         else:
-            _add(plan, snapshot, image, {**snapshot.edit(image, view.variant), "caption": after})
+            plan.edits.append({**snapshot.edit(image, view.variant), "caption": after})
+            plan.versions.append(versions[place])
             plan.replaces.append(final["caption"])
+    plan.ids = short_ids(edit["image_id"] for edit in plan.edits)
     if emptied:
         plan.notes.append(f"Left alone, as nothing would remain of the caption: {emptied:,}.")
     if entangled:
@@ -78,12 +89,18 @@ def plan_replace(
     return plan
 
 
-def plan_exclude(snapshot: Snapshot, view: ReviewFilter, places: np.ndarray, exclude: bool) -> Plan:
+def plan_exclude(
+    snapshot: Snapshot, view: ReviewFilter, places: np.ndarray, exclude: bool
+) -> EditPlan:
     states = [STATES.index(each) for each in (("ok", "filter") if exclude else ("excluded",))]
     chosen = _few(places[np.isin(snapshot.state[places], states)], "`where` under [filter]")
-    plan, images = Plan(view, [], []), snapshot.images(chosen, IDENTITY)
+    plan = EditPlan(view, snapshot.ids[chosen], [], [], [])
+    images = snapshot.images(chosen, IDENTITY)
     for image in map(images.__getitem__, chosen.tolist()):
-        _add(plan, snapshot, image, {**snapshot.edit(image, MAIN), "exclude": exclude})
+        plan.edits.append({**snapshot.edit(image, MAIN), "exclude": exclude})
+        plan.versions.append(snapshot.version(image, view.variant))
+    if exclude and view.show == "duplicates" and (kept := sum(snapshot.group[chosen] == chosen)):
+        plan.notes.append(f'The kept ones go too, unless you choose "Only the copies": {kept:,}.')
     if others := len(places) - len(chosen):
         why = "excluded already, rejected or not yet read" if exclude else "not excluded"
         plan.notes.append(f"Left alone, as they are {why}: {others:,}.")
@@ -92,25 +109,18 @@ def plan_exclude(snapshot: Snapshot, view: ReviewFilter, places: np.ndarray, exc
 
 def plan_redo(
     snapshot: Snapshot, view: ReviewFilter, places: np.ndarray, prompt: str, captioner: str | None
-) -> Plan:
+) -> RedoPlan:
     name = captioner or view.captioner
     base = roles.redone(snapshot.project.config, name, None if name else view.variant)
     if not prompt.strip() or prompt.strip() == base.prompt.strip():
         raise UsageError(f"Write another prompt than that of {base.name}.")
     chosen = places[snapshot.state[places] == STATES.index("ok")]
-    images = snapshot.images(chosen, IDENTITY)
-    plan = Plan(view, [images[place] for place in chosen.tolist()], [], redo=(base.name, prompt))
+    plan = RedoPlan(view, snapshot.ids[chosen], [], base.name, prompt)
     if others := len(places) - len(chosen):
         plan.notes.append(f"Left alone, as they are skipped, rejected or not yet read: {others:,}.")
     if edited := int(snapshot.edited[base.competes_in or MAIN][chosen].sum()):
         plan.notes.append(f"With an edit, which stays the final caption: {edited:,}.")
     return plan
-
-
-def _add(plan: Plan, snapshot: Snapshot, image: Row, edit: Edit) -> None:
-    plan.images.append(image)
-    plan.edits.append(edit)
-    plan.versions.append(snapshot.version(image, plan.view.variant))
 
 
 def _few(places: np.ndarray, instead: str) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import functools
 import re
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 from typing import get_args
 
 import numpy as np
@@ -15,9 +17,30 @@ from caption_assets.sql import read_sql
 
 _TERMS = re.compile(r'"([^"]+)"|([^\s"]+)')
 _MOST_TERMS = 30  # each is a bit of an integer
+_MOST_CHARS = 100_000  # of a caption, or of any other text
+
+
+def check_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise UsageError(f"Give a str, not {text!r}.")
+    if len(text) > _MOST_CHARS:
+        raise UsageError(f"The text has {len(text):,} characters. Keep to {_MOST_CHARS:,}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UsageError("The text is not valid Unicode. Remove its lone surrogates.") from None
+    return text
+
+
+def spellings(text: str) -> list[str]:
+    """With its accents composed, and apart from their letters, as in file names from macOS."""
+    forms = unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)
+    return list(dict.fromkeys([text, *forms]))
 
 
 def check_filter(snapshot: Snapshot, view: ReviewFilter) -> None:
+    for text in (view.words, view.where, view.meaning, view.label or "", view.like or ""):
+        check_text(text)
     choices: dict[str, list[str | None]] = {
         "variant": list(snapshot.finals),
         "captioner": [None, *snapshot.captions],
@@ -103,7 +126,12 @@ def with_terms(
     """By place, whether each term is in the text that its card shows, or in its key."""
     if len(terms) > _MOST_TERMS:
         raise UsageError(f"Search for at most {_MOST_TERMS} words, or put a phrase in quotes.")
-    tests = (f"(contains(text, lower(${n + 1}))::integer << {n})" for n in range(len(terms)))
+    forms = list(dict.fromkeys(form for term in terms for form in spellings(term)))
+    has = {form: f"contains(text, lower(${n}))" for n, form in enumerate(forms, 1)}
+    tests = (
+        f"(({' or '.join(has[form] for form in spellings(term))})::integer << {n})"
+        for n, term in enumerate(terms)
+    )
     sql = f"select row::integer as row, {' | '.join(tests)} as bits from ({{}})"
 
     def scan(rows: str, size: int, **tables: pa.Table) -> np.ndarray:
@@ -111,7 +139,7 @@ def with_terms(
         with snapshot.cursor() as cursor:
             for name, table in tables.items():
                 cursor.register(name, table)
-            found = cursor.sql(sql.format(rows), params=terms).to_arrow_table()
+            found = cursor.sql(sql.format(rows), params=forms).to_arrow_table()
         at = found["row"].to_numpy()
         bits = np.zeros(max(size, at.max(initial=0) + 1) + 1, np.int32)
         bits[at] = found["bits"].fill_null(0).to_numpy()
@@ -133,9 +161,10 @@ def with_terms(
     writers = pa.table(
         {"captioner": pa.array([view.captioner] if view.captioner else shown, "string")}
     )
-    if view.captioner:
-        bits = scan_rows("captions", snapshot.captions[view.captioner].row)
-    else:
+
+    def scan_captions() -> np.ndarray:
+        if view.captioner:
+            return scan_rows("captions", snapshot.captions[view.captioner].row)
         overlay, finals = snapshot.overlay, snapshot.finals[view.variant]
         bits = scan_rows(finals.table, finals.row)
         if len(overlay.images):
@@ -146,10 +175,13 @@ def with_terms(
         stand_ins = np.full(snapshot.size, -1, np.int32)  # what a card with no final one shows
         for texts in reversed(shown.values()):
             np.copyto(stand_ins, texts.row, where=texts.exists & ~finals.exists)
-        bits |= scan_rows("captions", stand_ins)
-    if in_keys:
-        bits |= scan("select rowid as row, lower(key) as text from images", snapshot.size)[:-1]
-    return bits == (1 << len(terms)) - 1
+        return bits | scan_rows("captions", stand_ins)
+
+    with ThreadPoolExecutor(1) as pool:  # each scan keeps only about one core busy
+        captions = pool.submit(scan_captions)
+        keys = "select rowid as row, lower(key) as text from images"
+        bits = scan(keys, snapshot.size)[:-1] if in_keys else 0
+        return (captions.result() | bits) == (1 << len(terms)) - 1
 
 
 def ordered(

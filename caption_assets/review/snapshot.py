@@ -7,6 +7,7 @@ are fetched by row id for the few images that a page shows.
 import contextlib
 import functools
 import re
+import secrets
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from caption_assets.steps.workspace import Workspace
 from caption_assets.store.edits import Edit, edits_file, next_edits_number, no_edit, read_edits_file
 from caption_assets.store.filtered import dropped_ids
 from caption_assets.store.fingerprints import fingerprint
+from caption_assets.system.heap import trim_heap
 from caption_assets.tables.final import Chooser
 from caption_assets.tables.query import connect, fit_threads
 from caption_assets.tables.variants import variant_rules
@@ -36,6 +38,7 @@ STATES: tuple[State, ...] = get_args(State)
 ALL_FLAGS = (*FLAGS, CLIPPED, PRUNED_AWAY, "failed")  # bit n of an image's flags is the nth
 # DuckDB's buffers mostly repeat what the system's page cache holds, so it gets few.
 _MOST_THREADS, _THREAD_BYTES, _IMAGE_BYTES = 4, 64_000_000, 64
+_OVERLAY_BATCH = 5000  # images, each with all its texts in memory
 _ID = re.compile("[0-9a-f]{32}")
 
 
@@ -78,7 +81,8 @@ class Snapshot:
         memory += len(self._database.table("images")) * _IMAGE_BYTES
         self._memory_limit = f"set memory_limit = '{memory}B'"
         self._database.execute(self._memory_limit)
-        self._database.execute("set temp_directory = ?", [str(project.scratch / "review-spill")])
+        spill = project.scratch / f"review-spill-{secrets.token_hex(4)}"  # DuckDB's files clash
+        self._database.execute("set temp_directory = ?", [str(spill)])
         self.name = fingerprint([self.stamp, project.config.model_dump_json()])
         self.rules_differ = False  # whether the tables' final captions are of an older config
         self._choosing, self._opening = threading.Lock(), threading.Lock()
@@ -101,13 +105,14 @@ class Snapshot:
             self._cursors.remove(cursor)
 
     def free_buffers(self) -> None:
-        """Makes room for the next snapshot, unless a query is running."""
+        """Makes room, as for the next snapshot. DuckDB keeps its own if a query is running."""
         with self._opening:
             if not self._cursors:
                 with contextlib.suppress(duckdb.OutOfMemoryException):  # once it has evicted all
                     self._database.execute("set memory_limit = '1MB'")
                 self._database.execute(self._memory_limit)
         pa.default_memory_pool().release_unused()
+        trim_heap()
 
     def query(self, sql: str, **parameters: object) -> pa.Table:
         with self.cursor() as cursor:
@@ -251,8 +256,14 @@ class Snapshot:
 
     def _overlay(self, ids: Collection[str]) -> None:
         """Works out these images' rows anew, by the SQL that builds the tables."""
-        images = self.fetch("images", self.places_of(short_ids(ids)))
-        images = images.filter(pc.field("status") == "ok")
+        places = np.sort(self.places_of(short_ids(ids)))
+        for start in range(0, len(places), _OVERLAY_BATCH):
+            self._overlay_batch(places[start : start + _OVERLAY_BATCH])
+        if len(places) > _OVERLAY_BATCH:
+            self.free_buffers()
+
+    def _overlay_batch(self, places: np.ndarray) -> None:
+        images = self.fetch("images", places).filter(pc.field("status") == "ok")
         if not len(images):
             return
         places = images["row"].to_numpy()

@@ -32,6 +32,7 @@ class StepState:
     pending: int = 0
     waiting: int = 0  # of the pending, those that lack an earlier captioner's answer
     attempts: int = 0  # the fewest that a failed image has had
+    error: str = ""  # why it cannot tell which images are its work; a run would stop there
     version: str = ""  # differs when the stored rows do
     current: bool = False  # nothing is left to make from the inputs as they are
     done: bool = False  # current, and so are all its inputs. `states_of` sets this

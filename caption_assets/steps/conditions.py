@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
-from caption_assets.errors import UsageError
+from caption_assets.errors import ConditionFailed, UsageError
 from caption_assets.sql import hide_progress_bar
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Condition:
                     )
                 return result.to_arrow_table()[0].combine_chunks()
             except duckdb.Error as error:
-                raise UsageError(
+                raise ConditionFailed(
                     f"{self.what}: {str(error).splitlines()[0]}\n"
                     f"The columns are {', '.join(rows.column_names)}. "
                     "Put text in 'single quotes', and use try_cast for values that may not fit."

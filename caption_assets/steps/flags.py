@@ -8,7 +8,7 @@ from caption_assets.config.schema import ROW_FLAGS, CaptionerSettings, Flags
 from caption_assets.execution.worker.feed import Breaker
 from caption_assets.sql import run_sql
 from caption_assets.store import schemas
-from caption_assets.store.captions import cleaned
+from caption_assets.store.captions import Row, cleaned
 
 _GARBAGE = {"empty", "repetition", "garbage"}
 _JUDGED = 200  # rows of each chunk
@@ -18,6 +18,11 @@ _OPTIONAL = [
     pa.field("least_support", pa.float64()),  # among its claims
     pa.field("unverified", pa.bool_()),
 ]
+
+
+def counts_as_flagged(row: Row, counted: Collection[str]) -> bool:
+    """For `flagged_rate`. A merged file of an older release lacks `pruned`."""
+    return row.get("pruned") == "" or any(flag in counted for flag in row.get("flags") or ())
 
 
 def with_flags(rows: pa.Table, settings: Flags, answering: Collection[str] = ()) -> pa.Table:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from caption_assets import replies
 from caption_assets.config.schema import CaptionerSettings
-from caption_assets.errors import UsageError
+from caption_assets.errors import ConditionFailed, UsageError, describe
 from caption_assets.steps.base import (
     Check,
     Finding,
@@ -191,6 +191,8 @@ class Generate(RequestStep):
             tally = self.tally(shard, stored := self._stored(shard), earlier)
         except OSError:
             return StepState(pending=wanted)
+        except ConditionFailed as error:
+            return StepState(pending=wanted, error=describe(error))
         parts = [footer and footer["write_id"], stored.chunks]
         written = fingerprint(parts) if footer or chunks else ""
         return self._state_of(tally, stored, tally.version if self.is_selective else written)
@@ -255,6 +257,8 @@ class Generate(RequestStep):
 
     def next_run(self, states: Mapping[Shard, StepState]) -> list[str]:
         name, lines = self.captioner.name, []
+        if error := next((state.error for state in states.values() if state.error), None):
+            return [f"stop captioning with {name}: {error}"]
         ready = {shard: state.pending - state.waiting for shard, state in states.items()}
         if pending := sum(ready.values()):
             why = self._why_pending(next(filter(ready.__getitem__, ready)))

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from caption_assets.config.schema import SOURCE_TEXT, Config
 from caption_assets.sql import run_sql
 from caption_assets.steps.base import Check, Finding, Query, States, Step, StepState
+from caption_assets.steps.flags import counts_as_flagged
 from caption_assets.steps.generate import Generate, captioning_steps, with_images
 from caption_assets.steps.image_rows import image_rows, images_version, stored_scores
 from caption_assets.steps.progress import Outcome
@@ -179,7 +180,7 @@ class Merge(Step):
         """The ids that a captioner is asked about, or None for all, and its stored rows."""
         state, captions = states[step.name], self.workspace.captions(step.captioner, shard)
         ids, table = None, schemas.CAPTIONS.empty_table()
-        if step.is_selective and step.is_planned(states):
+        if step.is_selective and step.is_planned(states) and not state.error:
             plan = step.plan(shard, states)
             rows = plan.valid(captions.read().rows if captions else {}).values()
             return [*plan.ids, *plan.waiting], pa.Table.from_pylist(list(rows), schemas.CAPTIONS)
@@ -233,13 +234,15 @@ class Merge(Step):
         counted = {each.name: set(config.counted_flags(each)) for each in config.captioners}
 
         def is_flagged(rows: pa.Table) -> pa.Array:
-            pairs = tuples(rows.select(["captioner", "flags"]))
-            return pa.array([bool(counted.get(name, set()) & set(flags)) for name, flags in pairs])
+            return pa.array(
+                counts_as_flagged(row, counted.get(row["captioner"], ()))
+                for row in rows.to_pylist()
+            )
 
-        return check_flagged_rates(config, self._means(shard, "flags", is_flagged))
+        return check_flagged_rates(config, self._means(shard, ["flags", "pruned"], is_flagged))
 
     def _mean_score(self, shard: Shard) -> Finding:
-        means = self._means(shard, "score", lambda rows: rows["score"])
+        means = self._means(shard, ["score"], lambda rows: rows["score"])
         name = min(means, key=means.__getitem__, default=None)
         if name is None:
             return True, "it has no scores"
@@ -247,10 +250,10 @@ class Merge(Step):
         return passed, f"the captions of {name} score {means[name]:.3f} on average"
 
     def _means(
-        self, shard: Shard, column: str, value: Callable[[pa.Table], pa.Array]
+        self, shard: Shard, columns: list[str], value: Callable[[pa.Table], pa.Array]
     ) -> dict[str, float]:
         """By captioner, over its ok captions."""
-        table = self.files.read_table(self.file(shard), ["captioner", "status", column])
+        table = self.files.read_table(self.file(shard), ["captioner", "status", *columns])
         table = table.append_column("value", value(table).cast(pa.float64()))
         ok = table.filter(pc.field("status") == "ok")
         means = ok.group_by("captioner").aggregate([("value", "mean")])

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from caption_assets.config.schema import CaptionerSettings
+from caption_assets.errors import ConditionFailed
 from caption_assets.steps.base import Outcomes, Run, ShardQueue, States, Step, StepState
 from caption_assets.steps.chain import Plan, Tally
 from caption_assets.steps.dispatch import ModelDispatcher
@@ -85,7 +86,7 @@ class RequestStep(Step, abc.ABC):
     def failed_images(self, shard: Shard) -> list[dict[str, str]]:
         try:
             failed, keys = self.tally(shard, self._stored(shard)).failed, self._keys(shard)
-        except OSError:  # the step that makes the file reports that
+        except (OSError, ConditionFailed):  # a run reports those
             return []
         return [
             {"key": keys[row["image_id"]], "captioner": self.label, "error": row["error"]}

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from caption_assets.claims import Claim
-from caption_assets.claims.prune import prune
+from caption_assets.claims.prune import FINISHED, prune
 from caption_assets.claims.shorten import doubted
 from caption_assets.config.schema import PRUNED_AWAY, SOURCE_TEXT, Config, Flags
 from caption_assets.steps.flags import with_flags
@@ -137,9 +137,8 @@ def _rest(whole: dict[str, Any], claims: list[Claim], below: float) -> dict[str,
     supports = (each.support for each in left if each.support is not None)
     # `prune` may also drop a last sentence that only goes on about a doubted one.
     ends_alike = _last_word(text) == _last_word(rest)
-    lost_its_end = (
-        max(c.sentence_end for c in doubted(claims, below)) >= len(text.rstrip()) or not ends_alike
-    )
+    doubts_the_last = max(c.sentence_end for c in doubted(claims, below)) >= len(text.rstrip())
+    lost_its_end = not ends_alike or (doubts_the_last and FINISHED.search(rest))
     return {
         "caption": rest,
         "finish_reason": "stop" if lost_its_end else whole["finish_reason"],

@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import heapq
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
 import pyarrow as pa
 
 from caption_assets import claims
-from caption_assets.config.schema import SOURCE_TEXT
+from caption_assets.config.schema import SOURCE_TEXT, VERIFIER_KEYS
+from caption_assets.errors import ConditionFailed
 from caption_assets.models.options import ignored_options
 from caption_assets.steps.base import Query, Run, ShardQueue, States, StepState, states_of
 from caption_assets.steps.chain import Plan, Tally
@@ -25,6 +27,8 @@ from caption_assets.store.captions import Stored
 from caption_assets.store.claims import ShardClaims
 from caption_assets.store.fingerprints import Spec, fingerprint
 from caption_assets.store.store import Shard, shard_file
+
+_FLAG = re.compile(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)")
 
 
 class Verify(RequestStep):
@@ -107,14 +111,18 @@ class Verify(RequestStep):
         unwanted = self.workspace.decisions.excluded(shard), shard.retired
         return fingerprint([counts, *map(sorted, unwanted), CLEANING])
 
-    def state(self, shard: Shard, earlier: States) -> StepState:
-        """It is current and has no version where its captioner has no image."""
+    def _has_no_images(self, earlier: States) -> bool:
+        """Whether its captioner is asked about none of the shard's."""
         texts = earlier[self.upstream[-1].name]
-        if self.writer and texts.current and not texts.version:
+        return bool(self.writer and texts.current and not texts.version)
+
+    def state(self, shard: Shard, earlier: States) -> StepState:
+        if self._has_no_images(earlier):
             return StepState(current=True)
+        texts = earlier[self.upstream[-1].name]
         waiting = texts.pending + texts.failed
         unmade = StepState(pending=texts.ok + waiting, waiting=waiting if self.writer else 0)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ConditionFailed):
             if not (results := self.results(shard)) or not results.parts():
                 return unmade
             footer, chunks = results.footer() or {}, results.chunks()
@@ -150,19 +158,20 @@ class Verify(RequestStep):
     def failure(self, shard: Shard, error: Exception | str, *, knock_on: bool = False) -> Outcome:
         """A backend's advice names flags, which do not reach a model under `verify_with`."""
         outcome = super().failure(shard, error, knock_on=knock_on)
-        if self.workspace.config.verified[self.of].verify_with and " --" in (outcome.error or ""):
-            advice = f"{outcome.error} (Here each flag is a key of verify_with.)"
+        named = {flag.replace("-", "_") for flag in _FLAG.findall(outcome.error or "")}
+        keys = [f"verify_with.{key}" for key in VERIFIER_KEYS if key in named]
+        if keys and self.workspace.config.verified[self.of].verify_with:
+            advice = f"{outcome.error} (Flags do not reach this model: set {' or '.join(keys)}.)"
             return dataclasses.replace(outcome, error=advice)
         return outcome
 
     def fold(self, shard: Shard) -> Outcome:
-        results, states = self.results(shard), self.states(shard)
-        tally = self.tally(shard, stored := self._stored(shard), states)
-        state, inputs = states[self.name], self._inputs(shard, states)
-        has_texts = state.version or not state.current
+        results, earlier = self.results(shard), states_of(self.ancestors, shard)
+        tally = self.tally(shard, stored := self._stored(shard), earlier)
+        inputs = self._inputs(shard, earlier)
         if (
             results
-            and has_texts
+            and not self._has_no_images(earlier)
             and (stored.chunks or (results.footer() or {}).get("inputs") != inputs)
         ):
             tally.require_rows()

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from caption_assets.errors import UsageError, describe
+from caption_assets.system.heap import trim_heap
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 5  # after which a call ends its own process, in case the parent was killed
@@ -98,6 +99,8 @@ def _answer_calls(module: str, name: str, pipe: Connection) -> None:
                 reply = None, ChildProcessError(describe(error))
             signal.alarm(0)
             pipe.send(reply)
+            del arguments, reply
+            trim_heap()
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ from caption_assets.tables.query import (
     fit_threads,
     left_unbuilt,
     records,
+    watch_marker,
 )
 from caption_assets.tables.variants import rules_version
 from caption_assets.tables.write import (
@@ -55,7 +56,8 @@ from caption_assets.tables.write import (
 _SETTINGS = {"storage_compatibility_version": "v1.0.0"}  # clients from 1.1 on can open it
 _MOST_THREADS = 8  # reading the shards takes one, and is most of a build
 _CAPTION_BYTES = 160  # of memory; beyond its limit, DuckDB spills beside the file
-_LEAST_REST = 10  # times as long as a refresh took, before the next
+_LEAST_REST = 10  # times as long as a refresh computed, before the next
+_WATCHED_SECONDS = 10  # between refreshes while a review page is open, and since it last said so
 _BUILT_FROM = "select comment from duckdb_tables() where table_name = 'quality'"
 _MOST_CHANGED = 1 / 3  # of the images; beyond that, a full build is as quick as an update
 _SPARE_BYTES = 16 << 20  # by which updates may grow the file, beyond twice a full build's size
@@ -89,11 +91,17 @@ class LastBuild:
 
 
 def build_tables(
-    workspace: Workspace, progress: Progress, stop: threading.Event | None = None
+    workspace: Workspace,
+    progress: Progress,
+    stop: threading.Event | None = None,
+    *,
+    beside_runs: bool = False,
 ) -> list[dict[str, Any]]:
     """Brings the tables up to date, and returns the rows of `quality`.
 
-    Unless a run is at work, it brings the store's merged files up to date too.
+    Unless a run is at work, it brings the store's merged files up to date too, for which it holds
+    the run's lock. With `beside_runs` it never does, so that a run can start meanwhile, and leaves
+    that part to the next reader.
     """
     project, files = workspace.project, workspace.files
     with contextlib.ExitStack() as stack:
@@ -103,7 +111,9 @@ def build_tables(
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         files.forget()
         workspace.reload_decisions()
-        alone = stack.enter_context(Lock(project.run_lock)).take()
+        if beside_runs:
+            project.unbuilt.touch()
+        alone = not beside_runs and stack.enter_context(Lock(project.run_lock)).take()
         edits = files.names("edits")
         build = _Build(workspace, progress, alone, stop or threading.Event())
         shards = build.shards
@@ -232,15 +242,21 @@ def refreshing_tables(project: Project, progress: Progress) -> Iterator[None]:
     stop = threading.Event()
 
     def keep_building() -> None:
-        rest = every = project.config.schedule.refresh_seconds
-        while every and not stop.wait(rest):
-            started = time.monotonic()
+        every = project.config.schedule.refresh_seconds
+        ended, rest = time.monotonic(), 0.0
+        while every and not stop.wait(min(every, 1)):
+            due = min(every, _WATCHED_SECONDS) if _is_watched(project) else every
+            if (started := time.monotonic()) - ended < max(due, rest):
+                continue
+            cpu_before = time.process_time()
             try:
                 build_tables(Workspace(project), Progress(), stop)
             except Exception as error:  # the run matters more, and its last build reports it too
                 if not stop.is_set():
                     progress.note(f"The tables were not refreshed: {describe(error)}")
-            rest = max(every, _LEAST_REST * (time.monotonic() - started))
+            # Time spent waiting, as for a core while the workers start, is no sign of its cost.
+            took = (ended := time.monotonic()) - started
+            rest = max(took, _LEAST_REST * min(took, time.process_time() - cpu_before))
 
     (thread := threading.Thread(target=keep_building, name="tables", daemon=True)).start()
     try:
@@ -248,6 +264,13 @@ def refreshing_tables(project: Project, progress: Progress) -> Iterator[None]:
     finally:
         stop.set()
         thread.join()
+
+
+def _is_watched(project: Project) -> bool:
+    try:
+        return time.time() - watch_marker(project).stat().st_mtime < _WATCHED_SECONDS
+    except OSError:
+        return False
 
 
 class _Build:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import regex
 
 from caption_assets.sentences import all_sentence_ends
-from caption_assets.tables.wording import UNSPACED
+from caption_assets.words import UNSPACED
 
 _CLAUSE_END = regex.compile(r"[,;](?!\d)|[\u3001\uff0c\uff1b\u060c]|\s[-\u2013]\s|\u2014")
 _WORD_END = regex.compile(rf"(?<=\S)(?=\s)|(?<={UNSPACED}\p{{M}}*)(?!\p{{M}})")

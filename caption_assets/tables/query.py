@@ -32,6 +32,11 @@ def edit_marker(project: Project) -> Path:
     return project.scratch / "edited"
 
 
+def watch_marker(project: Project) -> Path:
+    """An open review page touches it every few seconds while a run is at work."""
+    return project.scratch / "watched"
+
+
 def left_unbuilt(project: Project) -> bool:
     """Whether a run or an edit has begun that the tables lack. Needs no store."""
     return project.unbuilt.exists() or edit_marker(project).exists()

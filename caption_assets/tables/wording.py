@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import regex
 
 from caption_assets.config.schema import Variant
+from caption_assets.words import UNSPACED
 
-# Scripts without spaces between their words.
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _LETTER = rf"(?:(?!{UNSPACED})\w)"
 _IS_LETTER = regex.compile(_LETTER)
 # "man" is no word of "woman" or "man-made", but is one of "man's".
@@ -116,6 +115,10 @@ def _phrase(text: str, any_case: bool = False) -> str:
 
 def _literal(text: str) -> str:
     """A pattern for the text as it is, but never for a part of a word."""
-    words = r"\s+".join(map(regex.escape, text.split()))
+    return as_whole_words(text, r"\s+".join(map(regex.escape, text.split())))
+
+
+def as_whole_words(text: str, pattern: str) -> str:
+    """Keeps a pattern for the text from matching a part of a word."""
     start = _WORD_START if _IS_LETTER.match(text[0]) else ""
-    return start + words + (_WORD_END if _IS_LETTER.match(text[-1]) else "")
+    return start + pattern + (_WORD_END if _IS_LETTER.match(text[-1]) else "")

@@ -29,7 +29,7 @@ from caption_assets.errors import Conflict, DiskFull, Unavailable, UsageError, d
 
 HOST = "127.0.0.1"
 _CALLS = (
-    *("status", "labels", "find", "image", "draft", "save", "undo"),
+    *("status", "labels", "find", "prepare_search", "image", "draft", "save", "undo"),
     *("preview_replace", "preview_exclude", "preview_redo", "apply"),
 )
 # Any port, as a tunnel may give it another. No other site can have these names.
@@ -123,6 +123,8 @@ def _call(method: Callable[..., object]) -> Callable[[Request], Awaitable[Respon
         except UsageError as error:
             kind = "BadCondition" if isinstance(error, BadCondition) else "UsageError"
             return _error(400, kind, str(error))
+        except ChildProcessError as error:
+            return _error(503, "ChildProcessError", str(error))
         except (OSError, DiskFull, Unavailable) as error:
             return _error(503, type(error).__name__, describe(error))
         except Exception as error:

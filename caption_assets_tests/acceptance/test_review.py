@@ -18,6 +18,7 @@ import psutil
 import pyarrow as pa
 import pytest
 
+from caption_assets.config.schema import Score
 from caption_assets.project import Project
 from caption_assets.steps.workspace import Workspace
 from caption_assets.store.schemas import RESIZED_GROUP_ROWS
@@ -25,6 +26,7 @@ from caption_assets.store.store import Shard, shard_key
 from caption_assets.tables import build
 from caption_assets_tests.acceptance.test_small_changes import write_tar
 from caption_assets_tests.support import fakes, inline
+from caption_assets_tests.support.data import real_model
 from caption_assets_tests.support.review import serving
 from caption_assets_tests.support.sources import write_files
 
@@ -42,7 +44,6 @@ PAGES = {
     "A page by SQL on the final caption": {"where": "score < 0.1 and caption like '%ab%'"},
 }
 SEARCHES = ("A search by meaning", "A search by likeness")
-SIGLIP_BYTES = 1_000_000_000  # by which its process is larger than the stand-in's
 SAVE = "A save"
 LIMITS = {**dict.fromkeys(PAGES, 0.5), **dict.fromkeys(SEARCHES, 2), SAVE: 0.2}
 NEW_ID = "md5(copy || image_id) as image_id, copy || '/' || key as key"
@@ -132,6 +133,7 @@ def watch_memory(process, peaks):
 
 
 def test_review_is_quick_at_imagenets_size(cli, tmp_path, port, figures, report, monkeypatch):
+    monkeypatch.setenv(fakes.SIGLIP_VARIABLE, real_model(Score().model))
     cli.project = write_project(tmp_path, monkeypatch)
     with duckdb.connect(cli.project / "captions.duckdb", read_only=True) as database:
         sample = f"select image_id from images order by image_id limit {EDITS}"
@@ -153,6 +155,9 @@ def test_review_is_quick_at_imagenets_size(cli, tmp_path, port, figures, report,
         os.utime(cli.project / "captions.duckdb")
         once["Taking in new tables, while the old ones answer"], _ = client.call("status")
         assert client.call("find", view={"where": "chosen_from = 'edit'"})[1]["total"] == EDITS
+        assert client.call("preview_redo", view={}, prompt="Again")[1]["images"] == IMAGES
+        helpers = psutil.Process(process.pid).children()
+        assert any("libtorch" in m.path for each in helpers for m in each.memory_maps())
     started = time.monotonic()
     assert len(Workspace(Project.open(cli.project)).decisions.edits) == EDITS
     once["Any command's reading of 1,000 single edits"] = time.monotonic() - started
@@ -163,10 +168,10 @@ def test_review_is_quick_at_imagenets_size(cli, tmp_path, port, figures, report,
                 figures.show(row, f"{each:.2f} s", column)
         for row, each in once.items():
             figures.show(row, f"{each:.1f} s")
-        figures.at_most("The server's peak memory, with its helpers", f"{max(memory) / 1e9:.1f} GB")
+        figures.at_most("The server's peak memory, with its helpers", f"{max(memory) / 1e9:.2f} GB")
     else:
         report(f"{before=}\n{after=}\n{once=}\n{max(memory)=}")
-    assert max(memory) + SIGLIP_BYTES < 2e9
+    assert max(memory) < 2e9
     assert not [row for row, most in LIMITS.items() if max(before[row], after[row]) > most]
     assert sum(after.values()) < 1.3 * sum(before.values())
     assert after[SAVE] < 1.5 * before[SAVE]

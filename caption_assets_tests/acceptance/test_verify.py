@@ -1,23 +1,25 @@
 """What verifying catches and costs, with real weights.
 
-The question, the rules and `prune_below` were chosen on photos 0, 2, 4... by name, and pruning is
-judged on the others. For `invented_below`, each half is judged by the other's threshold.
+COCO's photos 1, 3, 5... by name are held out. The question, the rules and both thresholds were
+chosen on the others, and on 36 of ImageNet's. For those, imagenet_scenes.jsonl has the objects in
+CHAIR's words, and true captions beside copies with a wrong object. All of it is model-labelled.
 """
 
 import itertools
 import json
-import math
 import re
 import shutil
 import statistics
 import time
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from caption_assets import CaptionProject
 from caption_assets.backends.base import Request
+from caption_assets.claims.prune import prune
 from caption_assets.config.schema import Flags
 from caption_assets.engine.generate import Engine
 from caption_assets.execution.worker.verify import verify
@@ -32,7 +34,13 @@ MODEL = "smolvlm2-500m"
 PROMPTS = {
     "detail": "Describe this image in detail.",
     "everything": "Give a detailed description of everything in this photo.",
+    "long": "Write a long and detailed description of this image.",
+    "what": "What is in this picture? Describe it in detail.",
 }
+SCENES = [
+    json.loads(line)
+    for line in Path(__file__).with_name("imagenet_scenes.jsonl").read_text().splitlines()
+]
 DENIAL = re.compile(r"\b(?:no|not contain|without|devoid of) [^.]*?(?=\.|, (?:and|but|\w+ing) |$)")
 IRREGULAR = {"men": "man", "women": "woman", "knives": "knife", "mice": "mouse", "calves": "calf"}
 
@@ -55,7 +63,7 @@ class Chair:
         boxes = json.loads(shared("truth/instances_val2017.json").read_text())
         names = {each["id"]: self._classes[each["name"]] for each in boxes["categories"]}
         keys = {each["id"]: each["file_name"] for each in boxes["images"]}
-        self._truth = defaultdict(set)
+        self._truth = defaultdict(set, {each["photo"]: set(each["objects"]) for each in SCENES})
         for box in boxes["annotations"]:
             self._truth[keys[box["image_id"]]].add(names[box["category_id"]])
         for note in json.loads(shared("coco/captions_val2017.json").read_text())["annotations"]:
@@ -86,14 +94,69 @@ class Chair:
         return sum(len(a - b) for a, b in named), sum(len(a & b) for a, b in named)
 
 
-@pytest.fixture(scope="module")
-def photos():
-    return sorted(shared("coco/val2017").iterdir())[1::2]
+def coco(held_out):
+    return sorted(shared("coco/val2017").iterdir())[int(held_out) :: 2]
 
 
 @pytest.fixture(scope="module")
-def run(photos, two_cores, tmp_path_factory):
-    """The captions, and the engine's seconds for asking and for all else."""
+def model():
+    return load(real_model(MODEL), dtype="auto", warn=print, max_new_tokens=200)
+
+
+def requests_for(prompts):
+    """From (key, prompt). A scene's key is its path."""
+    files = {key: shared(key if "/" in key else f"coco/val2017/{key}") for key, _ in prompts}
+    pictures = {key: resized(file.read_bytes()).jpeg for key, file in files.items()}
+    return [Request(id, pictures[key], prompt) for id, (key, prompt) in enumerate(prompts)]
+
+
+def claims_of(model, texts):
+    """By (key, text)."""
+    texts = sorted(set(texts))
+    return {texts[result.id]: result.claims for result in verify(model, requests_for(texts))}
+
+
+def flagged(claims, texts, below):
+    return statistics.fmean(any(each.support < below for each in claims[text]) for text in texts)
+
+
+def test_the_tuning_photos_choose_invented_below(model, figures):
+    """The highest that flags at most 8% of true captions, which leaves a margin to 10%."""
+    keys = {photo.name for photo in coco(held_out=False)}
+    notes = json.loads(shared("coco/captions_val2017.json").read_text())
+    names = {each["id"]: each["file_name"] for each in notes["images"]}
+    true = [(names[note["image_id"]], note["caption"].strip()) for note in notes["annotations"]]
+    true = [text for text in true if text[0] in keys]
+    true += [(each["photo"], text) for each in SCENES for text in each["true"]]
+    wrong = [*sugarcrepe(keys)["obj"], *((e["photo"], t) for e in SCENES for t in e["wrong"])]
+    claims = claims_of(model, true + wrong)
+    chosen = max(n / 100 for n in range(100) if flagged(claims, true, n / 100) <= 0.08)
+    for row, texts in (("True captions flagged", true), ("Wrong objects flagged", wrong)):
+        figures.show(row, f"{flagged(claims, texts, chosen):.0%} of {len(texts)}", "In tuning")
+    assert Flags().invented_below == pytest.approx(chosen, abs=0.015)
+
+
+def test_the_tuning_photos_choose_prune_below(model, figures):
+    """That whose smaller margin is widest: over 60% of invented objects removed, or 80% kept."""
+    prompts = list(PROMPTS.values())
+    asked = [(photo.name, prompt) for photo in coco(held_out=False) for prompt in prompts[:2]]
+    asked += zip((each["photo"] for each in SCENES), itertools.cycle(prompts))
+    texts = [(asked[each.id][0], each.caption) for each in model.caption(requests_for(asked))]
+    chair, claims = Chair(), claims_of(model, texts)
+    (invented, true), shares = chair.count(texts), {}
+    for below in (n / 20 for n in range(20)):
+        left = chair.count((key, prune(text, claims[key, text], below)) for key, text in texts)
+        shares[below] = 1 - left[0] / invented, left[1] / true
+    chosen = max(shares, key=lambda below: min(shares[below][0] - 0.6, shares[below][1] - 0.8))
+    figures.show("Invented objects removed", f"{shares[chosen][0]:.0%} of {invented}", "In tuning")
+    figures.show("True objects kept", f"{shares[chosen][1]:.0%} of {true}", "In tuning")
+    assert Flags().prune_below == pytest.approx(chosen, abs=0.06)  # another CPU words some anew
+
+
+@pytest.fixture(scope="module")
+def run(two_cores, tmp_path_factory):
+    """The held-out photos' captions, and the engine's seconds for asking and for all else."""
+    photos = coco(held_out=True)
     folder, seconds = tmp_path_factory.mktemp("verify"), Counter()
     (folder / "in").mkdir()
     for photo in photos:
@@ -132,10 +195,9 @@ def cut_short(text, characters):
     return text[: max(end for end in ends if end <= max(characters, ends[0]))]
 
 
-@pytest.fixture(scope="module")
-def versions(run):
+def versions_of(captions):
     """By their rows in the docs: the captions' keys and texts."""
-    chair, captions = Chair(), run[0]
+    chair = Chair()
     pruned = [(each.key, each.pruned) for each in captions]
     kept = chair.count(pruned)[1]
     cuts = ([(c.key, cut_short(c.whole, n)) for c in captions] for n in itertools.count(0, 5))
@@ -146,8 +208,17 @@ def versions(run):
     }
 
 
-def test_pruning_removes_most_invented_objects(versions, figures):
+@pytest.fixture(scope="module")
+def versions(run):
+    return versions_of(run[0])
+
+
+def test_pruning_removes_most_invented_objects(run, versions, figures):
     chair = Chair()
+    for row, texts in versions_of([each for each in run[0] if each.captioner == "detail"]).items():
+        invented, true = chair.count(texts)
+        figures.show(row, str(invented), "First prompt: invented")
+        figures.show(row, str(true), "First prompt: true")
     for row, texts in versions.items():
         invented, true = chair.count(texts)
         asserted, _ = chair.count((key, DENIAL.sub("", text)) for key, text in texts)
@@ -164,19 +235,17 @@ def test_pruning_keeps_four_true_objects_in_five(versions):
     assert chair.count(versions["Pruned"])[1] >= 0.8 * chair.count(versions["As written"])[1]
 
 
-def test_pruning_leaves_fewer_invented_objects_than_cutting_short(versions):
-    """The people of "no people" are not invented."""
-    pruned, cut = (
-        Chair().count((key, DENIAL.sub("", text)) for key, text in versions[row])[0]
-        for row in ("Pruned", "Cut short")
-    )
-    assert pruned <= 0.75 * cut
-
-
-@pytest.mark.xfail(reason='CHAIR counts the people of "no people"; see docs/verify.md')
-def test_pruning_leaves_clearly_fewer_than_cutting_short_by_chairs_own_count(versions):
+def test_pruning_leaves_clearly_fewer_invented_objects_than_cutting_short(versions):
     chair = Chair()
     assert chair.count(versions["Pruned"])[0] <= 0.75 * chair.count(versions["Cut short"])[0]
+
+
+@pytest.mark.xfail(reason="25 captions of this one prompt miss both; see docs/verify.md")
+def test_pruning_does_as_well_with_the_first_prompt_alone(run):
+    versions = versions_of([each for each in run[0] if each.captioner == "detail"])
+    invented = {row: Chair().count(texts)[0] for row, texts in versions.items()}
+    assert invented["Pruned"] <= 0.4 * invented["As written"]
+    assert invented["Pruned"] <= 0.75 * invented["Cut short"]
 
 
 def test_asking_adds_little_to_a_long_caption(run, figures):
@@ -185,55 +254,35 @@ def test_asking_adds_little_to_a_long_caption(run, figures):
     assert 0 < ratio < 0.35
 
 
-@pytest.fixture(scope="module")
-def halves():
-    """For each half of the photos: the least support of SugarCrepe's captions, by what is wrong."""
-    files = sorted(shared("coco/val2017").iterdir())
-    pictures = {photo.name: resized(photo.read_bytes()).jpeg for photo in files}
-    groups = [defaultdict(set), defaultdict(set)]
+def sugarcrepe(keys):
+    """The (key, caption) of these photos, by what is wrong: true, obj, att or rel."""
+    groups = defaultdict(set)
     for row in map(json.loads, shared("truth/sugarcrepe.jsonl").read_text().splitlines()):
-        key = row["filename"]
-        half = groups[list(pictures).index(key) % 2]
-        half["true"].add((key, row["caption"]))
-        half[row["kind"].partition("_")[2]].add((key, row["negative_caption"]))
-    texts = sorted({text for half in groups for group in half.values() for text in group})
-    requests = [Request(id, pictures[key], text) for id, (key, text) in enumerate(texts)]
-    least = {
-        texts[result.id]: min((claim.support for claim in result.claims), default=1)
-        for result in verify(load(real_model(MODEL), dtype="auto", warn=print), requests)
-    }
-    return [{kind: [least[text] for text in half[kind]] for kind in half} for half in groups]
+        if (key := row["filename"]) in keys:
+            groups["true"].add((key, row["caption"]))
+            groups[row["kind"].partition("_")[2]].add((key, row["negative_caption"]))
+    return groups
 
 
-def threshold(supports):
-    """Midway between that which catches 60% of wrong objects and that with 10% false alarms."""
-    wrong, true = sorted(supports["obj"]), sorted(supports["true"])
-    return math.sqrt(wrong[math.ceil(0.6 * len(wrong))] * true[len(true) // 10])
+@pytest.fixture(scope="module")
+def shares(model):
+    """By what is wrong: how many held-out captions there are, and the share that is flagged."""
+    groups = sugarcrepe({photo.name for photo in coco(held_out=True)})
+    claims = claims_of(model, itertools.chain(*groups.values()))
+    below = Flags().invented_below
+    return {kind: (len(texts), flagged(claims, texts, below)) for kind, texts in groups.items()}
 
 
-def test_wrong_objects_are_told_from_true_captions(halves, figures, report):
+def test_few_true_captions_are_flagged(shares, figures):
     rows = {"true": "True", "obj": "A wrong object", "att": "A wrong attribute"}
-    rows["rel"], shares = "A wrong relation", {}
-    for kind, row in rows.items():
-        even, odd = (
-            [support < threshold(other) for support in half[kind]]
-            for half, other in (halves, halves[::-1])
-        )
-        shares[kind] = statistics.fmean(even + odd)
-        figures.show(row, str(len(even + odd)), "Captions")
-        figures.show(row, f"{shares[kind]:.0%}", "Flagged")
-        figures.show(row, f"{statistics.fmean(even):.0%}", "In the first half")
-        figures.show(row, f"{statistics.fmean(odd):.0%}", "In the second")
-    both = threshold({kind: halves[0][kind] + halves[1][kind] for kind in rows})
-    report(f"The halves' thresholds are {list(map(threshold, halves))}, and that of both is {both}")
-    assert shares["obj"] >= 0.6
-    assert shares["true"] <= 0.1
-    assert Flags().invented_below == pytest.approx(both, abs=0.02)
+    for kind, row in (rows | {"rel": "A wrong relation"}).items():
+        figures.show(row, str(shares[kind][0]), "Captions")
+        figures.show(row, f"{shares[kind][1]:.0%}", "Flagged")
+    assert shares["true"][1] <= 0.1
 
 
-@pytest.mark.xfail(reason="the default is cautious on these photos; see docs/verify.md")
-def test_the_default_flags_three_wrong_objects_in_five_on_photos_that_chose_nothing(halves):
-    assert statistics.fmean(each < Flags().invented_below for each in halves[1]["obj"]) >= 0.6
+def test_three_wrong_objects_in_five_are_flagged(shares):
+    assert shares["obj"][1] >= 0.6
 
 
 def test_pruned_captions_to_read(request, report, pytestconfig):
@@ -242,4 +291,5 @@ def test_pruned_captions_to_read(request, report, pytestconfig):
         pytest.skip("it prints captions for a reader; ONLY=pruned_captions_to_read runs it")
     changed = [each for each in request.getfixturevalue("run")[0] if each.pruned != each.whole]
     assert len(changed) >= 30
-    report("\n".join(json.dumps(each._asdict()) for each in changed[:30]))
+    spread = [changed[index * len(changed) // 30] for index in range(30)]
+    report("\n".join(json.dumps(each._asdict()) for each in spread))

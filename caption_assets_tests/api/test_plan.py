@@ -7,6 +7,9 @@ import shutil
 import pytest
 
 from caption_assets import CaptionProject, UsageError
+from caption_assets.api.progress import TerminalProgress
+from caption_assets.api.run import summarize
+from caption_assets.cli.run import print_summary
 from caption_assets.pipeline.graph import Graph
 from caption_assets.pipeline.runner import run_steps
 from caption_assets.project import Project
@@ -15,7 +18,7 @@ from caption_assets.steps.scan.scan import scan
 from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.pictures import write_photos
-from caption_assets_tests.support.projects import table
+from caption_assets_tests.support.projects import scripted, table
 from caption_assets_tests.support.server import completion
 from caption_assets_tests.support.sources import write_files
 
@@ -110,6 +113,10 @@ def test_try_gives_what_a_run_of_the_recipe_gives(recipe, cli, tmp_path, monkeyp
     assert any(text.startswith("ohwx, a bee's own words: more on see bee") for *_, text in real)
     assert all(text in html.unescape(page.read_text()) for *_, text in real)
 
+    advice = summarize(Project.open(cli.project), TerminalProgress(True), True).advice
+    assert sum("skipped by [filter]" in line for line in advice) == 2  # beside main's
+    assert sum("After you loosen one" in line for line in advice) == 1
+
 
 def test_try_compares_prompts_for_one_step_of_a_chain(recipe):
     with pytest.raises(UsageError, match="Which captioner is --prompt for"):
@@ -120,6 +127,23 @@ def test_try_compares_prompts_for_one_step_of_a_chain(recipe):
     bee = [image.key for image in tried.sample].index("bee/1.jpg")
     starts = [(c.captioner, c.captions[bee].caption.split()[0]) for c in tried.columns]
     assert starts == [("short", "see"), ("long", "a"), ("long", "b"), ("fused", "a")]
+
+
+def test_try_and_a_runs_summary_go_by_what_pruning_leaves(
+    cli, control, tmp_path, capfd, monkeypatch
+):
+    rows = {"1.jpg": ("There is a dog. There is a unicorn.", ""), "2.jpg": ("A unicorn.", "")}
+    scripted(cli.project, tmp_path / "in", rows)
+    project = CaptionProject(cli.project)
+    pruning = {"verify": "prune", "verify_with": fakes.DOUBTER}
+    project.configure(captioners={"a": pruning, "b": None}, trigger="ohwx")
+    assert [column.flagged for column in project.trial(quiet=True).columns] == [0.5]
+
+    assert inline.run(cli.project, monkeypatch) == []
+    print_summary(summarize(Project.open(cli.project), TerminalProgress(True), True), cli.project)
+    lines = capfd.readouterr().out.splitlines()
+    shown = [line.split(maxsplit=2)[2].strip() for line in lines if line[1:].startswith(".jpg")]
+    assert shown == ["ohwx, there is a dog.", "A unicorn."]
 
 
 def test_try_shows_a_schemas_answers(photos, tmp_path, server):

@@ -52,7 +52,7 @@ def test_a_finished_sequence_is_replaced_and_nothing_is_padded(small_smolvlm, mo
     native = load(small_smolvlm, batch_size=4)
     steps, decode = [], EagerDecode.__call__
     monkeypatch.setattr(
-        EagerDecode, "__call__", lambda step, rows: steps.append(len(rows)) or decode(step, rows)
+        EagerDecode, "__call__", lambda step, rows, _: steps.append(len(rows)) or decode(step, rows)
     )
     native.engine.budget = dataclasses.replace(native.engine.budget, refill=1)
     requests = [dataclasses.replace(request, prompt="Same length") for request in REQUESTS]

@@ -184,6 +184,15 @@ def test_a_question_agrees_with_its_claim_and_asks_for_yes_or_no():
     ]
 
 
+def test_a_table_is_not_asked_about_as_a_documents_would_be():
+    assert question("coffee table") == "Answer Yes or No. Does the photo show a coffee table?"
+
+
+def test_things_that_are_side_by_side_are_claims():
+    claims = find_claims("Two old buses side by side on the tracks.")
+    assert [each.claim for each in claims] == ["two buses", "buses", "tracks"]
+
+
 def test_only_finding_loads_a_lexicon_and_nothing_loads_nltk():
     code = (
         "import sys, caption_assets.claims.prune, caption_assets.claims.find as find\n"

@@ -87,7 +87,8 @@ def test_lists_are_renumbered_and_lose_their_empty_headings(text, expected):
     [
         ("A bed is in a room with a unicorn.", "A bed is in a room."),
         ("The room has a bed, a lamp, and a unicorn.", "The room has a bed and a lamp."),
-        ("Here, there is a bed, a unicorn and a lamp.", "Here, there is a bed."),
+        ("The room is tidy, which suits the unicorn.", "The room is tidy."),
+        ("There is a small, glowing unicorn.", ""),
         ("A cup is on a table, and the fork on the plate has a unicorn.", "A cup is on a table."),
         ("There is a man riding a unicorn in a field.", "There is a man."),
         ("There is a dog, which chases a unicorn", "There is a dog."),
@@ -100,6 +101,78 @@ def test_lists_are_renumbered_and_lose_their_empty_headings(text, expected):
 )
 def test_a_sentence_ends_before_its_doubt_only_if_it_is_whole_by_then(text, expected):
     assert pruned(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Here, there is a bed, a unicorn and a lamp.", "Here, there is a bed and a lamp."),
+        (
+            "It has a unicorn, a bed, and a small, round rug.",
+            "It has a bed and a small, round rug.",
+        ),
+        (
+            "It has a bed, a unicorn on a rug, a cot, and a lamp.",
+            "It has a bed, a cot, and a lamp.",
+        ),
+        ("It has a bed with a unicorn, a cot and a lamp.", "It has a bed, a cot and a lamp."),
+        ("It has a unicorn, a bed, a cot, and unicorns.", "It has a bed and a cot."),
+        ("A road is lined with unicorns and tall trees.", "A road is lined with tall trees."),
+        ("There is a unicorn and a dog. It is red.", "There is a dog."),
+        ("There are unicorns and a dog.", ""),
+        ("It has a unicorn and saddle.", ""),
+        ("It has a unicorn and a dog, which are asleep.", ""),
+        ("It has a unicorn and a dog on the mat is asleep.", ""),
+        ("It has a unicorn and a dog sleeps.", ""),
+        ("It has a unicorn, and a dog in a coat sleeps.", ""),
+        ("A man is holding a unicorn and eating grapes.", ""),
+        ("A dog is between a unicorn and a cat.", ""),
+        ("The barn has unicorns and other animals.", "The barn has animals."),
+    ],
+)
+def test_a_list_loses_just_its_doubted_item_if_the_rest_still_agrees(text, expected):
+    assert pruned(text) == expected
+
+
+def without_modifiers(text):
+    """Here only "pink" and "three" are doubted."""
+    claims = find_claims(text)
+    doubts = [c._replace(support=0.1) for c in claims if re.search("pink|three", c.claim)]
+    sound = [c._replace(support=0.9) for c in claims if not re.search("pink|three", c.claim)]
+    return prune(text, sorted(doubts + sound, key=lambda c: (c.start, c.end)), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A pink elephant sits. It is wet.", "An elephant sits. It is wet."),
+        ("There is an orange and pink bus by a red car.", "There is a bus by a red car."),
+        ("There is a large, bright pink bus.", "There is a large bus."),
+        ("On the left, pink roses grow.", "On the left, roses grow."),
+        ("Three pink dogs sit on a rug.", "Dogs sit on a rug."),
+        ("pink dog, grass, tree", "dog, grass, tree"),
+        ("There are two or three dogs.", ""),
+        ("There are three dogs, one on the left.", ""),
+        ("It has a red car and a pink car.", "It has a red car."),
+    ],
+)
+def test_a_thing_that_is_there_loses_just_its_doubted_colour_or_count(text, expected):
+    assert without_modifiers(text) == expected
+
+
+THINGS = ["a dog", "a unicorn", "an old bed", "two cups", "a unicorn with a hat", "a big, soft rug"]
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(THINGS), min_size=1, max_size=5), st.booleans())
+def test_a_pruned_list_is_the_list_of_its_sound_items(items, serial_comma):
+    def sentence(items):
+        last = ", and " if serial_comma and len(items) > 2 else " and "
+        return f"The room has {last.join(filter(None, [', '.join(items[:-1]), items[-1]]))}."
+
+    sound = [item for item in items if "unicorn" not in item]
+    result = pruned(sentence(items)).replace(", and", " and")
+    assert result == (sentence(sound).replace(", and", " and") if sound else "")
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,23 @@
 """Saving, undoing and changing many images, beside other tabs, commands and runs."""
 
 import dataclasses
+import os
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
+import duckdb
 import pytest
 
 from caption_assets import CaptionProject, Conflict, ReviewFilter, UsageError
-from caption_assets.config.schema import Variant
+from caption_assets.config.schema import Config, Variant
 from caption_assets.project import Project
-from caption_assets.review import plans
+from caption_assets.review import plans, snapshot
 from caption_assets.review.cards import editable
 from caption_assets.steps.progress import Progress
 from caption_assets.steps.workspace import Workspace
-from caption_assets.system.locks import hold
+from caption_assets.system.locks import Lock, hold
 from caption_assets.tables import build
 from caption_assets.tables.wording import Wording
 from caption_assets_tests.support import inline
@@ -108,6 +112,7 @@ def test_a_listing_keeps_its_images_while_they_are_mended(review, ids):
 
 
 def test_replacing_does_what_was_previewed_and_one_undo_takes_it_back(review, ids, monkeypatch):
+    monkeypatch.setattr(snapshot, "_OVERLAY_BATCH", 1)
     before = finals(review)
     assert review.preview_replace(ALL, "ohwx", "x").images == 0
     assert review.preview_replace(ALL, "MAN", "x", match_case=True).images == 0
@@ -137,6 +142,75 @@ def test_replacing_does_what_was_previewed_and_one_undo_takes_it_back(review, id
     monkeypatch.setattr(plans, "MOST_EDITS", 1)
     with pytest.raises(UsageError, match="takes at most 1"):
         review.preview_exclude(PETS)
+
+
+def test_replacing_takes_words_as_the_rules_do_and_accents_in_either_form(review, ids):
+    review.save(ids["cat"], caption="A man's man-made cafe\u0301. Don't.")
+    view = ReviewFilter(words="CAF\u00c9")
+    for old, expected in [
+        ("man", ["ohwx, A x's man-made cafe\u0301. Don't."]),
+        ("caf\u00e9", ["ohwx, A man's man-made x. Don't."]),
+        ("don", []),
+    ]:
+        assert [after for _, after in review.preview_replace(view, old, "x").examples] == expected
+
+
+def test_excluding_groups_of_copies_warns_of_the_kept_ones(reader):
+    [note] = reader.preview_exclude(ReviewFilter(show="duplicates")).notes
+    assert note.startswith("The kept ones go too") and note.endswith(" 1.")
+    assert reader.preview_exclude(ReviewFilter(show="copies")).notes == []
+
+
+def test_tables_that_cannot_be_taken_in_are_reported(review, folder, monkeypatch):
+    def fail(_):
+        raise duckdb.OutOfMemoryException("no room")
+
+    monkeypatch.setattr(snapshot.Snapshot, "_index", fail)
+    os.utime(folder / "captions.duckdb", (1, 1))
+    assert all("no room" in review.status().problem for _ in range(2))
+    assert review.find().total == 9
+
+
+@pytest.mark.acceptance
+def test_a_run_can_start_while_new_rules_are_applied(review, folder, ids, cli, monkeypatch):
+    project, write, free = Project.open(folder), build._Build._write, []
+
+    def try_the_lock(*arguments):
+        with Lock(project.run_lock) as lock:
+            free.append(lock.take())
+        return write(*arguments)
+
+    monkeypatch.setattr(build._Build, "_write", try_the_lock)
+    cli.edit("ohwx, ", "sks, ")
+    assert not review.status().running
+    assert (free, caption(review, ids["cat"])) == ([True], "sks, a cat on a mat.")
+    review.close()
+    assert build.tables_are_current(Workspace(Project.open(folder)))
+
+
+@pytest.mark.parametrize(("computed", "rest"), [(2, 100), (50, 500), (800, 1000)])
+def test_a_refresh_that_only_waited_does_not_put_off_the_next(
+    tmp_path, monkeypatch, computed, rest
+):
+    """Each takes 100 s of a clock that goes on by a second whenever it is read."""
+    clock, starts = {"wall": 0, "cpu": 0}, []
+
+    def tick():
+        clock["wall"] += 1
+        return clock["wall"]
+
+    def refresh(*_):
+        starts.append(clock["wall"])
+        clock.update(wall=clock["wall"] + 99, cpu=clock["cpu"] + computed)
+
+    monkeypatch.setattr(
+        build, "time", Mock(time=time.time, monotonic=tick, process_time=lambda: clock["cpu"])
+    )
+    monkeypatch.setattr(build, "build_tables", refresh)
+    config = Config(schedule={"refresh_seconds": 1e-5})
+    with build.refreshing_tables(Project(tmp_path, config), Progress()):
+        wait_for(lambda: len(starts) > 1)
+    assert starts[1] - starts[0] == 100 + rest
 
 
 def test_rules_that_would_undo_themselves_act_once_on_an_edit():

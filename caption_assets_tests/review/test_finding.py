@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +11,7 @@ from PIL import Image
 
 from caption_assets import ReviewFilter, UsageError
 from caption_assets.review import condition, selection
+from caption_assets.review.recent import Recent
 from caption_assets_tests.support.projects import table
 from caption_assets_tests.support.review import MARKUP
 
@@ -48,6 +50,7 @@ def names(review, **view):
         ({"where": "caption is null and status = 'ok'"}, "none tiny"),
         ({"where": "score < 0", "captioner": "b"}, "none"),
         ({"where": "image_id in (select image_id from claims where support < 0.1) -- hm"}, "myth"),
+        ({"where": "key in (with Few as (select min(key) from images) from few)"}, "cat"),
         ({"meaning": "red", "nearest": 1}, "bus"),
     ],
 )
@@ -65,6 +68,13 @@ def test_likeness_ranks_as_the_stored_embeddings_do(reader, template, ids):
     assert {c.image_id: c.similarity for c in cards} == pytest.approx(exact, abs=0.003)
 
 
+def test_a_search_can_be_prepared_and_outlives_the_loss_of_its_copy(review, folder):
+    review.prepare_search()
+    [copy] = (folder / ".scratch/embeddings").iterdir()
+    copy.unlink()
+    assert names(review, meaning="red", nearest=1) == "bus"
+
+
 @given(st.lists(st.floats(width=32, allow_infinity=False) | st.just(float("nan"))))
 def test_the_quick_sort_is_numpys_stable_one(values):
     array = np.array(values, np.float32)
@@ -75,6 +85,28 @@ def test_the_quick_sort_is_numpys_stable_one(values):
 def test_a_page_can_start_at_an_image(reader, ids):
     page = reader.find(limit=2, around=ids["bus"])
     assert (page.total, page.offset, page.cards[1].image_id) == (9, 4, ids["bus"])
+
+
+def test_a_list_in_use_outlasts_those_of_another_tab(reader):
+    mine = reader.find(limit=1).listing
+    for number in range(12):
+        reader.find(ReviewFilter(nearest=number + 1), limit=1)
+    assert reader.find(listing=mine).listing == mine
+
+    recent = Recent(room=30)
+    first, second, third = (recent.add(value, images=10) for value in "abc")
+    recent.get(first)
+    recent.add("d", images=10)
+    assert [recent.get(name) for name in (first, second, third)] == ["a", None, "c"]
+
+
+def test_a_picture_is_its_own_after_its_file_was_written_anew(review, folder, ids):
+    [file] = (folder / "store/resized").glob("*/*.parquet")
+    rows, pictures = pq.read_table(file), review._live.tables().pictures
+    before = review.picture(ids["cat"])
+    pictures._group.cache_clear()  # as other pictures' reads do
+    pq.write_table(rows.take(list(reversed(range(len(rows))))), file)
+    assert review.picture(ids["cat"]) == before
 
 
 def test_an_image_has_its_texts_answers_doubts_and_copies(reader, ids):
@@ -119,6 +151,11 @@ def test_a_draft_is_counted_with_its_prefix_and_shown_under_the_rules(reader):
         ({"where": "exists (from query('from images'))"}, "cannot read query"),
         ({"where": "exists (from duckdb_databases)"}, "cannot read duckdb_databases"),
         ({"where": "exists (from stored.bookkeeping.build)"}, "cannot read stored.book"),
+        (
+            {"where": "exists (with duckdb_databases as (from duckdb_databases) from images)"},
+            "cannot read duckdb_databases",
+        ),
+        ({"words": "\ud800"}, "not valid Unicode"),
         ({"where": "current_setting('threads') > 0"}, "cannot read current_setting"),
     ],
 )

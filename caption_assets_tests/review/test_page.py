@@ -1,5 +1,6 @@
 """The page in a real Chromium, against the real command."""
 
+import contextlib
 import re
 import signal
 
@@ -9,9 +10,10 @@ import pytest
 from caption_assets import CaptionProject
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.commands import gone, wait_for
-from caption_assets_tests.support.pictures import write_photos
-from caption_assets_tests.support.projects import project, statuses, table
+from caption_assets_tests.support.pictures import encode, picture, write_photos
+from caption_assets_tests.support.projects import project, table
 from caption_assets_tests.support.review import MARKUP, serving
+from caption_assets_tests.support.sources import write_files
 
 pytestmark = pytest.mark.slow
 
@@ -163,6 +165,57 @@ def test_an_image_shows_doubts_answers_and_what_the_rules_do(served, page, expec
     expect("#caption").to_have_value("there is a dog.")
 
 
+@contextlib.contextmanager
+def replies_held(page, call):
+    """As a slow server would."""
+    held = []
+    page.route(
+        f"**/api/{call}", lambda route: route.continue_() if held is None else held.append(route)
+    )
+    yield
+    waiting, held = held, None
+    for route in waiting:
+        route.continue_()
+
+
+@pytest.mark.acceptance
+def test_keys_that_outrun_the_server_mean_what_they_would_have(served, page, expect, url, cli):
+    page.goto(url)
+    expect("article").to_have_count(9)
+    with replies_held(page, "image"):
+        press(page, "Enter", "e")
+        page.keyboard.type(" Its fur is 1 fox's/red.")  # nearly every command
+        press(page, "Enter", "Control+a")
+        page.keyboard.type("Rexx")
+        press(page, "Backspace", "Escape", "j", "x")
+    expect("#image .saved").to_have_text("Saved: excluded pets/dog_copy.jpg")
+
+    page.goto(f"{url}?words=myth")  # after the last image, there is no editor for them
+    expect("article").to_have_count(1)
+    with replies_held(page, "image"):
+        press(page, "Enter", "e", "!", "Enter", "x", "u")
+    expect("#image .saved").to_have_text("Saved: the caption of wild/myth.jpg")
+    expect("#save").to_contain_text("This is the last")
+    edits = cli.sql("select caption, exclude from edits join images using (image_id) order by key")
+    assert [tuple(row.values()) for row in edits] == [
+        ("a cat on a mat. Its fur is 1 fox's/red.", False),
+        ("Rex", False),
+        (None, True),
+        ("there is a dog.!", False),
+    ]
+
+
+@pytest.mark.acceptance
+def test_a_change_of_many_is_of_the_filter_that_was_just_typed(served, page, expect, url):
+    page.goto(f"{url}?image={'0' * 32}")
+    expect("#top .saved").to_contain_text("No image has the id")
+    assert "image=" not in page.url
+    with replies_held(page, "find"):
+        page.fill("[name=where]", "label = 'pets'")
+        page.click("[data-bulk=exclude]")
+    expect("#apply").to_have_text("Exclude 4 images")
+
+
 @pytest.mark.acceptance
 def test_the_second_tab_is_told_and_loses_nothing(served, page, expect, url, ids):
     other = page.context.browser.new_page()
@@ -176,8 +229,11 @@ def test_the_second_tab_is_told_and_loses_nothing(served, page, expect, url, ids
     expect("#unsaved blockquote", other).to_have_text("First.")
     expect("#image .saved", other).to_have_text("Not saved")
     expect("#caption", other).to_have_value("Second.")
+    press(other, "Enter", "Enter", "Enter")  # in haste, which answers nothing
+    other.fill("#caption", "a cat on a mat.")  # what is in the box counts, though it began so
+    expect("#unsaved blockquote", other).to_have_text("First.")
     other.click("#retry")
-    expect("#caption").to_have_value("Second.")  # the first tab follows by itself
+    expect("#caption").to_have_value("a cat on a mat.")  # the first tab follows by itself
     press(page, "u")
     expect("#image .saved").to_contain_text("changed again since")
 
@@ -235,18 +291,16 @@ def test_it_follows_a_run_from_its_start_and_holds_none_up(
     cli, control, port, page, expect, url, tmp_path
 ):
     photos = write_photos(tmp_path / "in", "ant/1.jpg", "ant/2.jpg", "bee/1.jpg", "bee/2.jpg")
-    project(cli.project, photos, top="[schedule]\nrefresh_seconds = 1")
-    control.set(wait="bee")
+    project(cli.project, photos, top="shard_size = 2")  # and a refresh only every five minutes
+    control.set(wait_after=2)  # either shard may be resized first
     with serving(cli, port):
         page.goto(url)
         expect("#notice").to_contain_text("There are no tables")
         run = cli.start("run")
         try:
             expect("#activity").to_have_text("A run is at work")
-            wait_for(lambda: (cli.project / "captions.duckdb").exists())
-            wait_for(lambda: statuses(cli.project).get("ok") == 2)
-            expect("article p >> nth=0").to_contain_text("a ant")
-            expect("article p >> nth=3").to_have_text("No caption")
+            expect("article p:not(.quiet)").to_have_count(2)
+            expect("article p.quiet").to_have_text(["No caption"] * 2)
             press(page, "Enter")
             page.fill("#caption", "An ant.")
             press(page, "Escape", "Escape")
@@ -257,7 +311,7 @@ def test_it_follows_a_run_from_its_start_and_holds_none_up(
         assert run.returncode == 0, output
         assert "caption-assets review" in output
         assert "Waiting for another run" not in output
-        expect("article p >> nth=3").to_contain_text("a bee")
+        expect("article p").to_contain_text(["An ant.", "a ant", "a bee", "a bee"])
         expect("#activity").to_be_hidden()
     assert exported(cli, tmp_path).keys() == {"1", "2"}
     assert table(cli.project, "select caption from edits") == [("An ant.",)]
@@ -286,3 +340,23 @@ def test_the_grid_loads_as_it_scrolls_and_comes_back_to_its_place(
         expect("article[aria-current] .name").to_have_text(re.compile(r"x/17[3-5]"))
         page.click("#earlier")
         expect("article").to_have_count(140)
+
+
+@pytest.mark.acceptance
+def test_groups_of_copies_stay_whole_across_pages(
+    cli, control, port, page, expect, url, tmp_path, monkeypatch
+):
+    files = {f"{n // 7}/{n % 7}.jpg": encode(picture(n // 7)) for n in range(70)}
+    photos = write_files(tmp_path / "in", files)
+    CaptionProject(cli.project).configure(photos, models=[f"python:{fakes.__name__}:Instant0"])
+    inline.run(cli.project, monkeypatch)
+    [(last,)] = table(cli.project, "select image_id from images where key = '9/0.jpg'")
+    with serving(cli, port):
+        page.goto(f"{url}?show=duplicates&at={last}")
+        expect("#grid h3").to_have_text(
+            ["Of one picture: at least 3 copies", "9/0.jpg and 6 copies"]
+        )
+        press(page, *"kkkk")
+        expect("article[aria-current] .name").to_have_text("8/3.jpg")
+        expect("#grid h3").to_have_text([f"{n}/0.jpg and 6 copies" for n in range(10)])
+        expect("article .name").to_have_text(list(files))

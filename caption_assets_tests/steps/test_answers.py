@@ -54,7 +54,7 @@ def test_what_wraps_an_answer_is_removed_and_nothing_in_it(reply):
         ('{"inner": {"x": NaN}}', "stop", "NaN"),
         ('{"n": 1e30}', "stop", "give it a maximum"),
         ('{"text": "\\ud800"}', "stop", "no column can"),
-        ('{"inner": ' * 5000, "stop", "nested too deeply"),
+        ('{"inner": ' * 5000 + "{}" + "}" * 5000, "stop", "nested too deeply"),
     ],
     ids=lambda value: value[:20],
 )

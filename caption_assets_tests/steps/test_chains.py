@@ -209,6 +209,19 @@ def test_an_answer_that_is_made_again_after_damage_renews_what_read_it(run, cont
     assert sum("I think" in prompt for prompt in prompts.values()) == 3
 
 
+def test_a_condition_that_fails_on_real_values_stops_only_its_captioners(run):
+    failing = chain(long={"where": "facts.style::int > 0"})
+    assert run(failing, problems=True, shard_size=6) == {"ant": 2, "bee": 2, "cat": 2}
+    assert "The `where` of long: Conversion Error" in run.problems[0]
+    [long, fused] = CaptionProject(run.folder).status().next_run
+    assert long.startswith("stop captioning with long: The `where` of long: Conversion Error")
+    assert "try_cast" in long and fused.startswith("stop captioning with fused")
+    assert set(of(run.folder, "facts", "status").values()) == {"ok"}
+    assert set(of(run.folder, "long", "status").values()) == {"pending"}
+
+    assert run(chain()) == {"long": 4, "fuse": 4}
+
+
 def test_a_fallback_may_read_answers(run):
     run(chain(fused={"fallback_prompt": "shorten {captions.long}"}))
     openings = {key: text.split()[0] for key, text in of(run.folder, "fused", "prompt").items()}

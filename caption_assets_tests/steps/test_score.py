@@ -147,6 +147,8 @@ def test_scores_are_transformers_cosines_and_long_texts_go_by_sentence():
         text=short, images=[images.decode(jpeg)], padding="max_length", return_tensors="pt"
     )
     out = transformers.AutoModel.from_pretrained(folder)(**inputs)
+    searched = SiglipScorer.embed_texts(folder, short[:1])  # which streams its weights
+    torch.testing.assert_close(torch.from_numpy(searched), out.text_embeds[:1], atol=1e-5, rtol=0)
     expected = (out.text_embeds @ out.image_embeds[0]).tolist()
     close = 1e-3 if scorer.provenance["dtype"] == "float32" else 1e-2
     assert scored.scores[::2] == pytest.approx(expected[::2], abs=close)

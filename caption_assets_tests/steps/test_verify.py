@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from caption_assets.claims import Claim
 from caption_assets.engine.generate import Engine
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
+from caption_assets.steps.verify import Verify
 from caption_assets.steps.workspace import Workspace
 from caption_assets_tests.support import fakes, inline
 from caption_assets_tests.support.pictures import write_photos
@@ -184,7 +186,14 @@ def test_a_model_that_cannot_tell_a_circle_from_an_elephant_is_refused(small, fo
     verify(folder, verify_with=small("smolvlm"))
     problem = inline.run(folder, monkeypatch)[0]
     assert "about as sure of an elephant" in problem
-    assert "each flag is a key of verify_with" in problem
+    assert problem.endswith("(Flags do not reach this model: set verify_with.check.)")
+
+
+def test_dashes_in_an_error_are_no_flag_of_the_verifier(folder):
+    verify(folder, verify_with=fakes.DOUBTER)
+    [step] = Verify.instances(Workspace(Project.open(folder)))
+    error = "1 of 3 images failed, as dog --final.jpg: slow -- use --device cpu"
+    assert step.failure(SimpleNamespace(key="000000"), error).error == error
 
 
 def with_logprobs(text, *tokens):

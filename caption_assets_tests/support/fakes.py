@@ -20,6 +20,7 @@ SCRIPT = "python:caption_assets_tests.support.fakes:Script"
 JUDGE = "python:caption_assets_tests.support.fakes:Judge"
 DOUBTER = "python:caption_assets_tests.support.fakes:Doubter"
 VARIABLE = "CAPTION_ASSETS_TEST_CONTROL"
+SIGLIP_VARIABLE = "CAPTION_ASSETS_TEST_SIGLIP"  # the folder of its weights
 
 
 class Control:
@@ -90,9 +91,11 @@ class Echo:
 
     def answer(self, request):
         time.sleep(self.delay)
-        while self.applies("hang", request) or (
-            self.applies("wait", request) and self.control.rules()
-        ):
+        waits = self.applies("wait", request) or (
+            "wait_after" in self.rules
+            and self.rules["wait_after"] <= len(self.control.read("calls"))
+        )
+        while self.applies("hang", request) or (waits and self.control.rules()):
             time.sleep(0.1)
         if self.applies("crash", request):
             raise RuntimeError("the model fell over")
@@ -216,18 +219,22 @@ class Doubter(Echo):
 
 
 class WideScorer:
-    """Costs nothing, and its embeddings are as wide as SigLIP's."""
+    """Its pictures cost nothing, and get random embeddings. A search's text gets SigLIP's own."""
 
     def __init__(self, model, settings, placement):
         self.provenance = {"engine": "wide"}
 
     @staticmethod
     def embed_texts(model, texts):
-        vectors = [np.random.default_rng(list(text.encode())).normal(size=768) for text in texts]
-        return [vector / np.linalg.norm(vector) for vector in vectors]
+        from caption_assets.backends.embed_texts import embed
+
+        return embed(os.environ[SIGLIP_VARIABLE], texts)
 
     def score(self, requests):
         for request in requests:
-            [vector] = self.embed_texts(None, [hashlib.md5(request.image).hexdigest()])
+            vector = np.random.default_rng(list(hashlib.md5(request.image).digest())).normal(
+                size=768
+            )
+            vector /= np.linalg.norm(vector)
             scores = [0.05 + hash(text) % 1000 / 1e4 for text in request.texts]
             yield Scored(request.id, vector.astype(np.float16).tobytes(), scores)

@@ -17,6 +17,7 @@ from caption_assets.config.schema import Flags
 from caption_assets.pipeline.graph import Graph
 from caption_assets.project import Project
 from caption_assets.steps.progress import Progress
+from caption_assets.steps.verdicts import _rest
 from caption_assets.steps.workspace import Workspace
 from caption_assets.tables.build import build_tables
 from caption_assets_tests.support import fakes, inline
@@ -103,10 +104,10 @@ def test_flagging_then_pruning_then_other_thresholds_ask_no_model(cli, verified,
         (whole, whole, "The image shows a dog.")
     ]
     assert flags_of_a(cli)["mixed.jpg"] == ["invented"]
-    assert rates(cli)[0] == (3 / 6, 1 / 6, 16 / 29)
+    assert rates(cli)[0] == (3 / 6, 3 / 6, 16 / 29)  # one is empty, and two are pruned away
     graph = Graph(workspace := Workspace(Project.open(cli.project)))
     [check] = [each for each in graph.merge.checks() if each.name == "flagged_rate"]
-    assert "33% of the captions of b" in check.run(workspace.shards()[0])[1]
+    assert "50% of the captions of a" in check.run(workspace.shards()[0])[1]
     merged = pq.read_table(cli.project / "store/merged")
     assert merged.column_names[-1] == "pruned" and merged["pruned"].null_count == 8
 
@@ -278,6 +279,27 @@ def test_what_goes_with_a_doubted_sentence_is_struck_too(text, pruned, struck):
     ogre = Claim("ogre", start + 3, start + 7, start, start + 8, 0.0)
     pieces = mark(text, [ogre], pruned, Flags())
     assert "".join(p.text if p.dropped else " " for p in pieces).split() == struck.split()
+
+
+def test_only_what_is_cut_from_a_sentence_is_struck():
+    text = "It has a red bus, an ogre and a cat."
+    claims = [c._replace(support=float(c.claim in ("bus", "cat"))) for c in find_claims(text)]
+    pruned = prune(text, claims, 0.5)
+    assert pruned == "It has a bus and a cat."
+    pieces = mark(text, claims, pruned, Flags())
+    assert "".join(p.text for p in pieces if p.dropped).split() == ["red", ",", "an", "ogre"]
+
+
+@pytest.mark.parametrize(
+    ("last", "finish_reason"),
+    [("It has a bed, an ogre and a cat on", "length"), ("It has a bed and an ogre on", "stop")],
+)
+def test_a_reply_that_was_cut_off_stays_so_unless_it_loses_its_end(last, finish_reason):
+    text = f"{DOG} {last}"
+    claims = [c._replace(support=float(c.claim != "ogre")) for c in find_claims(text)]
+    rest = _rest({"caption": text, "output_tokens": 9, "finish_reason": "length"}, claims, 0.5)
+    assert "bed" in rest["caption"] and "ogre" not in rest["caption"]
+    assert rest["finish_reason"] == finish_reason
 
 
 def test_claims_that_share_words_are_one_mark():

@@ -159,6 +159,11 @@ class RandomUser:
             self.describe()
 
 
+def prunes(folder):
+    """Whether a captioner of `main` does, which gives that variant rules."""
+    return any(each.verify == "prune" for each in Project.open(folder).config.captioners)
+
+
 def check_random_changes(tmp_path, patch, writes, seed):
     patch.setattr(build, "_MOST_CHANGED", 99)  # so that a small project is updated too
     user = RandomUser(tmp_path, seed)
@@ -167,6 +172,7 @@ def check_random_changes(tmp_path, patch, writes, seed):
     user.rng.shuffle(steps)
     for number, step in enumerate(steps):
         writes.clear()
+        pruned = prunes(user.folder)
         user.do(step)
         if step not in ("correct", "exclude", "undo"):
             if user.rng.random() < 0.3:  # a build in the middle of a run
@@ -175,7 +181,8 @@ def check_random_changes(tmp_path, patch, writes, seed):
                 assert contents(user.folder) == fully_built(user.folder), steps[: number + 1]
                 writes.pop()
             assert inline.run(user.folder, patch) == []
-        assert ("build" in writes) == (step == "setting"), steps[: number + 1]
+        new_rules = step == "setting" or prunes(user.folder) != pruned
+        assert ("build" in writes) == new_rules, steps[: number + 1]
         assert contents(user.folder) == fully_built(user.folder), steps[: number + 1]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from caption_assets.backends.base import Captioner, Request, Result, checked
 from caption_assets.backends.sanity import require_verifier
 from caption_assets.backends.yes_no import support_in
-from caption_assets.claims import Claim, question
+from caption_assets.claims import Claim, answered, questions
 from caption_assets.claims.find import find_claims
 from caption_assets.config.schema import CaptionerSettings
 from caption_assets.errors import describe
@@ -24,26 +24,27 @@ class _Text:
 
     id: int
     claims: list[Claim]
-    asked: int
-    answers: dict[str, Result] = field(default_factory=dict)  # by claim
+    questions: list[str]
+    answers: dict[str, Result] = field(default_factory=dict)  # by question
 
     def result(self) -> Result:
         """A few unclear answers leave their claims without support. Mostly unclear ones fail it."""
-        if error := next((each.error for each in self.answers.values() if each.error), None):
+        answers = [self.answers[each] for each in self.questions]
+        if error := next((each.error for each in answers if each.error), None):
             return Result(self.id, error=error)
-        supports = {
-            claim: support_in(each.caption or "") if each.support is None else each.support
-            for claim, each in self.answers.items()
-        }
-        unclear = [self.answers[claim].caption for claim in supports if supports[claim] is None]
+        supports = [
+            support_in(a.caption or "") if a.support is None else a.support for a in answers
+        ]
+        unclear = [
+            a.caption for a, support in zip(answers, supports, strict=True) if support is None
+        ]
         if 2 * len(unclear) > len(supports):
             return Result(
                 self.id,
                 error=f"the verifier answered {(unclear[0] or '')[:60]!r}, and not Yes or No; "
                 "under verify_with, name another model, or turn its reasoning off",
             )
-        claims = tuple(each._replace(support=supports[each.claim]) for each in self.claims)
-        return Result(self.id, "", "stop", claims=claims)
+        return Result(self.id, "", "stop", claims=answered(self.claims, supports))
 
 
 def verify(model: Captioner, requests: Iterable[Request]) -> Iterator[Result]:
@@ -51,26 +52,25 @@ def verify(model: Captioner, requests: Iterable[Request]) -> Iterator[Result]:
     ids, finished = itertools.count(), deque[Result]()
     unanswered: dict[int, tuple[_Text, str]] = {}  # by a question's id
 
-    def questions() -> Iterator[Request]:  # a model may read this on another thread
+    def asking() -> Iterator[Request]:  # a model may read this on another thread
         for request in requests:
             try:
                 claims = find_claims(request.prompt)
             except Exception as error:  # no text may cost the others their results
                 finished.append(Result(request.id, error=describe(error)))
                 continue
-            distinct = dict.fromkeys(each.claim for each in claims)
-            text = _Text(request.id, claims, len(distinct))
-            if not distinct:
+            text = _Text(request.id, claims, questions(claims))
+            if not claims:
                 finished.append(text.result())
-            for claim in distinct:
-                unanswered[id := next(ids)] = text, claim
-                yield dataclasses.replace(request, id=id, prompt=question(claim), yes_no=True)
+            for question in text.questions:
+                unanswered[id := next(ids)] = text, question
+                yield dataclasses.replace(request, id=id, prompt=question, yes_no=True)
 
-    for answer in model.caption(questions()):
+    for answer in model.caption(asking()):
         if (id := getattr(answer, "id", None)) in unanswered:
-            text, claim = unanswered.pop(id)
-            text.answers[claim] = checked(answer)
-            if len(text.answers) == text.asked:
+            text, question = unanswered.pop(id)
+            text.answers[question] = checked(answer)
+            if len(text.answers) == len(text.questions):
                 finished.append(text.result())
         while finished:
             yield finished.popleft()

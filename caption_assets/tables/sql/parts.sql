@@ -23,7 +23,7 @@ select
     sum(tokens)::bigint as tokens, count(tokens) as with_tokens,
     sum(score) as score, count(score) as with_score,
     sum(seconds) as seconds, count(seconds) as with_seconds,
-    count(*) filter (list_has_any(flags, counted)) as flagged,
+    count(*) filter (list_has_any(flags, counted) or pruned = '') as flagged,
     {flag_counts}
 from figures group by shard, captioner, label order by shard;
 

@@ -8,6 +8,8 @@ export function filter() {
   return Object.fromEntries(Object.entries(read()).filter(([name]) => FILTER.includes(name)));
 }
 
+export const narrows = (view) => Object.keys(view).some((name) => !["variant", "sort", "nearest"].includes(name));
+
 export function write(changes, { push = false } = {}) {
   const query = String(new URLSearchParams(Object.entries({ ...read(), ...changes }).filter(([, value]) => value)));
   if (query !== location.search.slice(1)) history[push ? "pushState" : "replaceState"](null, "", query ? `?${query}` : "/");

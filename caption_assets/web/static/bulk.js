@@ -1,5 +1,6 @@
 // Replace, exclude or redo over the whole filter. What is applied is the plan of the preview in sight.
 
+import * as address from "./address.js";
 import { inTurn, store } from "./changes.js";
 import { $, count, fill, frame, h, later, number, say } from "./dom.js";
 import * as grid from "./grid.js";
@@ -8,7 +9,7 @@ import { call, project, turns } from "./server.js";
 const dialog = $("#bulk");
 const form = dialog.querySelector("form");
 const fields = form.elements;
-const nextTurn = turns();
+const [nextTurn, nextOpening] = [turns(), turns()];
 let kind, view, preview;
 
 const basePrompt = () => project.status.captioners.find(({ name }) => name === fields.captioner.value)?.prompt ?? "";
@@ -27,16 +28,18 @@ const KINDS = {
   },
 };
 
-export function open(name) {
+export async function open(name) {
+  await grid.settled(); // the click itself may have ended the typing of a filter
+  if (!grid.list.total || $("dialog[open]")) return;
   view = grid.list.view;
   kind = KINDS[name];
   const variant = view.variant ?? "main";
   $("#bulk-title").textContent = kind.title;
-  const scope = `the ${count(grid.list.total, "image")} of this view`;
+  const scope = address.narrows(view) ? "the images that meet the filter now" : "all images";
   $("#bulk-scope").textContent = {
     replace: `In the final captions${variant === "main" ? "" : ` in ${variant}`} of ${scope}. A variant's prefix and suffix stay as they are.`,
-    redo: `Of ${scope}. This adds a captioner to captions.toml and runs it. Undo does not take it back.`,
-  }[name] ?? `Of ${scope}, in all variants. No file is deleted.`;
+    redo: `For ${scope}. This adds a captioner to captions.toml and runs it. Undo does not take it back.`,
+  }[name] ?? `For ${scope}, in all variants. No file is deleted.`;
   for (const part of form.querySelectorAll("[data-for]")) part.hidden = part.dataset.for !== name;
   if (name === "redo") {
     const own = project.status.captioners.filter((each) => each.variant === variant);
@@ -90,7 +93,8 @@ function difference(before, after) {
     if (tag !== "ins") i++;
     if (tag !== "del") j++;
   }
-  return runs.map(({ tag, text }) => h(tag, {}, text));
+  const shortened = (text) => text.replace(/^([^]{50}\S*)\s[^]{30,}\s(\S*[^]{50})$/u, "$1 … $2");
+  return runs.map(({ tag, text }) => h(tag, {}, tag === "span" ? shortened(text) : text));
 }
 
 const previewSoon = later(showPreview, 250);
@@ -108,15 +112,20 @@ form.addEventListener("submit", (event) => {
   preview = null;
   $("#apply").disabled = true;
   $("#apply").textContent = `Saving ${number(images)}…`;
+  const [what, isShown] = [`${kind.done} ${count(images, kind.noun)}`, nextOpening()];
   inTurn(async () => {
     try {
-      await store("apply", { plan }, `${kind.done} ${count(images, kind.noun)}`);
+      await store("apply", { plan }, what);
     } catch (error) {
-      return showPreview(error.message);
+      if (isShown()) return showPreview(error.message);
+      throw new Error(`Not saved. ${error.message}`);
     }
-    dialog.close();
+    if (isShown()) dialog.close();
     await grid.refresh();
   });
 });
 $("#cancel").addEventListener("click", () => dialog.close());
-dialog.addEventListener("close", () => previewSoon.cancel());
+dialog.addEventListener("close", () => {
+  previewSoon.cancel();
+  nextOpening();
+});

@@ -4,15 +4,10 @@ import { count, number } from "./dom.js";
 import { call, project } from "./server.js";
 
 let queue = Promise.resolve();
-export let underWay = 0;
 
-// Keys may come faster than replies. Each acts on what the ones before it have left.
+// Each action works on what the ones before it have left.
 export function inTurn(action) {
-  underWay++;
-  queue = queue
-    .then(action)
-    .catch((error) => report("failed", error.message))
-    .finally(() => underWay--);
+  queue = queue.then(action).catch((error) => report("failed", error.message));
   return queue;
 }
 

@@ -3,11 +3,13 @@
 import { inTurn, report, store } from "./changes.js";
 import { $, count, fill, flags, frame, h, later, number, pictureUrl, say, score } from "./dom.js";
 import * as grid from "./grid.js";
+import { act, dropWaiting } from "./keys.js";
 import { call, project, turns } from "./server.js";
 
 export const [dialog, box] = [$("#image"), $("#caption")];
 const unsaved = $("#unsaved");
 const [nextTurn, nextCount] = [turns(), turns()];
+const FOLDED_CHARS = 400;
 const NOTES = {
   excluded: "Excluded: it is in no export, and no model is called for it.",
   filter: "The project's [filter] skips it. An edit is kept until the filter lets it in.",
@@ -15,7 +17,7 @@ const NOTES = {
 };
 
 let shown = null; // {image, variant, start, offers}; `start` is the text as the box first held it
-let failed = null; // the change that was not stored: {change, what, version}
+let failed = null; // the change that was not stored: {change, what, version, wasTyped}
 
 export const current = () => shown?.image.card;
 export const isDirty = () => shown !== null && box.value.trim() !== shown.start.trim();
@@ -76,7 +78,7 @@ function draw(image, variant, withText) {
 
   $("#edit").hidden = !card.picture;
   $("#heading").textContent = variant === "main" ? "Final caption" : `Final caption in ${variant}`;
-  $("#origin").textContent = card.edited ? "edited" : card.is_final ? `from ${card.writer}` : "none yet";
+  $("#origin").textContent = card.edited ? "edited" : card.is_final ? `from ${card.writer}` : lacking(image, offers);
   const rules = project.status.variants[variant];
   say($("#prefix"), rules.prefix);
   say($("#suffix"), rules.suffix);
@@ -89,8 +91,15 @@ function draw(image, variant, withText) {
   countTokens();
 }
 
+// The box then holds a text that no export has, until it is changed or chosen.
+function lacking({ card, text }, offers) {
+  const index = offers.findIndex(({ writer }) => writer === card.writer);
+  if (card.state !== "ok") return "none, as it is skipped";
+  return text && index >= 0 && index < 9 ? `none: edit this text, or press ${index + 1} to use it` : "none yet";
+}
+
 function facts({ card, facts: { width, height, source, metadata, ...measures } }) {
-  const named = Object.entries(measures).map(([name, value]) => `${name} ${Number(value.toPrecision(3))}`);
+  const named = Object.entries(measures).filter(([, value]) => value !== null).map(([name, value]) => `${name} ${Number(value.toPrecision(3))}`);
   const parts = [card.label, width && `${width} × ${height}`, project.status.sources.length > 1 && source, ...named];
   return parts.filter(Boolean).join(" · ");
 }
@@ -105,7 +114,7 @@ function copyButton(copy, card) {
 // As the report's card of a text.
 function said(text, card, index) {
   const rank = project.status.captioners.findIndex(({ name }) => name === text.writer);
-  const use = index >= 0 && card.picture && h("button", { onclick: () => inTurn(() => pick(index)) }, "Use ", index < 9 && h("kbd", {}, `${index + 1}`));
+  const use = index >= 0 && card.picture && h("button", { onclick: () => act(() => pick(index)) }, "Use ", index < 9 && h("kbd", {}, `${index + 1}`));
   const variant = text.variant && text.variant !== shown.variant && text.variant !== text.writer && h("span.quiet", {}, ` ${text.variant}`);
   const header = h("header", { title: text.prompt ?? "" }, use, rank >= 0 && h(`i.dot.c${rank % 6}`, {}),
     h("b", {}, rank >= 0 ? text.writer : "source text"), variant, flags(text.flags), score(text.score));
@@ -114,7 +123,13 @@ function said(text, card, index) {
     const value = (each) => (typeof each === "string" ? each : JSON.stringify(each));
     body = h("dl", {}, Object.entries(text.answer).flatMap(([name, each]) => [h("dt", {}, name), h("dd.text", {}, value(each))]));
   } else if (!text.caption) body = h("p.text.quiet", {}, text.error ?? (text.status === "pending" ? "Not captioned yet" : "Empty"));
-  return h(`div.said.${card.is_final && card.writer === text.writer ? "final" : ""}`, {}, header, body);
+  const element = h(`div.said.${card.is_final && card.writer === text.writer ? "final" : ""}`, {}, header, body);
+  if (body.matches("p:not(:has(mark))") && body.textContent.length > FOLDED_CHARS) { // so that doubts are in sight
+    const onclick = ({ target }) => (target.textContent = element.classList.toggle("folded") ? "Show all" : "Show less");
+    element.classList.add("folded");
+    element.append(h("button.more", { onclick }, "Show all"));
+  }
+  return element;
 }
 
 function marked({ text, dropped, doubts, invented }) {
@@ -129,7 +144,8 @@ function marked({ text, dropped, doubts, invented }) {
 
 function showButton() {
   const editing = isDirty() || document.activeElement === box;
-  fill($("#save"), editing ? (isDirty() ? "Save, and next " : "Next ") : "Edit ", h("kbd", {}, editing ? "Enter" : "e"));
+  const labels = $("#next").disabled ? ["This is the last ", "Save "] : ["Next ", "Save, and next "];
+  fill($("#save"), editing ? labels[Number(isDirty())] : "Edit ", h("kbd", {}, editing ? "Enter" : "e"));
 }
 
 async function countTokens() {
@@ -154,9 +170,10 @@ async function save(change, what, based_on = current().version) {
     stored = await store("save", { image_id, variant, based_on, ...change }, `${what} ${key}`);
   } catch (error) {
     const theirs = error.type === "Conflict" && (await call("image", { image_id, variant }).catch(() => null));
-    failed = { change, what, version: theirs ? theirs.card.version : based_on };
+    failed = { change, what, version: theirs ? theirs.card.version : based_on, wasTyped: change.caption === typed };
+    dropWaiting();
     unsaved.hidden = false;
-    unsaved.firstChild.textContent = theirs ? `${error.message} It is now${theirs.card.state === "excluded" ? " excluded, with" : ""}:` : `Not saved. ${error.message}`;
+    unsaved.firstChild.textContent = theirs ? `Not saved, as it was changed elsewhere. It is now${theirs.card.state === "excluded" ? " excluded, with" : ""}:` : `Not saved. ${error.message}`;
     say(unsaved.querySelector("blockquote"), theirs && (theirs.text || "No caption"));
     $("#retry").textContent = theirs ? "Save mine instead" : "Try again";
     $("#discard").textContent = theirs ? "Keep that" : "Discard my change";
@@ -174,7 +191,7 @@ async function save(change, what, based_on = current().version) {
 // Stores what was typed, if anything. Returns whether the image may be left.
 export async function commit() {
   if (failed) {
-    $("#retry").focus();
+    unsaved.focus(); // not a button, or one Enter too many would answer the question
     return false;
   }
   return !isDirty() || save({ caption: box.value }, box.value.trim() ? "the caption of" : "took back the edit of");
@@ -208,8 +225,8 @@ box.addEventListener("blur", () => {
 });
 $("#retry").addEventListener("click", () => inTurn(async () => {
   if (!failed) return;
-  const { change, what, version } = failed;
-  if (await save(isDirty() ? { ...change, caption: box.value } : change, what, version)) dialog.focus();
+  const { change, what, version, wasTyped } = failed;
+  if (await save(wasTyped || isDirty() ? { ...change, caption: box.value } : change, what, version)) dialog.focus();
 }));
 $("#discard").addEventListener("click", () => inTurn(async () => {
   draw(shown.image, shown.variant, true);

@@ -77,6 +77,11 @@ export function listen(onChange) {
     take(target);
     if (target.matches("select") && pointer) target.blur(); // so that the arrow keys move in the grid
   });
+  let preparedFor = null; // the tables
+  fields.meaning.addEventListener("focus", () => {
+    if (preparedFor !== project.status?.tables) call("prepare_search").catch(() => {}); // the search itself tells why
+    preparedFor = project.status?.tables;
+  });
   let pointer = false;
   form.addEventListener("pointerdown", () => (pointer = true));
   form.addEventListener("keydown", (event) => {

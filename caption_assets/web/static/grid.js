@@ -17,8 +17,14 @@ let growing = null;
 
 export const item = (id) => items.get(id);
 
-// Returns whether the filter gave a list.
-export async function load(view, around) {
+let loading = null;
+export const load = (view, around) => (loading = replace(view, around));
+
+export async function settled() {
+  for (let awaited; awaited !== loading; ) await (awaited = loading);
+}
+
+async function replace(view, around) {
   const mine = (isCurrent = nextTurn());
   grid.ariaBusy = true;
   $("#total").textContent = view.meaning || view.like ? "Comparing…" : "Searching…";
@@ -28,7 +34,7 @@ export async function load(view, around) {
   } catch (thrown) {
     error = thrown;
   }
-  if (!mine()) return false;
+  if (!mine()) return;
   const badSql = error?.type === "BadCondition";
   say($("#where-error"), badSql && error.message);
   $("[name=where]").ariaInvalid = badSql;
@@ -41,18 +47,18 @@ export async function load(view, around) {
   items = new Map();
   grid.replaceChildren();
   grid.ariaBusy = false;
+  grid.classList.toggle("grouped", ["duplicates", "copies"].includes(view.show));
   Object.assign(list, { view: found ? view : null, total: found?.total ?? 0, selected: null });
   [listing, first, end, growing] = [found?.listing, found?.offset ?? 0, found?.offset ?? 0, null];
   notice.hidden = list.total > 0;
-  const filtered = Object.keys(view).some((name) => !["variant", "sort"].includes(name));
+  const filtered = address.narrows(view);
   notice.firstChild.textContent = error ? "Nothing to show" : filtered ? "No image matches" : "There are no images yet";
   notice.lastChild.textContent = badSql ? "Mend the SQL condition above." : (error?.message ?? (filtered ? "Loosen the filter, or clear it." : "They appear here as `caption-assets run` finds them."));
   earlier.hidden = true;
-  if (!found) return false;
+  if (!found) return;
   add(found);
   scrollTo(0, 0);
   if (items.has(around)) select(around);
-  return true;
 }
 
 function add(found) {
@@ -65,24 +71,32 @@ function add(found) {
     visibility.observe(element);
     return element;
   });
-  if (found.offset < first) grid.prepend(...elements);
-  else grid.append(...elements);
+  const before = found.offset < first;
   [first, end] = [Math.min(first, found.offset), Math.max(end, found.offset + PAGE)];
+  if (grid.matches(".grouped")) addToGroups(elements, before);
+  else grid[before ? "prepend" : "append"](...elements);
   say(earlier, first > 0 && `Show earlier images (${number(first)})`);
-  if (["duplicates", "copies"].includes(list.view.show)) headGroups();
   nearEnd.unobserve(more); // so that it reports again if the end is still in sight
   nearEnd.observe(more);
 }
 
-function headGroups() {
-  for (const heading of grid.querySelectorAll("h3")) heading.remove();
-  const cards = [...grid.children].map((element) => items.get(element.dataset.id));
-  for (const members of Map.groupBy(cards, ({ card }) => card.group).values()) {
-    const [{ card, element }] = members;
-    const kept = card.group === card.image_id;
-    const copies = members.length - kept;
-    const text = `${number(copies)} ${copies === 1 ? "copy" : "copies"}`;
-    element.before(h("h3", {}, kept ? `${card.key} and ${text}` : `${text} of one picture`));
+// A group may go on in the page beside this one.
+function addToGroups(elements, before) {
+  const cardOf = (element) => items.get(element.dataset.id).card;
+  const groups = [...Map.groupBy(elements, (element) => cardOf(element).group ?? "")];
+  const add = before ? "prepend" : "append";
+  for (const [group, members] of before ? groups.reverse() : groups) {
+    const edge = () => (before ? grid.firstChild : grid.lastChild);
+    if (edge()?.dataset.group !== group) grid[add](h("section", {}, h("h3", {}), h("div", {})));
+    edge().dataset.group = group;
+    edge().lastChild[add](...members);
+  }
+  for (const section of grid.children) {
+    const { key, group, image_id } = cardOf(section.lastChild.firstChild);
+    const copies = section.lastChild.children.length - (group === image_id);
+    const goesOn = (section === grid.lastChild && end < list.total) || (section === grid.firstChild && first > 0);
+    const text = `${goesOn ? "at least " : ""}${number(copies)} ${copies === 1 ? "copy" : "copies"}`;
+    section.firstChild.textContent = group !== image_id ? `Of one picture: ${text}` : copies ? `${key} and ${text}` : key;
   }
 }
 
@@ -105,11 +119,14 @@ async function fetchPage(offset) {
   return null;
 }
 
-function highlighted(text) {
+// With `excerpt`, it starts shortly before the first match, if that would be cut off.
+function highlighted(text, excerpt = false) {
   const terms = [...(list.view.words ?? "").matchAll(/"([^"]+)"|([^\s"]+)/g)].map((match) => match[1] ?? match[2]);
   if (!terms.length) return text;
   const pattern = new RegExp(`(${terms.map((term) => term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|")})`, "i");
-  return text.split(pattern).map((part, index) => (index % 2 ? h("b.found", {}, part) : part));
+  const parts = text.split(pattern);
+  if (excerpt && parts.length > 1 && parts[0].length > 90) parts[0] = `…${parts[0].slice(-40).replace(/^\S*(?=\s)/, "")}`;
+  return parts.map((part, index) => (index % 2 ? h("b.found", {}, part) : part));
 }
 
 function draw(card) {
@@ -119,18 +136,21 @@ function draw(card) {
   entry.card = card;
   element.className = card.state;
   const leftOut = card.state === "ok" && !card.is_final && !list.view.captioner;
+  const { flag } = list.view;
   const tags = [
     card.state !== "ok" && h(`span.flag.${card.state === "pending" || card.state === "filter" ? "plain" : ""}`, {}, STATES[card.state]),
     card.edited && h("span.flag.edited", {}, "edited"),
     card.group && card.group !== card.image_id && h("span.flag.plain", {}, "copy"),
     leftOut && card.writer && h("span.flag.plain", {}, "not final"),
     ...flags(card.flags),
+    flag && !(flag === "any" ? card.flags.length : card.flags.includes(flag)) && !card.edited &&
+      h("span.flag.plain", {}, `another text: ${flag === "any" ? "flagged" : flag}`),
   ].filter(Boolean);
   const text = card.caption || card.error || (card.caption === "" ? "An empty caption" : "No caption");
   const dim = !card.caption || leftOut || card.state !== "ok";
   const value = card.similarity === null ? score(card.score) : h("span.score", { title: "Similarity" }, `≈ ${card.similarity.toFixed(3)}`);
   const name = h("span.name", { title: card.key }, highlighted(card.key));
-  fill(element, picture, h(`p.${dim ? "quiet" : ""}`, { title: card.caption ?? "" }, highlighted(text)),
+  fill(element, picture, h(`p.${dim ? "quiet" : ""}`, { title: card.caption ?? "" }, highlighted(text, true)),
     h("footer", {}, h("div", { title: card.flags.join(", ") }, tags), h("div", {}, name, value)));
 }
 
@@ -174,10 +194,10 @@ export function select(id, { scroll = true } = {}) {
 // The id of the card beside another, or undefined at the list's end.
 export async function neighbour(id, forwards) {
   const find = () => {
-    let element = items.get(id)?.element;
-    do element = forwards ? element?.nextElementSibling : element?.previousElementSibling;
-    while (element && !element.dataset.id);
-    return element?.dataset.id;
+    const element = items.get(id)?.element;
+    const side = forwards ? "nextElementSibling" : "previousElementSibling";
+    const group = grid.matches(".grouped") && element?.closest("section")[side]?.lastChild;
+    return (element?.[side] ?? (group ? group[forwards ? "firstChild" : "lastChild"] : null))?.dataset.id;
   };
   if (!find() && growing) await growing;
   if (!find()) await grow(forwards);

@@ -7,12 +7,14 @@ import { $, count, number, say } from "./dom.js";
 import * as editor from "./editor.js";
 import * as filter from "./filter.js";
 import * as grid from "./grid.js";
+import * as keys from "./keys.js";
 import { call, project } from "./server.js";
 
 const POLL_MILLISECONDS = 2000;
 const { inTurn } = changes;
 const variant = () => address.read().variant ?? "main";
 const isOpen = () => editor.dialog.open;
+const isEditing = () => document.activeElement === editor.box;
 let loaded = null; // the filter that the grid was last asked for, as JSON
 
 // Makes the page show what the address says.
@@ -24,7 +26,13 @@ async function follow({ reload = false } = {}) {
     loaded = JSON.stringify(view);
     await grid.load(view, image ?? at);
   } else if (grid.item(image ?? at)) grid.select(image ?? at);
-  if (image && image === address.read().image) await editor.open(image, variant());
+  if (!image || image !== address.read().image) return;
+  try {
+    await editor.open(image, variant());
+  } catch (error) {
+    address.write({ image: editor.current()?.image_id });
+    throw error;
+  }
 }
 
 async function show(id) {
@@ -36,16 +44,16 @@ async function show(id) {
 }
 
 async function step(forwards) {
-  const editing = document.activeElement === editor.box;
-  editor.box.readOnly = true; // or keys meant for the next caption would go into this one
+  const [editing, from] = [isEditing(), editor.current().image_id];
+  editor.box.readOnly = true; // or a paste meant for the next caption would go into this one
   try {
     if (!(await editor.commit())) return;
-    const next = await grid.neighbour(editor.current().image_id, forwards);
-    await show(next);
-    if (editing && next && editor.current().picture) editor.edit();
+    await show(await grid.neighbour(from, forwards));
+    if (editing && editor.current().picture) editor.edit();
     else editor.dialog.focus();
   } finally {
     editor.box.readOnly = false;
+    if (editing && (!isEditing() || editor.current().image_id === from)) keys.dropWaiting();
   }
 }
 
@@ -87,37 +95,28 @@ async function findSimilar() {
   await follow();
 }
 
-const move = (forwards, byRow) => () => (isOpen() ? step(forwards) : grid.move(forwards, byRow));
-const enter = () => (isOpen() ? editor.edit() : show(grid.list.selected ?? grid.firstVisible()));
-const KEYS = {
+function edit() {
+  editor.edit();
+  if (!isEditing()) keys.dropWaiting();
+}
+
+const move = (forwards) => () => (isOpen() ? step(forwards) : grid.move(forwards));
+const moveByRow = (forwards) => () => (isOpen() ? $("#words").scrollBy(0, forwards ? 80 : -80) : grid.move(forwards, true));
+const enter = () => (isOpen() ? edit() : show(grid.list.selected ?? grid.firstVisible()));
+const COMMANDS = {
   ...{ ArrowRight: move(true), j: move(true), ArrowLeft: move(false), k: move(false) },
-  ...{ ArrowDown: move(true, true), ArrowUp: move(false, true) },
-  ...{ Enter: enter, e: enter, Escape: leave, x: toggleExcluded, u: undo, s: findSimilar, r: editor.revert },
+  ...{ ArrowDown: moveByRow(true), ArrowUp: moveByRow(false) },
+  ...{ Enter: enter, e: enter, Escape: leave, x: toggleExcluded, u: undo, "Ctrl+z": undo, s: findSimilar, r: editor.revert },
+  ...{ "/": search, "?": () => $("#keys").showModal() },
   ...Object.fromEntries([..."123456789"].map((key) => [key, () => editor.pick(key - 1)])),
 };
+const IN_EDITOR = { Enter: () => step(true), Escape: () => editor.dialog.focus() };
 
-function actionOf(event) {
-  const { key, target } = event;
-  if (event.isComposing || event.altKey || $("#bulk").open || $("#keys").open) return null;
-  if (target === editor.box) {
-    if (key === "Escape") return () => editor.dialog.focus();
-    return key === "Enter" && !event.shiftKey ? () => event.repeat || inTurn(() => step(true)) : null;
-  }
-  if (target.matches("input, select") || (key === "Enter" && target.matches("button"))) return null;
-  if (event.ctrlKey || event.metaKey) return key === "z" && !event.shiftKey ? () => inTurn(undo) : null;
-  if (key === "?") return () => $("#keys").showModal();
-  if (key === "/" && !isOpen()) return () => $("[name=words]").select();
-  if (isOpen() && ["ArrowUp", "ArrowDown"].includes(key)) return () => $("#words").scrollBy(0, key === "ArrowUp" ? -80 : 80);
-  if (isOpen() && KEYS[key] === enter && !changes.underWay) return editor.edit; // at once, so no letter is lost
-  if (!Object.hasOwn(KEYS, key)) return null;
-  const moves = /^(Arrow|j$|k$)/.test(key);
-  if (event.repeat && (!moves || changes.underWay)) return () => {};
-  // What follows `e` is text. It must not be taken for commands while the editor is on its way.
-  if (awaitingEditor) return () => {};
-  awaitingEditor = isOpen() && KEYS[key] === enter;
-  return () => inTurn(KEYS[key]).then(() => KEYS[key] === enter && (awaitingEditor = false));
+async function search() {
+  await leave();
+  if (isOpen()) keys.dropWaiting();
+  else $("[name=words]").select();
 }
-let awaitingEditor = false;
 
 function showStatus(status, error) {
   say($("#problem"), error?.message ?? (status.tables && status.problem));
@@ -145,7 +144,8 @@ async function poll() {
     if (old?.tables !== status.tables) filter.showChoices();
     if (!old) {
       changes.restore();
-      await inTurn(follow);
+      keys.listen(COMMANDS, IN_EDITOR, editor.box);
+      await keys.act(follow);
     } else if (old.tables !== status.tables || (offline && !grid.list.view)) {
       // A list that someone is working through keeps its order until they ask.
       const idle = !$("dialog[open]") && !grid.list.selected && scrollY === 0 && !address.read().at;
@@ -163,12 +163,6 @@ async function poll() {
   setTimeout(poll, POLL_MILLISECONDS);
 }
 
-addEventListener("keydown", (event) => {
-  const action = project.status && actionOf(event);
-  if (!action) return;
-  event.preventDefault();
-  action();
-});
 addEventListener("popstate", () => inTurn(async () => {
   if (await editor.commit()) return follow();
   address.write({ image: editor.current().image_id }, { push: true }); // it stays until it is saved or discarded
@@ -181,16 +175,16 @@ editor.dialog.addEventListener("cancel", (event) => {
 for (const area of [$("#grid"), $("#copies")]) {
   area.addEventListener("click", ({ target }) => {
     const id = target.closest("[data-id]")?.dataset.id;
-    if (id && getSelection().isCollapsed) inTurn(() => show(id));
+    if (id && getSelection().isCollapsed) keys.act(() => show(id));
   });
 }
 const BUTTONS = {
   "#close": leave, "#previous": () => step(false), "#next": () => step(true), "#exclude": toggleExcluded,
   "#revert": editor.revert, "#similar": findSimilar, ".undo": undo, "#newer": () => follow({ reload: true }),
-  "#save": () => (editor.isDirty() || document.activeElement === editor.box ? step(true) : editor.edit()),
+  "#save": () => (editor.isDirty() || isEditing() ? step(true) : edit()),
 };
 for (const [selector, action] of Object.entries(BUTTONS)) {
-  for (const button of document.querySelectorAll(selector)) button.addEventListener("click", () => inTurn(action));
+  for (const button of document.querySelectorAll(selector)) button.addEventListener("click", () => keys.act(action));
 }
 // A click leaves the focus where it is, so that Enter goes on meaning what the page says.
 for (const area of [editor.dialog, $("#top .undo")]) {
