@@ -1,4 +1,4 @@
-# Every target makes its own virtual environment. PYTHON is 3.11 or 3.12.
+# Every target makes its own virtual environment. PYTHON is any of 3.11 to 3.14, except 3.14.1.
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
@@ -23,9 +23,9 @@ demo: $(READY)
 
 picture: $(READY)
 	$(BIN)/python examples/demo_photos.py .demo/photos
-	$(BIN)/caption-assets run .demo/photos --project .demo/picture --model smolvlm2-256m --model smolvlm2-500m
-	$(BIN)/caption-assets report --project .demo/picture --out .demo/report.html
-	$(BIN)/python examples/report_picture.py .demo/report.html docs/report.png
+	$(BIN)/caption-assets run .demo/photos --project .demo/picture --model smolvlm2-256m --model smolvlm2-500m \
+		--verify flag --verify-with smolvlm2-500m
+	$(BIN)/python examples/review_picture.py .demo/picture docs/review.webp
 
 install: $(READY)
 
