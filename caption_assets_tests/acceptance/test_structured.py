@@ -10,8 +10,8 @@ import pytest
 from pydantic import BaseModel, Field, ValidationError
 
 from caption_assets.backends.base import Request
-from caption_assets.engine import generate
-from caption_assets.engine.sampling import Completion, SamplingParams, sample
+from caption_assets.engine import lookahead
+from caption_assets.engine.sampling import Completion, SamplingParams, pick
 from caption_assets_tests.support.captioning import by_id, load
 from caption_assets_tests.support.data import real_model, resized, shared
 
@@ -40,7 +40,7 @@ def test_structured_answers_all_fit_at_little_cost(figures, two_cores, monkeypat
         for id, file in enumerate(files)
     ]
     native = load(real_model(), schema=Facts.model_json_schema(), max_new_tokens=128)
-    scheduler, seconds = native.engine.scheduler, Counter()
+    scheduler, seconds, rows = native.engine.scheduler, Counter(), []
     plain = Completion([], SamplingParams(1, frozenset()))
 
     def timed(name, work, *arguments, **options):
@@ -49,14 +49,16 @@ def test_structured_answers_all_fit_at_little_cost(figures, two_cores, monkeypat
         seconds[name] += time.perf_counter() - start
         return result
 
-    def sample_both_ways(logits, batch):
-        tokens = timed("steered", sample, logits, batch)
-        timed("plain", sample, logits, [plain] * len(batch))
+    def pick_both_ways(logits, batch):
+        rows.append(len(batch))
+        tokens = timed("steered", pick, logits, batch)
+        timed("plain", pick, logits, [plain] * len(batch))
         return tokens
 
-    monkeypatch.setattr(generate, "sample", sample_both_ways)
+    monkeypatch.setattr(lookahead, "pick", pick_both_ways)
     monkeypatch.setattr(scheduler, "postprocess", partial(timed, "after", scheduler.postprocess))
     results = by_id(native, requests).values()
+    assert sum(rows) >= sum(result.output_tokens - 1 for result in results)  # each step was timed
 
     valid = sum(fits(result.caption) for result in results)
     grammar = seconds["steered"] - seconds["plain"] + seconds["after"]
