@@ -1,8 +1,10 @@
+import gc
 import os
 
 import psutil
 import pytest
 
+from caption_assets.system.heap import trim_heap
 from caption_assets_tests.acceptance.figures import Figures
 
 _FIGURES = pytest.StashKey[Figures]()
@@ -35,6 +37,13 @@ def report(capfd):
             print(f"\n{text}")
 
     return show
+
+
+def pytest_runtest_setup(item):
+    """Frees the earlier tests' models, which cycles hold. Two large ones fill the memory."""
+    if item.get_closest_marker("acceptance"):
+        gc.collect()
+        trim_heap()
 
 
 @pytest.hookimpl(wrapper=True)
