@@ -112,7 +112,7 @@ def test_20_million_images_are_scanned_in_bounded_memory(tmp_path, figures, repo
         report(f"{row}, {column}, {IMAGES:,} images: {minutes:.1f} min, {gigabytes:.2f} GB")
         if IMAGES == FULL_SIZE:
             figures.show(row, f"{minutes:.1f} min", column)
-            figures.at_most(row, f"{gigabytes:.1f} GB", f"{column}: memory")
+            figures.at_most(row, f"{gigabytes:.2f} GB", f"{column}: memory")
     shutil.rmtree(tmp_path)
 
 
