@@ -181,6 +181,8 @@ async function save(change, what, based_on = current().version) {
   }
   grid.update(stored.cards[0]);
   shown.start = typed;
+  failed = null; // now, as the page says "Saved" and the redraw may be slow
+  unsaved.hidden = true;
   const image = await call("image", { image_id, variant }).catch(() => ({ ...shown.image, card: stored.cards[0], text: typed }));
   // Keys that came meanwhile stay, and so does the version that they are based on.
   if (box.value !== typed) image.card = stored.cards[0];
