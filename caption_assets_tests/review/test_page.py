@@ -252,10 +252,10 @@ def test_a_save_that_fails_says_so_and_can_be_tried_again(
     expect("#unsaved").to_contain_text("The server does not answer")
     expect("#key").to_have_text("pets/cat.jpg")
     with serving(cli, port) as process:
-        page.route("**/api/image", lambda _: None, times=1)  # the redraw after a save lags
-        page.click("#retry")
-        expect("#image .saved").to_contain_text("Saved: the caption")
-        assert page.is_hidden("#unsaved")
+        with replies_held(page, "image"):  # the redraw after a save
+            page.click("#retry")
+            expect("#image .saved").to_contain_text("Saved: the caption")
+            assert page.is_hidden("#unsaved")
         page.reload()
         expect("#state").to_contain_text("Excluded")
         press(page, "u", "u")  # the second is of the server that was killed
