@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from caption_assets.claims import Claim
-from caption_assets.claims.cuts import Cut
 from caption_assets.claims.shorten import cuts, doubted
 from caption_assets.config.schema import Flags
 from caption_assets.project import Project
@@ -64,9 +63,9 @@ def _fill(characters: list[bool], start: int, end: int) -> None:
 def _dropped(text: str, claims: Sequence[Claim], below: float, pruned: str) -> list[bool]:
     """For each character, whether `pruned` lacks it."""
     dropped = [False] * len(text)
-    for start, end in {(c.sentence_start, c.sentence_end) for c in doubted(claims, below)}:
+    for start in {each.sentence_start for each in doubted(claims, below)}:
         own = [each for each in claims if each.sentence_start == start]
-        for cut in cuts(text, own, below) or [Cut(start, end)]:
+        for cut in cuts(text, own, below):
             _fill(dropped, cut.start, cut.end)
     # Pruning may take more, such as a heading with nothing left under it.
     words = []

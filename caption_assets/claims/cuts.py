@@ -13,13 +13,16 @@ from caption_assets.claims import Claim, vocabulary
 
 VERB = re.compile(
     r"\b(?:is|are|has|have|depicts|shows|features|captures|showcases|includes|contains|holds"
-    r"|wears|sits|stands|lies|rests|walks)\b",
+    r"|wears|sits|stands|lies|rests|walks|reveals|displays|(?:appears|seems) to be|(?<=there')s)\b",
     re.I,
+)
+PLACE = (
+    "in front of|on top of|in|on|at|near|next to|beside|behind|under|beneath|above|below|inside"
+    "|against|along|around|to the (?:left|right) of"
 )
 # What may follow a thing and be left out.
 ADDITION = re.compile(
-    r", | (?:and|with|that|which|while|in|on|at|near|next to|beside|behind|under|against|along"
-    r"|(?!having)\w{2,}(?:ing|ed)) "
+    rf", | (?:and|or|with|that|which|while|{PLACE}|(?!having)\w{{2,}}(?:ing|ed)) "
 )
 _REACH = 80  # characters before a thing, in which its phrase starts
 
@@ -34,14 +37,14 @@ _QUALIFIED = re.compile(
 )
 _COUNTS_OFF = re.compile(r"\b(?:one|both|the other|the second)\b", re.I)
 
-_DETERMINER = r"(?:an?|some|several|a few|a (?:pair|piece|bunch) of|two|three|four|various|other) "
+DETERMINER = r"(?:an?|some|several|a few|a (?:pair|piece|bunch) of|two|three|four|various|other) "
 _NO_MODIFIER = (
     "an?|the|its|his|her|their|of|in|on|at|to|by|for|from|with|near|as|like|and|or|but|which|that"
     "|who|while|is|are|has|have|it|they|there|one|each|not|no"
 )
-_MODIFIERS = rf"(?:(?!(?:{_NO_MODIFIER})\b)[\w-]+,? ){{0,4}}"
+MODIFIERS = rf"(?:(?!(?:{_NO_MODIFIER})\b)[\w-]+,? ){{0,4}}"
 # With no determiner before it, a word with such an ending may be a verb: "and holding flowers".
-_OPENING = rf"(?P<opening>{_DETERMINER}{_MODIFIERS}|(?!\w+(?:ing|ed|ly|s)\b){_MODIFIERS})\Z"
+_OPENING = rf"(?P<opening>{DETERMINER}{MODIFIERS}|(?!\w+(?:ing|ed|ly|s)\b){MODIFIERS})\Z"
 _NEXT_ITEM = re.compile(rf"(?P<separator>,? (?:and|or) |, ){_OPENING}")
 _FIRST_ITEM = re.compile(
     r"(?:\b(?:includes?|including|contains?|has|have|features|featuring|shows|depicts|wearing"
@@ -88,7 +91,7 @@ def modifier_cut(text: str, claim: Claim) -> Cut | None:
     if article := _ARTICLE.search(text, reach, start):
         return Cut(article.end(1), end, "n " if _VOWEL_SOUND.match(text, end) else " ")
     joined = _JOINED.search(text, reach, start)
-    if joined and re.search(rf"\b{_DETERMINER}[\w-]+\Z", text[reach : joined.start()], re.I):
+    if joined and re.search(rf"\b{DETERMINER}[\w-]+\Z", text[reach : joined.start()], re.I):
         return Cut(joined.start(), end, " ")  # "a large, white dog"
     return Cut(start, end)
 
@@ -133,7 +136,7 @@ def _stands_alone(text: str, item: _Item) -> bool:
     """As the saucer of "a cup and saucer" does not."""
     noun = item.things[0].claim.rpartition(" ")[2]
     needs_none = vocabulary.is_plural(noun) or noun in vocabulary.UNCOUNTED
-    return needs_none or bool(re.match(_DETERMINER, text[item.start : item.things[0].start]))
+    return needs_none or bool(re.match(DETERMINER, text[item.start : item.things[0].start]))
 
 
 def _first_item(text: str, thing: Claim) -> re.Match[str] | None:
@@ -167,7 +170,7 @@ def _ends_an_item(text: str, end: int, link: re.Match[str]) -> bool:
     if link.start() == end:
         return True
     is_addition = ADDITION.match(text, end) and not _NEW_CLAUSE.search(text, end, link.start())
-    return bool(is_addition and re.match(_DETERMINER, link["opening"]))
+    return bool(is_addition and re.match(DETERMINER, link["opening"]))
 
 
 def _ends_a_list(text: str, head: Claim) -> bool:

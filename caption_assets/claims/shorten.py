@@ -1,20 +1,21 @@
 """How a sentence can do without its doubted details, so that the true ones stay."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from caption_assets.claims import Claim
+from caption_assets.claims.clauses import Clause, clauses, main_verb, opening_cuts, refers_back
 from caption_assets.claims.cuts import ADDITION, VERB, Cut, item_cuts, modifier_cut
 from caption_assets.claims.vocabulary import stems
 
 # Words that need more to follow: the verb of a new clause, or the second of a pair.
 _OPENS = re.compile(
-    r"\b(?:which|that|who|whose|where|while|as|although|though|when|if|because|but|yet|so"
-    r"|between|both|either|only|from|mix|variety|combination|one)\b|, and\b|[:;(\"\u201c]",
+    r"\b(?:(?:which|that|who)(?! (?:is|are|has|have)\b)|whose|where|while|as|although|though"
+    r"|when|if|because|but|yet|so|between|both|either|only|from|mix|combination|one)\b"
+    r"|, and\b|[:;(\"\u201c]",
     re.I,
 )
-_STARTS_A_CLAUSE = re.compile(r"(?:while|as|although|though|when|if|because|what)\b", re.I)
-_HAS_ITS_OWN_VERB = re.compile(r"\b(?:which|that|who|where)\s+(?:\w+\s+){0,3}\Z", re.I)
+_MARKUP = re.compile(r"[*:]")  # as of a label, which the later clauses cannot do without
 _AFTERTHOUGHT = re.compile(
     r", (?:which|(?:some|one) of wh\w+|with|while|possibly|likely|and there|suggesting|indicating"
     r"|adding|creating|providing|making|giving|allowing|revealing) "
@@ -29,31 +30,89 @@ def doubted(claims: Sequence[Claim], below: float) -> list[Claim]:
     return [each for each in claims if each.support is not None and each.support < below]
 
 
-def cuts(text: str, claims: Sequence[Claim], below: float) -> list[Cut] | None:
-    """In order, those that rid a sentence of its doubted claims. None if it must go whole.
+def cuts(text: str, claims: Sequence[Claim], below: float) -> list[Cut]:
+    """In order, those that rid a sentence of its doubted claims. `claims` are that sentence's."""
+    found, done = list[Cut](), claims[0].sentence_start
+    for clause, own in _kept(text, claims, below):
+        found += [Cut(done, clause.link if found else clause.start), *own]
+        done = clause.end
+    found.append(Cut(done, claims[0].sentence_end))
+    return [cut for cut in found if cut.start < cut.end or cut.instead]
 
-    `claims` are that sentence's.
-    """
-    things = {each.end: each for each in sorted(claims, key=lambda each: each.start)}
-    doubts, named, found = set[Claim](), set[str](), list[Cut]()
-    weak = set(doubted(claims, below))
-    for claim in sorted(claims, key=lambda each: (each.end, each.start)):
-        thing = things[claim.end]
+
+def shortened(text: str, claims: Sequence[Claim], below: float) -> str:
+    """The sentence of these claims without the doubted ones, or nothing."""
+    sentence, has_its_end = "", False
+    for clause, own in _kept(text, claims, below):
+        wording, done = "", clause.start
+        for cut in own:
+            wording, done = wording + text[done : cut.start] + cut.instead, cut.end
+        wording = _finished(wording) if done == clause.end else wording + text[done : clause.end]
+        sentence += (text[clause.link : clause.start] if sentence else "") + wording
+        has_its_end = done < clause.end == claims[0].sentence_end
+    if sentence and not text[claims[0].sentence_start].islower():
+        sentence = sentence[0].upper() + sentence[1:]
+    return f"{sentence}." if sentence and not has_its_end else sentence
+
+
+def _kept(text: str, claims: Sequence[Claim], below: float) -> list[tuple[Clause, list[Cut]]]:
+    """The clauses that stay, each with its cuts. None do unless they name a thing."""
+    things = list({each.end: each for each in sorted(claims, key=lambda c: c.start)}.values())
+    doubted_ends, modifiers = _modifier_cuts(text, things, doubted(claims, below))
+    kept, has_lost, named = list[tuple[Clause, list[Cut]]](), False, set[str]()
+    for clause in clauses(text, things):
+        doubts = {each for each in clause.things if each.end in doubted_ends}
+        own = [cut for cut in modifiers if clause.start <= cut.start < clause.end]
+        found = _clause_cuts(text, clause, doubts, own)
+        if found is not None and (not has_lost or _outlives_a_loss(text, clause, found, named)):
+            kept.append((clause, found))
+            named.update(each.claim for each in _uncut(clause.things, found))
+        elif not kept and _MARKUP.search(text, clause.start, clause.end):
+            return []
+        has_lost |= bool(doubts)
+    return kept if named else []
+
+
+def _outlives_a_loss(text: str, clause: Clause, found: list[Cut], named: Collection[str]) -> bool:
+    """Whether it names a new thing, and needs none of the words that were cut before it."""
+    left = [each.claim for each in _uncut(clause.things, found)]
+    if all(each in named for each in left):
+        return False
+    if left[0] in named and any(cut.start == clause.things[0].end for cut in found):
+        return False  # "The man sits, while the man stands"
+    end = found[-1].start if found and found[-1].end == clause.end else clause.end
+    return not refers_back(text, clause.start, end, has_subject=bool(named))
+
+
+def _modifier_cuts(
+    text: str, things: Sequence[Claim], weak: Sequence[Claim]
+) -> tuple[set[int], list[Cut]]:
+    """The ends of the things that must go, and the cuts of the others' colours and counts."""
+    ends, named, found = set[int](), set[str](), list[Cut]()
+    for thing in things:
         nouns = stems(thing.claim.rpartition(" ")[2])
-        if claim in weak:
+        for claim in (each for each in weak if each.end == thing.end):
             # Without its colours, "a red car and a blue car" would say the same twice.
             if claim != thing and named.isdisjoint(nouns) and (cut := modifier_cut(text, claim)):
                 found.append(cut)
             else:
-                doubts.add(thing)
-        if claim == thing:
-            named.update(nouns)
-    found += item_cuts(text, list(things.values()), doubts)
-    left = [t for t in things.values() if not any(c.start <= t.start < c.end for c in found)]
+                ends.add(thing.end)
+        named.update(nouns)
+    return ends, found
+
+
+def _clause_cuts(
+    text: str, clause: Clause, doubts: Collection[Claim], modifiers: list[Cut]
+) -> list[Cut] | None:
+    """In order, and apart. None if it must go whole."""
+    found = [*modifiers, *opening_cuts(text, clause, doubts)]
+    found += item_cuts(text, _uncut(clause.things, found), doubts)
+    left = _uncut(clause.things, found)
     if in_doubt := [each.start for each in left if each in doubts]:
-        if not (end := _early_end(text, left, min(in_doubt))):
+        ends = _early_ends(text, clause, left, min(in_doubt))
+        if not (ends := [end for end in ends if not any(c.start < end < c.end for c in found)]):
             return None
-        found.append(Cut(end, claims[0].sentence_end, "."))
+        found.append(Cut(max(ends), clause.end))
     apart: list[Cut] = []
     for cut in sorted(found, key=lambda each: (each.start, -each.end)):
         if not apart or cut.start >= apart[-1].end:
@@ -63,40 +122,26 @@ def cuts(text: str, claims: Sequence[Claim], below: float) -> list[Cut] | None:
     return apart
 
 
-def shortened(text: str, claims: Sequence[Claim], below: float) -> str:
-    """The sentence of these claims without the doubted ones, or nothing."""
-    if not (found := cuts(text, claims, below)):
-        return ""
-    start, end = claims[0].sentence_start, claims[0].sentence_end
-    sentence, done = "", start
-    for cut in found:
-        sentence, done = sentence + text[done : cut.start] + cut.instead, cut.end
-    sentence += text[done:end]
-    if not text[start].islower():
-        sentence = sentence[0].upper() + sentence[1:]
-    return _finished(sentence[:-1]) if done == end else sentence
+def _uncut(things: Sequence[Claim], found: Sequence[Cut]) -> list[Claim]:
+    return [each for each in things if not any(c.start <= each.start < c.end for c in found)]
 
 
-def _early_end(text: str, things: Sequence[Claim], doubt: int) -> int | None:
-    """The last place before the `doubt` at which a sentence is whole, and has named a thing.
+def _early_ends(text: str, clause: Clause, things: Sequence[Claim], doubt: int) -> list[int]:
+    """The places before the `doubt` at which a clause is whole, and has named a thing.
 
     "A bed is in a room with a TV." can end after "room".
     """
-    start = things[0].sentence_start
-    verb = VERB.search(text, start, doubt)
-    if not verb or _STARTS_A_CLAUSE.match(text, start):
-        return None
-    if _HAS_ITS_OWN_VERB.search(text, start, verb.start()):
-        return None
+    if not (verb := main_verb(text, clause)) or verb.end() > doubt:
+        return []
     opened = _OPENS.search(text, verb.end(), doubt)
     latest = opened.start() if opened else doubt
     ends = [each.end for each in things if ADDITION.match(text, each.end)]
     ends += (each.start() for each in _AFTERTHOUGHT.finditer(text, things[0].end, doubt))
-    return max((end for end in ends if verb.end() < end <= latest), default=None)
+    return [end for end in ends if verb.end() < end <= latest]
 
 
 def _finished(opening: str) -> str:
-    """A sentence's first part as a sentence. "A bed, a lamp" becomes "A bed and a lamp"."""
+    """A clause's first part as a clause. "A bed, a lamp" becomes "A bed and a lamp"."""
     verb = VERB.search(opening)
     last = _LAST_OF_A_LIST.search(opening, verb.end() if verb else 0)
-    return f"{opening[: last.start()]} and {opening[last.end() :]}." if last else f"{opening}."
+    return f"{opening[: last.start()]} and {opening[last.end() :]}" if last else opening

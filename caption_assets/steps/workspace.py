@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from caption_assets import answers, replies, sentences
 from caption_assets.backends.grammar import compile_grammar
-from caption_assets.claims import cuts, layout, prune, shorten, vocabulary
+from caption_assets.claims import clauses, cuts, layout, prune, shorten, vocabulary
 from caption_assets.config.schema import ROW_FLAGS, SOURCE_TEXT, CaptionerSettings, VerifierSettings
 from caption_assets.models.catalog import PRESETS
 from caption_assets.models.locate import ModelName
@@ -100,7 +100,7 @@ class Workspace:
     @functools.cached_property
     def merge_version(self) -> str:
         limits = self.config.flags.model_dump(include={*ROW_FLAGS, "prune_below"})
-        pruning = (prune, shorten, cuts, vocabulary, layout, sentences)
+        pruning = (prune, shorten, clauses, cuts, vocabulary, layout, sentences)
         code = list(map(inspect.getsource, (replies, verdicts, *pruning)))
         return fingerprint([read_sql("steps/merge"), read_sql("steps/flags"), code, limits])
 

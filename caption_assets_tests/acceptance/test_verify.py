@@ -195,8 +195,9 @@ def cut_short(text, characters):
     return text[: max(end for end in ends if end <= max(characters, ends[0]))]
 
 
-def versions_of(captions):
-    """By their rows in the docs: the captions' keys and texts."""
+def versions_of(captions, prompts=None):
+    """By their rows in the docs: the keys and texts of the first so many prompts' captions."""
+    captions = [each for each in captions if each.captioner in [*PROMPTS][:prompts]]
     chair = Chair()
     pruned = [(each.key, each.pruned) for each in captions]
     kept = chair.count(pruned)[1]
@@ -215,10 +216,9 @@ def versions(run):
 
 def test_pruning_removes_most_invented_objects(run, versions, figures):
     chair = Chair()
-    for row, texts in versions_of([each for each in run[0] if each.captioner == "detail"]).items():
-        invented, true = chair.count(texts)
-        figures.show(row, str(invented), "First prompt: invented")
-        figures.show(row, str(true), "First prompt: true")
+    for prompts, column in ((1, "First prompt"), (2, "First two")):
+        for row, texts in versions_of(run[0], prompts).items():
+            figures.show(row, "{} / {}".format(*chair.count(texts)), f"{column}: invented / true")
     for row, texts in versions.items():
         invented, true = chair.count(texts)
         asserted, _ = chair.count((key, DENIAL.sub("", text)) for key, text in texts)
@@ -230,19 +230,18 @@ def test_pruning_removes_most_invented_objects(run, versions, figures):
     assert chair.count(versions["Pruned"])[0] <= 0.4 * chair.count(versions["As written"])[0]
 
 
-def test_pruning_keeps_four_true_objects_in_five(versions):
-    chair = Chair()
-    assert chair.count(versions["Pruned"])[1] >= 0.8 * chair.count(versions["As written"])[1]
-
-
-def test_pruning_leaves_clearly_fewer_invented_objects_than_cutting_short(versions):
-    chair = Chair()
-    assert chair.count(versions["Pruned"])[0] <= 0.75 * chair.count(versions["Cut short"])[0]
+@pytest.mark.parametrize("prompts", [2, 4])
+def test_pruning_meets_its_targets_and_clearly_beats_cutting_short(run, prompts):
+    versions = versions_of(run[0], prompts)
+    invented, true = ({r: Chair().count(t)[i] for r, t in versions.items()} for i in (0, 1))
+    assert invented["Pruned"] <= 0.75 * invented["Cut short"]
+    assert invented["Pruned"] <= 0.4 * invented["As written"]
+    assert true["Pruned"] >= 0.8 * true["As written"]
 
 
 @pytest.mark.xfail(reason="25 captions of this one prompt miss both; see docs/verify.md")
 def test_pruning_does_as_well_with_the_first_prompt_alone(run):
-    versions = versions_of([each for each in run[0] if each.captioner == "detail"])
+    versions = versions_of(run[0], 1)
     invented = {row: Chair().count(texts)[0] for row, texts in versions.items()}
     assert invented["Pruned"] <= 0.4 * invented["As written"]
     assert invented["Pruned"] <= 0.75 * invented["Cut short"]

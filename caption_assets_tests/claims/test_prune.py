@@ -96,7 +96,16 @@ def test_lists_are_renumbered_and_lose_their_empty_headings(text, expected):
         ("A dog has both a collar and a unicorn.", ""),
         ("While a dog is on a sofa, a unicorn sleeps.", ""),
         ("The dog that is on a sofa near a unicorn sleeps.", ""),
-        ("A dog on a sofa with a unicorn is asleep.", ""),
+        ("There's a lamp above a unicorn.", "There's a lamp."),
+        ("There is a horse or a unicorn.", "There is a horse."),
+        ("There is either a horse or a unicorn.", ""),
+        ("It has a variety of trees and unicorns.", "It has a variety of trees."),
+        ("It has a bed, which has a quilt and a unicorn.", "It has a bed, which has a quilt."),
+        ("It has a bed, which a dog in a unicorn likes.", "It has a bed."),
+        (
+            "There is a box filled with some items, possibly unicorns and toy unicorns.",
+            "There is a box.",
+        ),
     ],
 )
 def test_a_sentence_ends_before_its_doubt_only_if_it_is_whole_by_then(text, expected):
@@ -132,6 +141,83 @@ def test_a_sentence_ends_before_its_doubt_only_if_it_is_whole_by_then(text, expe
 )
 def test_a_list_loses_just_its_doubted_item_if_the_rest_still_agrees(text, expected):
     assert pruned(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A unicorn is asleep, and there is a dog.", "There is a dog."),
+        ("A unicorn is asleep, while the dog is awake!", "The dog is awake!"),
+        ("The dog is wet, but a unicorn is dry.", "The dog is wet."),
+        ("A dog is on a unicorn, and a cat is on a rug.", "A cat is on a rug."),
+        ("There is a dog on a unicorn; the cat is wet.", "There is a dog; the cat is wet."),
+        (
+            "It has a bed, a cot, a unicorn, and the rug is soft.",
+            "It has a bed and a cot, and the rug is soft.",
+        ),
+        (
+            "A dog is wet, and a unicorn is dry, while a cat is asleep.",
+            "A dog is wet, while a cat is asleep.",
+        ),
+        (
+            "A woman has a hat and a unicorn, and she is on a sofa.",
+            "A woman has a hat, and she is on a sofa.",
+        ),
+        ("A unicorn is asleep, and a dog is beside it.", ""),
+        ("A unicorn is asleep, and her dog is awake.", ""),
+        ("A unicorn is asleep, and there is also a dog.", ""),
+        ("A unicorn is asleep, and the mood is calm.", ""),
+        ("The mood is calm, and a unicorn is asleep.", ""),
+        ("A unicorn is proof that a bed, a cot, and a rug are old.", ""),
+        ("A unicorn, a bed, and a rug are here.", ""),
+        ("A unicorn is on a bed, a cot, and a rug that is soft.", ""),
+        ('A unicorn is saying "Go, and a dog is free".', ""),
+        ("**Left**: A unicorn is asleep, and a dog is awake.", ""),
+    ],
+)
+def test_a_clause_stays_if_it_needs_none_of_the_doubted_one(text, expected):
+    assert pruned(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A dog on a sofa with a unicorn is asleep.", "A dog is asleep."),
+        ("The legs of the unicorn are long.", ""),
+        ("The walls of the unicorn barn are red.", "The walls are red."),
+        ("The girl, dressed in a hat and a unicorn, is here.", "The girl is here."),
+        ("To the left of the unicorn, there is a dog.", "There is a dog."),
+        ("Near the unicorn, a dog is licking it.", ""),
+        ("Near the unicorn, there is no dog, only a cat.", ""),
+        ("A dog and a unicorn are asleep.", ""),
+        ("A dog on a sofa and a unicorn are asleep.", ""),
+        ("A dog with a unicorn suggests the farm is near.", ""),
+        ("A dog with a unicorn runs while a cat is asleep.", ""),
+        ("The gap between a dog and a unicorn is wide.", ""),
+        (
+            "The man on a unicorn has a cup, while the man with a unicorn has a hat.",
+            "The man has a cup.",
+        ),
+    ],
+)
+def test_a_clause_loses_a_doubted_phrase_before_its_verb(text, expected):
+    assert pruned(text) == expected
+
+
+CLAUSES = ["a {} is asleep", "there is a {}", "the {} has a hat", "two {}s are on a rug"]
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from(CLAUSES), st.booleans()), min_size=1, max_size=4))
+def test_a_pruned_sentence_is_that_of_its_sound_clauses(parts):
+    def sentence(clauses):
+        return f"{', and '.join(clauses).capitalize()}." if clauses else ""
+
+    clauses = [
+        clause.format(animal if is_sound else "unicorn")
+        for (clause, is_sound), animal in zip(parts, ["dog", "cat", "hen", "pig"], strict=False)
+    ]
+    assert pruned(sentence(clauses)) == sentence([c for c in clauses if "unicorn" not in c])
 
 
 def without_modifiers(text):
@@ -194,6 +280,7 @@ SENTENCES = [
     "A unicorn runs.",
     "It is red.",
     "Also, a cat sits.",
+    "By a unicorn, there is a cat on a unicorn, and the dog in a unicorn is wet.",
     "We see:",
     "A hen",
 ]
