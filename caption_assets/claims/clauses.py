@@ -10,16 +10,32 @@ from caption_assets.claims.vocabulary import is_plural
 
 _STARTS_A_CLAUSE = re.compile(r"(?:while|as|although|though|when|if|because|what)\b", re.I)
 _HAS_ITS_OWN_VERB = re.compile(r"\b(?:which|that|who|where)\s+(?:\w+\s+){0,3}\Z", re.I)
-_SUBORDINATE = r"(?:which|that|who|whose|where|while|as|when|if|because|suggesting|indicating)\b"
+_SUBORDINATE = (
+    r"(?:which|that|what|who|whose|where|while|as|when|if|because"
+    r"|suggesting|indicating|saying|showing)\b"
+)
 _LAST_SUBORDINATE = re.compile(rf".*\b(?<!such ){_SUBORDINATE}", re.I | re.S)
-_NEXT_CLAUSE = re.compile(
+NEXT_CLAUSE = re.compile(
     r"(?:, (?:and|but|while|whereas)|;) (?=there(?:'s| is| are)\b"
     rf"|(?:{DETERMINER}|(?:the|its?|they|their|he|his|she|her|one|another) )"
-    rf"(?:(?!{_SUBORDINATE})[\w'-]+ ){{0,10}}?(?:is|are|has|have|appears?|seems?|can be)\b)"
+    rf"(?:(?!and |{_SUBORDINATE})[\w'-]+ ){{0,10}}?(?:is|are|has|have|appears?|seems?|can be)\b)"
 )
 _QUOTES = re.compile(r'["\u201c\u201d()]')
-_REFERS_BACK = re.compile(r"\b(?:its?|they|them|their|these|those|also|another|the other)\b", re.I)
-_REFERS_TO_SOMEONE = re.compile(r"\b(?:he|him|his|she|her)\b", re.I)
+_PRONOUNS = "its?|they|them|these|those|he|him|she|her"
+_PRONOUN = re.compile(rf"\b(?:{_PRONOUNS})\b", re.I)
+# Words that may mean a thing that was named before them, or what was said of it
+REFERS_BACK = re.compile(
+    rf"\b(?:{_PRONOUNS}|his|their|also|too|as well|another|the (?:other|same|two)|second|not$"
+    r"|(?:one|some|two|three|others) (?:is|are|has|have|of))\b|\bnot\.",
+    re.I,
+)
+# Without these, what follows would lose its label, or pass from a guess or a likeness to a fact.
+FRAMES = re.compile(
+    r"[*:]|\b(?:perhaps|maybe|seems|that|drawing|painting|illustration|cartoon|poster|mural"
+    r"|(?:picture|photo) of|(?:on|in) (?:[\w-]+ ){1,3}(?:screen|television|tv|monitor|mirror|sign)"
+    r"|on (?:[\w-]+[ -]){1,3}shirt)\b",
+    re.I,
+)
 
 _WHERE = re.compile(
     rf"(?:{PLACE}) [\w' -]+, (?=there(?:'s| is| are) (?!no)|(?:an?|several|two|three) )", re.I
@@ -48,7 +64,7 @@ def clauses(text: str, things: Sequence[Claim]) -> Iterator[Clause]:
         spans = [each._replace(sentence_start=start, sentence_end=stop) for each in own]
         return Clause(link, start, stop, spans)
 
-    for following in _NEXT_CLAUSE.finditer(text, start, end):
+    for following in NEXT_CLAUSE.finditer(text, start, end):
         if _is_whole(text, before := until(following.start())):
             yield before
             link, start = following.span()
@@ -72,12 +88,6 @@ def main_verb(text: str, clause: Clause) -> re.Match[str] | None:
     return None if _HAS_ITS_OWN_VERB.search(text, clause.start, verb.start()) else verb
 
 
-def refers_back(text: str, start: int, end: int, has_subject: bool = False) -> bool:
-    """Whether these words may mean a thing that was cut before them. "She" means the subject."""
-    someone = not has_subject and _REFERS_TO_SOMEONE.search(text, start, end)
-    return bool(someone or _REFERS_BACK.search(text, start, end))
-
-
 def opening_cuts(text: str, clause: Clause, doubts: Collection[Claim]) -> Iterator[Cut]:
     """Of "By a lake, there is a dog" the lake can go, and of "A man in a hat is here" the hat."""
     if not (verb := main_verb(text, clause)):
@@ -86,7 +96,8 @@ def opening_cuts(text: str, clause: Clause, doubts: Collection[Claim]) -> Iterat
     if where := _WHERE.match(text, start, clause.end):
         start = where.end()
         is_doubted = any(each in doubts for each in things if each.start < start)
-        if is_doubted and not refers_back(text, start, clause.end):
+        is_needed = FRAMES.search(where[0]) or REFERS_BACK.search(text, start, clause.end)
+        if is_doubted and not is_needed:
             yield Cut(clause.start, start)
         things = [each for each in things if each.start >= start]
     if things and (cut := _subject_cut(text, start, things, doubts, verb)):
@@ -110,4 +121,16 @@ def _subject_cut(
     closing = ", " if links[0]["comma"] else " "
     if links[0]["and"] or not agrees or text[things[-1].end : verb.start()] != closing:
         return None
+    if FRAMES.search(text, head.end, verb.start()):
+        return None
+    if _PRONOUN.search(text, verb.end(), head.sentence_end) or _tells_apart(text, head, things[1]):
+        return None
     return Cut(head.end, verb.start() - 1)
+
+
+def _tells_apart(text: str, head: Claim, attached: Claim) -> bool:
+    """As the hat of "the man in the hat" does, if the caption also has "the man in the coat"."""
+    phrase, noun = text[head.end : attached.end], head.claim.rpartition(" ")[2]
+    link = phrase.strip(", ").partition(" ")[0]
+    others = re.finditer(rf"\b{re.escape(noun)}(?=,? {link} (?:an?|the) )", text)
+    return any(not text.startswith(phrase, each.end()) for each in others)

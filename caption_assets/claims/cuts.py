@@ -13,7 +13,8 @@ from caption_assets.claims import Claim, vocabulary
 
 VERB = re.compile(
     r"\b(?:is|are|has|have|depicts|shows|features|captures|showcases|includes|contains|holds"
-    r"|wears|sits|stands|lies|rests|walks|reveals|displays|(?:appears|seems) to be|(?<=there')s)\b",
+    r"|wears|sits|stands|lies|rests|walks|reveals"
+    r"|(?<!what )(?:appears|seems) to be|(?<=there')s)\b",
     re.I,
 )
 PLACE = (
@@ -21,9 +22,7 @@ PLACE = (
     "|against|along|around|to the (?:left|right) of"
 )
 # What may follow a thing and be left out.
-ADDITION = re.compile(
-    rf", | (?:and|or|with|that|which|while|{PLACE}|(?!having)\w{{2,}}(?:ing|ed)) "
-)
+ADDITION = re.compile(rf", | (?:and|with|that|which|while|{PLACE}|(?!having)\w{{2,}}(?:ing|ed)) ")
 _REACH = 80  # characters before a thing, in which its phrase starts
 
 _COLOUR = "|".join(sorted(vocabulary.COLOURS))
@@ -31,7 +30,7 @@ _COLOURS = re.compile(rf"(?:{_COLOUR})(?:(?:,? and|,)? (?:{_COLOUR})\b)*,? ", re
 _SHADE = re.compile(r"\b(?:(?:light|dark|bright|deep|pale|vibrant|mostly|solid) )*\Z", re.I)
 _JOINED = re.compile(r"(?:,? and|,) \Z")
 _ARTICLE = re.compile(r"\b(a)n? \Z", re.I)
-_VOWEL_SOUND = re.compile(r"(?!uni|us[eu]|eu|one)[aeiou]|hour", re.I)
+_VOWEL_SOUND = re.compile(r"(?!uni|us[eu]|eu|one)[aeiou]|hour|(?-i:[FHLMNRSX][A-Z]{1,2}\b)", re.I)
 _QUALIFIED = re.compile(
     r"(?:\b(?:or|to|all|only|just|least|about|around|approximately|than|total of|very) |\S)\Z", re.I
 )

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from caption_assets.claims import Claim
+from caption_assets.claims.clauses import NEXT_CLAUSE
 from caption_assets.claims.layout import Line, Span, lines
 from caption_assets.claims.shorten import doubted, shortened
 
@@ -70,6 +71,8 @@ def _kept_sentences(
                 sentence, is_dropped = rest, False
             nouns = {each.end: each.claim for each in claims}.values()  # less colours and counts
             lost = [noun for noun in nouns if doubts and noun not in sentence.lower()]
+            is_prose = not (line.is_tags or line.is_item)
+            is_dropped |= bool(lost) and is_prose and not FINISHED.search(sentence)
             if after_gap and not line.is_tags and not line.heading:
                 if connective := _CONNECTIVE.match(sentence):
                     rest = sentence[connective.end() :]
@@ -85,8 +88,10 @@ def _kept_sentences(
             if not (_PRONOUN.match(sentence) or _PERSON_PRONOUN.match(sentence)):
                 written_topic = next(iter(nouns), "")
             if not is_dropped:
-                kept[-1][span], topic = sentence, "" if written_topic in lost else written_topic
+                lost_a_subject = written_topic in lost or (lost and NEXT_CLAUSE.search(text, *span))
+                kept[-1][span], topic = sentence, "" if lost_a_subject else written_topic
                 has_person |= bool(_PERSON.search(sentence))
+            has_person &= not any(_PERSON.fullmatch(each.claim) for each in doubts)
             after_gap, previous = is_dropped or bool(lost), sentence
     return kept
 

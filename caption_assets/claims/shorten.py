@@ -4,7 +4,14 @@ import re
 from collections.abc import Collection, Sequence
 
 from caption_assets.claims import Claim
-from caption_assets.claims.clauses import Clause, clauses, main_verb, opening_cuts, refers_back
+from caption_assets.claims.clauses import (
+    FRAMES,
+    REFERS_BACK,
+    Clause,
+    clauses,
+    main_verb,
+    opening_cuts,
+)
 from caption_assets.claims.cuts import ADDITION, VERB, Cut, item_cuts, modifier_cut
 from caption_assets.claims.vocabulary import stems
 
@@ -15,7 +22,6 @@ _OPENS = re.compile(
     r"|, and\b|[:;(\"\u201c]",
     re.I,
 )
-_MARKUP = re.compile(r"[*:]")  # as of a label, which the later clauses cannot do without
 _AFTERTHOUGHT = re.compile(
     r", (?:which|(?:some|one) of wh\w+|with|while|possibly|likely|and there|suggesting|indicating"
     r"|adding|creating|providing|making|giving|allowing|revealing) "
@@ -52,7 +58,9 @@ def shortened(text: str, claims: Sequence[Claim], below: float) -> str:
         has_its_end = done < clause.end == claims[0].sentence_end
     if sentence and not text[claims[0].sentence_start].islower():
         sentence = sentence[0].upper() + sentence[1:]
-    return f"{sentence}." if sentence and not has_its_end else sentence
+    if not sentence or has_its_end:
+        return sentence
+    return sentence + (".**" if sentence.count("**") % 2 else ".")
 
 
 def _kept(text: str, claims: Sequence[Claim], below: float) -> list[tuple[Clause, list[Cut]]]:
@@ -67,7 +75,7 @@ def _kept(text: str, claims: Sequence[Claim], below: float) -> list[tuple[Clause
         if found is not None and (not has_lost or _outlives_a_loss(text, clause, found, named)):
             kept.append((clause, found))
             named.update(each.claim for each in _uncut(clause.things, found))
-        elif not kept and _MARKUP.search(text, clause.start, clause.end):
+        elif not kept and FRAMES.search(text, clause.start, clause.end):
             return []
         has_lost |= bool(doubts)
     return kept if named else []
@@ -75,13 +83,10 @@ def _kept(text: str, claims: Sequence[Claim], below: float) -> list[tuple[Clause
 
 def _outlives_a_loss(text: str, clause: Clause, found: list[Cut], named: Collection[str]) -> bool:
     """Whether it names a new thing, and needs none of the words that were cut before it."""
-    left = [each.claim for each in _uncut(clause.things, found)]
-    if all(each in named for each in left):
+    if all(each.claim in named for each in _uncut(clause.things, found)):
         return False
-    if left[0] in named and any(cut.start == clause.things[0].end for cut in found):
-        return False  # "The man sits, while the man stands"
     end = found[-1].start if found and found[-1].end == clause.end else clause.end
-    return not refers_back(text, clause.start, end, has_subject=bool(named))
+    return not REFERS_BACK.search(text, clause.start, end)
 
 
 def _modifier_cuts(

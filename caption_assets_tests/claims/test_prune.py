@@ -97,8 +97,9 @@ def test_lists_are_renumbered_and_lose_their_empty_headings(text, expected):
         ("While a dog is on a sofa, a unicorn sleeps.", ""),
         ("The dog that is on a sofa near a unicorn sleeps.", ""),
         ("There's a lamp above a unicorn.", "There's a lamp."),
-        ("There is a horse or a unicorn.", "There is a horse."),
-        ("There is either a horse or a unicorn.", ""),
+        ("There is a horse or a unicorn.", ""),
+        ("A man holding what appears to be a phone near a unicorn is smiling.", ""),
+        ("- **The floor has a rug and a unicorn.**", "- **The floor has a rug.**"),
         ("It has a variety of trees and unicorns.", "It has a variety of trees."),
         ("It has a bed, which has a quilt and a unicorn.", "It has a bed, which has a quilt."),
         ("It has a bed, which a dog in a unicorn likes.", "It has a bed."),
@@ -160,9 +161,21 @@ def test_a_list_loses_just_its_doubted_item_if_the_rest_still_agrees(text, expec
             "A dog is wet, while a cat is asleep.",
         ),
         (
-            "A woman has a hat and a unicorn, and she is on a sofa.",
-            "A woman has a hat, and she is on a sofa.",
+            "There is a bench with a unicorn on it, and her bag is on the ground.",
+            "There is a bench.",
         ),
+        ("The cat is wet, while the unicorn is dry, and the bird is too.", "The cat is wet."),
+        ("The cat is awake, and a unicorn is asleep. It is brown.", "The cat is awake."),
+        ("A cat sits. A unicorn is asleep, and the bird is", "A cat sits."),
+        (
+            "It has a unicorn, a lamp, and a chair and the walls are white.",
+            "It has a lamp and a chair and the walls are white.",
+        ),
+        ("It has a unicorn, a fork, and a plate of what appears to be pasta.", ""),
+        ("There are two unicorns, and one is wearing a collar.", ""),
+        ("The unicorn is red, but the truck is not.", ""),
+        ("Perhaps the unicorn is a chef, and the woman is a waitress.", ""),
+        ("The image is a drawing of a unicorn, and a cow is in the field.", ""),
         ("A unicorn is asleep, and a dog is beside it.", ""),
         ("A unicorn is asleep, and her dog is awake.", ""),
         ("A unicorn is asleep, and there is also a dog.", ""),
@@ -194,10 +207,10 @@ def test_a_clause_stays_if_it_needs_none_of_the_doubted_one(text, expected):
         ("A dog with a unicorn suggests the farm is near.", ""),
         ("A dog with a unicorn runs while a cat is asleep.", ""),
         ("The gap between a dog and a unicorn is wide.", ""),
-        (
-            "The man on a unicorn has a cup, while the man with a unicorn has a hat.",
-            "The man has a cup.",
-        ),
+        ("A man with a unicorn is petting it.", ""),
+        ("A man on a unicorn is raising his hand.", "A man is raising his hand."),
+        ("On the unicorn poster, there is a tiger.", ""),
+        ("The man in a unicorn is old. The man in a hat is not.", "The man in a hat is not."),
     ],
 )
 def test_a_clause_loses_a_doubted_phrase_before_its_verb(text, expected):
@@ -220,6 +233,12 @@ def test_a_pruned_sentence_is_that_of_its_sound_clauses(parts):
     assert pruned(sentence(clauses)) == sentence([c for c in clauses if "unicorn" not in c])
 
 
+def test_a_pronoun_does_not_pass_from_a_doubted_person_to_another():
+    text = "A woman is asleep, and a man is awake. She has a hat."
+    claims = [c._replace(support=float(c.claim != "woman")) for c in find_claims(text)]
+    assert prune(text, claims, 0.5) == "A man is awake."
+
+
 def without_modifiers(text):
     """Here only "pink" and "three" are doubted."""
     claims = find_claims(text)
@@ -233,6 +252,7 @@ def without_modifiers(text):
     [
         ("A pink elephant sits. It is wet.", "An elephant sits. It is wet."),
         ("There is an orange and pink bus by a red car.", "There is a bus by a red car."),
+        ("There is a pink SUV.", "There is an SUV."),
         ("There is a large, bright pink bus.", "There is a large bus."),
         ("On the left, pink roses grow.", "On the left, roses grow."),
         ("Three pink dogs sit on a rug.", "Dogs sit on a rug."),
