@@ -61,7 +61,7 @@ def _kept_sentences(
     kept: list[Kept] = []
     topic = ""  # what a pronoun would mean after the sentences kept so far
     written_topic = ""  # and what it means as the caption was written
-    previous, has_person, after_gap = "", False, False
+    dropped, has_person, after_gap = "", False, False
     for line in layout:
         kept.append({})
         for span in line.sentences:
@@ -77,7 +77,7 @@ def _kept_sentences(
                 if connective := _CONNECTIVE.match(sentence):
                     rest = sentence[connective.end() :]
                     sentence = rest[0].upper() + rest[1:]
-                if sentence.startswith("Another ") and previous.startswith("One "):
+                if sentence.startswith("Another ") and dropped.startswith("One "):
                     sentence = sentence.replace("Another", "One", 1)
                 if not kept[-1]:
                     sentence = _ALSO.sub(r"\1", sentence)
@@ -92,7 +92,7 @@ def _kept_sentences(
                 kept[-1][span], topic = sentence, "" if lost_a_subject else written_topic
                 has_person |= bool(_PERSON.search(sentence))
             has_person &= not any(_PERSON.fullmatch(each.claim) for each in doubts)
-            after_gap, previous = is_dropped or bool(lost), sentence
+            after_gap, dropped = is_dropped or bool(lost), sentence if is_dropped else ""
     return kept
 
 

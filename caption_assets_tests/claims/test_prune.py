@@ -54,6 +54,7 @@ def test_white_space_and_paragraphs_stay(text, expected):
         ("A dog sits. The dog has a unicorn. It is wet.", "A dog sits. It is wet."),
         ("A unicorn. Additionally, there is a cat.", "There is a cat."),
         ("One sign has a unicorn. Another sign has a cat.", "One sign has a cat."),
+        ("One is a dog on a unicorn. Another sign is red.", "One is a dog. Another sign is red."),
         ("A unicorn. There is also a cat.", "There is a cat."),
         ("A dog. A unicorn. There is also a cat.", "A dog. There is also a cat."),
         ("A dog. It is red. Also, a cat. A unicorn.", "A dog. It is red. Also, a cat."),
