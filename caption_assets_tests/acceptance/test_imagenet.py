@@ -153,11 +153,15 @@ def test_the_job_captions_each_photo_once(job, cli):
 
 @pytest.fixture(scope="module")
 def fixed(folder):
-    """The seconds of a whole run of a new project with one image, less that image's."""
+    """The seconds of a whole run of a new project with one image, less that image's.
+
+    The least of three, as for the imports: the first may read libraries and weights from the disk.
+    """
     real_model(SMALL)
+    photo = write_photos(folder / "photo", "a.jpg")
     flags = ["--model", SMALL, *PINNED, "--max-new-tokens", 11, "--no-score"]
-    whole = run(folder / "one", write_photos(folder / "photo", "a.jpg"), *flags).seconds
-    return whole - table(folder / "one", "select seconds from captions")[0][0]
+    runs = [run(folder / f"one{number}", photo, *flags) for number in range(3)]
+    return min(r.seconds - table(r.project, "select seconds from captions")[0][0] for r in runs)
 
 
 def test_the_jobs_fixed_cost(fixed, figures):
