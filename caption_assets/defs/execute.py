@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -93,11 +94,19 @@ class _Launcher:
         for batch in plan(Graph(Workspace(self._project))):
             wanted = batch.shards.intersection(keys) - tried
             for span in ranges(list(keys), wanted, avoid=batch.avoid):
-                if self._instance.event_log_storage.get_concurrency_info(POOL).active_slot_count:
-                    self._progress.begin("Waiting for another run of this project")
+                self._wait_for_pool()
                 self.run("caption", tags=range_tags(*span), assets=batch.assets)
             launched |= wanted
         return launched
+
+    def _wait_for_pool(self) -> None:
+        """Dagster's own wait spins a core, and outlasts a run that is killed meanwhile."""
+        slots = functools.partial(self._instance.event_log_storage.get_concurrency_info, POOL)
+        if slots().active_slot_count:
+            self._progress.begin("Waiting for another run of this project")
+        while slots().active_slot_count:
+            time.sleep(_WATCH_SECONDS)
+            clear_dead_runs(self._project, self._instance)
 
 
 @contextlib.contextmanager

@@ -250,9 +250,29 @@ def test_two_runs_at_once_do_the_work_once_and_the_tables_follow(cli, photos, co
     control.set(wait="cat")
     first, second = cli.start("run"), cli.start("run")
     database = cli.project / "captions.duckdb"
-    wait_for(lambda: database.exists() and statuses(cli.project) == {"ok": 8, "pending": 4})
+
+    def tables_follow():  # shards are resized side by side, so any may reach the cats first
+        done = len(control.read("calls"))
+        return database.exists() and statuses(cli.project) == {"ok": done, "pending": 12 - done}
+
+    wait_for(tables_follow)
     control.set()
     outputs = [process.communicate(timeout=180)[0] for process in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0), outputs
     assert len(control.read("calls")) == 12
+    assert statuses(cli.project) == {"ok": 12}
+
+
+@pytest.mark.acceptance
+def test_a_run_that_waits_for_another_goes_on_when_that_is_killed(cli, photos, control):
+    project(cli.project, photos)
+    control.set(wait="cat")
+    first = cli.start("run")
+    wait_for(lambda: control.read("loads"))
+    second = cli.start("run")
+    assert any(line.startswith("Waiting for another run") for line in second.stdout)
+    first.kill()
+    control.set()
+    output = second.communicate(timeout=60)[0]
+    assert second.returncode == 0, output
     assert statuses(cli.project) == {"ok": 12}
