@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from caption_assets.claims import Claim
 from caption_assets.claims.clauses import NEXT_CLAUSE
+from caption_assets.claims.cuts import VERB
 from caption_assets.claims.layout import Line, Span, lines
 from caption_assets.claims.shorten import doubted, shortened
 
@@ -71,8 +72,9 @@ def _kept_sentences(
                 sentence, is_dropped = rest, False
             nouns = {each.end: each.claim for each in claims}.values()  # less colours and counts
             lost = [noun for noun in nouns if doubts and noun not in sentence.lower()]
-            is_prose = not (line.is_tags or line.is_item)
-            is_dropped |= bool(lost) and is_prose and not FINISHED.search(sentence)
+            if lost and not (line.is_tags or line.is_item or FINISHED.search(sentence)):
+                # Of "A man in a hat is", cut off there, only a stub would be left.
+                is_dropped |= bool(VERB.search(text, doubts[0].end, span[1]))
             if after_gap and not line.is_tags and not line.heading:
                 if connective := _CONNECTIVE.match(sentence):
                     rest = sentence[connective.end() :]
