@@ -136,7 +136,7 @@ def _early_ends(text: str, clause: Clause, things: Sequence[Claim], doubt: int) 
 
     "A bed is in a room with a TV." can end after "room".
     """
-    if not (verb := main_verb(text, clause)) or verb.end() > doubt:
+    if not (verb := main_verb(text, clause)):
         return []
     opened = _OPENS.search(text, verb.end(), doubt)
     latest = opened.start() if opened else doubt

@@ -209,13 +209,8 @@ def versions_of(captions, prompts=None):
     }
 
 
-@pytest.fixture(scope="module")
-def versions(run):
-    return versions_of(run[0])
-
-
-def test_pruning_removes_most_invented_objects(run, versions, figures):
-    chair = Chair()
+def test_pruning_removes_most_invented_objects(run, figures):
+    chair, versions = Chair(), versions_of(run[0])
     for prompts, column in ((1, "First prompt"), (2, "First two")):
         for row, texts in versions_of(run[0], prompts).items():
             figures.show(row, "{} / {}".format(*chair.count(texts)), f"{column}: invented / true")
@@ -235,8 +230,9 @@ MISSED = pytest.mark.xfail(reason="these prompts miss the target; see docs/verif
 
 @pytest.mark.parametrize("prompts", [*(pytest.param(n, marks=MISSED) for n in (1, 2)), 4])
 def test_pruning_clearly_beats_cutting_short(run, prompts):
-    versions = versions_of(run[0], prompts)
-    invented, true = ({r: Chair().count(t)[i] for r, t in versions.items()} for i in (0, 1))
+    chair, invented, true = Chair(), {}, {}
+    for row, texts in versions_of(run[0], prompts).items():
+        invented[row], true[row] = chair.count(texts)
     assert invented["Pruned"] <= 0.75 * invented["Cut short"]
     assert invented["Pruned"] <= 0.4 * invented["As written"]
     assert true["Pruned"] >= 0.8 * true["As written"]
