@@ -33,13 +33,15 @@ def test_the_chosen_linear_kernel_matches_the_plain_one(dtype, gelu):
 
 
 @pytest.mark.parametrize("shape", [(1,), (2, 7), (300,)])
-@pytest.mark.parametrize("outputs", [48, 49])
-def test_a_product_split_among_threads_is_the_same(monkeypatch, shape, outputs):
+@pytest.mark.parametrize("outputs", [48, 49, 3 * 96, 6 * 320])  # the last two are cut into panels
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_product_split_among_threads_is_the_same(monkeypatch, shape, outputs, biased):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(*shape, 72), torch.randn(outputs, 72) / 8, torch.randn(outputs)
+    x, weight = torch.randn(*shape, 72), torch.randn(outputs, 72).bfloat16() / 8  # as published
+    bias = torch.randn(outputs) if biased else None
     split = Linear(KernelConfig(PLAIN.device, PLAIN.dtype, linear="split"), weight, bias)
-    torch.testing.assert_close(split(x), F.linear(x, weight, bias))
+    torch.testing.assert_close(split(x), F.linear(x, weight.float(), bias))
 
 
 def test_blocked_attention_matches_sdpa():

@@ -14,6 +14,7 @@ from caption_assets.engine.kernels.int8 import int8_product
 T = TypeVar("T")
 Kernel = Callable[[Tensor], Tensor]
 _MOST_SPLIT_ROWS = 256
+_PANEL_WIDTHS = range(384, 95, -16)  # outputs. A narrower panel is slow with many rows
 
 
 class Linear:
@@ -39,8 +40,8 @@ class Linear:
         elif kernels.quantize == "int8" and not exact:
             self._run = _int8(kernels, weight, bias, gelu)
         else:
-            build = {"onednn": _onednn, "cublaslt": _cublaslt}.get(kernels.linear, _plain)
-            self._run = build(kernels, weight, bias, gelu)
+            build = {"plain": _plain, "split": _split, "onednn": _onednn, "cublaslt": _cublaslt}
+            self._run = build[kernels.linear](kernels, weight, bias, gelu)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.of_rounded:
@@ -54,9 +55,15 @@ def product(kernels: KernelConfig, x: Tensor, weight: Tensor) -> Tensor:
     few = x.numel() <= _MOST_SPLIT_ROWS * x.shape[-1]
     if kernels.linear != "split" or not few or threads == 1 or len(weight) % threads:
         return F.linear(x, weight)
-    # Each thread reads only its own share of the weight. With few rows, that read is the cost.
-    rows = x.flatten(0, -2).expand(threads, -1, -1)
-    shares = torch.bmm(rows, weight.unflatten(0, (threads, -1)).mT)
+    return _by_panels(x, weight.unflatten(0, (threads, -1)).mT)
+
+
+def _by_panels(x: Tensor, panels: Tensor) -> Tensor:
+    """For a weight cut into [panels, inputs, width].
+
+    Each thread reads only its own panels. With few rows, that read is the cost.
+    """
+    shares = torch.bmm(x.flatten(0, -2).expand(len(panels), -1, -1), panels)
     return shares.transpose(0, 1).reshape(*x.shape[:-1], -1)
 
 
@@ -72,6 +79,19 @@ def _plain(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: boo
         return pointwise.gelu(x) if gelu else x
 
     return run
+
+
+def _split(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+    """Each panel is stored in one piece, in the order in which a product reads it."""
+    threads = torch.get_num_threads()
+    width = next((n for n in _PANEL_WIDTHS if len(weight) % (n * threads) == 0), None)
+    if width is None:
+        return _plain(kernels, weight, bias, gelu)
+    cut = weight.unflatten(0, (-1, width)).mT
+    panels = torch.empty(cut.shape, dtype=kernels.dtype).copy_(cut)
+    if bias is None:
+        return _then_gelu(lambda x: _by_panels(x, panels), gelu)
+    return _then_gelu(lambda x: _by_panels(x, panels).add_(bias), gelu)
 
 
 def _onednn(kernels: KernelConfig, weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:

@@ -24,7 +24,7 @@ def noise(kernels: KernelConfig, *shape: int) -> Tensor:
 
 
 def probe_linear(kernels: KernelConfig) -> list[Tensor]:
-    outputs = 200 + -200 % torch.get_num_threads()  # so that they can be split among the threads
+    outputs = 192 * torch.get_num_threads()  # so that each thread can have a panel
     weight, bias = noise(kernels, outputs, 256) / 16, noise(kernels, outputs)
     layers = [Linear(kernels, weight), Linear(kernels, weight, bias, gelu=True)]
     return [layer(noise(kernels, *rows, 256)) for layer in layers for rows in ([1], [2, 67])]
