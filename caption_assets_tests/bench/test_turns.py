@@ -143,7 +143,8 @@ def test_a_stopped_contender_ends_with_its_children(tmp_path):
 
 def test_no_stopped_process_outlives_a_killed_benchmark(tmp_path):
     script = (
-        f"import pathlib, sys, {__name__} as test\n"
+        f"import pathlib, signal, sys, {__name__} as test\n"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"  # under nohup, they would wake and go on
         "kept = test.spinner(pathlib.Path(sys.argv[1]))\n"
         "print(*kept[2], flush=True)\n"
         "input()"
