@@ -158,7 +158,9 @@ def timed_products(plain: KernelConfig) -> Iterator[tuple[int, float]]:
     """The FLOP and the seconds of one large square product after another, unquantised."""
     (selector := KernelSelector(plain)).choose()
     side = 2048 if plain.device.type == "cpu" else 8192
-    linear = Linear(selector.kernels, torch.randn(side, side))
+    # Panels are for few rows. Here they would understate the rate, and flatter each share of it.
+    kernels = plain if selector.kernels.linear == "split" else selector.kernels
+    linear = Linear(kernels, torch.randn(side, side))
     x = plain.place(torch.randn(side, side))
     while True:
         start = time.perf_counter()
