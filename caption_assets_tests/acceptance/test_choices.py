@@ -33,7 +33,8 @@ def test_choices_of_the_recipes_are_beaten_by_no_rival(tmp_path, figures):
     project = CaptionProject(tmp_path / "project")
     references = shared("coco/captions_val2017.json")
     project.configure(shared("coco/val2017"), annotations=references, captioners=captioners)
-    project.configure(stop_loops=False, score=False)
+    # As the docs' table is. On a CPU with bfloat16, the default dtype words captions differently.
+    project.configure(stop_loops=False, score=False, dtype="float32")
     project.run(quiet=True)
 
     winners = {}

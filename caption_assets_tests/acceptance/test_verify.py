@@ -100,7 +100,8 @@ def coco(held_out):
 
 @pytest.fixture(scope="module")
 def model():
-    return load(real_model(MODEL), dtype="auto", warn=print, max_new_tokens=200)
+    """The thresholds were chosen in float32. The held-out tests use this CPU's default dtype."""
+    return load(real_model(MODEL), dtype="float32", warn=print, max_new_tokens=200)
 
 
 def requests_for(prompts):
@@ -255,9 +256,10 @@ def sugarcrepe(keys):
 
 
 @pytest.fixture(scope="module")
-def shares(model):
+def shares():
     """By what is wrong: how many held-out captions there are, and the share that is flagged."""
     groups = sugarcrepe({photo.name for photo in coco(held_out=True)})
+    model = load(real_model(MODEL), dtype="auto", warn=print, max_new_tokens=200)
     claims = claims_of(model, itertools.chain(*groups.values()))
     below = Flags().invented_below
     return {kind: (len(texts), flagged(claims, texts, below)) for kind, texts in groups.items()}
